@@ -1,0 +1,43 @@
+"""What every installer needs from the host: the locks, messages and child processes."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+LOCKS = Path(__file__).resolve().parents[1] / "locks"
+
+
+class ProvisionError(Exception):
+    """A failure whose message tells the user what to do."""
+
+
+def say(message: str) -> None:
+    """Reports progress. Standard output is left to Bazel, whose callers parse it."""
+    print(message, file=sys.stderr, flush=True)
+
+
+def run(
+    command: Sequence[str | Path],
+    *,
+    failure: str,
+    env: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
+) -> str:
+    """Returns what the command prints, or raises `failure` with the command's own complaint."""
+    try:
+        result = subprocess.run(
+            command,
+            env={**os.environ, **(env or {})},
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
+    except OSError as error:
+        raise ProvisionError(f"{failure}\n{error}") from error
+    if result.returncode:
+        raise ProvisionError(f"{failure}\n{result.stdout}{result.stderr}".rstrip())
+    return result.stdout

@@ -1,0 +1,59 @@
+"""`tools/bazel`: starts the pinned Bazel in the caller's folder."""
+
+import os
+import shlex
+import ssl
+from collections.abc import Sequence
+from pathlib import Path
+
+from torch_provision import cache, conda, debian_modules
+from torch_provision.host import LOCKS, ProvisionError, run
+
+
+def main(arguments: Sequence[str]) -> None:
+    use_debian = _modules_come_from_debian()
+    prefix = conda.environment(LOCKS / "conda" / "bazel.lock", "Bazel")
+    # conda's bin/bazel is a script that splits arguments and moves the output root.
+    command = [str(prefix / "bin" / "bazel-real")]
+    if list(arguments) != ["--version"]:
+        # Only the package's own unpacked copy of the helper programs finds its libraries.
+        (install_base,) = prefix.glob("share/bazel/install/*/")
+        command += [f"--install_base={install_base}", f"--server_javabase={prefix / 'lib/jvm'}"]
+        command += _trust_options(prefix)
+        if use_debian:
+            command.append(f"--bazelrc={_bazelrc(debian_modules.bazel_options())}")
+    os.execv(command[0], [*command, *arguments])
+
+
+def _modules_come_from_debian() -> bool:
+    choice = os.environ.get("TORCH_EXPORT_MODULES")
+    if not choice:
+        return debian_modules.host_is_debian()
+    if choice not in ("debian", "registry"):
+        raise ProvisionError(f"TORCH_EXPORT_MODULES must be debian or registry, not {choice!r}.")
+    return choice == "debian"
+
+
+def _bazelrc(options: Sequence[str]) -> Path:
+    """An rc file, since `common` gives each option to just the commands that take it."""
+    text = "".join(f"common {shlex.quote(option)}\n" for option in options)
+    entry = cache.location("bazelrc", text)
+    return cache.ensure(entry, lambda folder: (folder / "bazelrc").write_text(text)) / "bazelrc"
+
+
+def _trust_options(prefix: Path) -> list[str]:
+    """Makes Bazel's JDK trust the host's certificate authorities, a company's own included."""
+    bundle = ssl.get_default_verify_paths().cafile or "/etc/ssl/certs/ca-certificates.crt"
+    if not os.path.isfile(bundle):
+        return []
+
+    def convert(folder: Path) -> None:
+        run(
+            [prefix / "bin" / "openssl", "pkcs12", "-export", "-nokeys", "-in", bundle]
+            + ["-jdktrust", "anyExtendedKeyUsage", "-certpbe", "NONE", "-nomac"]
+            + ["-passout", "pass:", "-out", folder / "trust.p12"],
+            failure=f"{bundle} is not a bundle of certificates. Set SSL_CERT_FILE to one.",
+        )
+
+    store = cache.ensure(cache.location("trust", Path(bundle)), convert) / "trust.p12"
+    return [f"--host_jvm_args=-Djavax.net.ssl.trustStore={store}"]

@@ -1,0 +1,52 @@
+"""`tools/lint`: the pinned linters on all code, and the type checker on the source."""
+
+import argparse
+import os
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from torch_provision import bootstrap, conda, sdk
+from torch_provision.host import LOCKS, ProvisionError, run, say
+
+_REPOSITORY = LOCKS.parents[1]
+_SHELL_SCRIPTS = (".ci/run", "tools/bazel", "tools/lint", "tools/update_locks", "*.sh")
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(prog="tools/lint")
+    parser.add_argument("--fix", action="store_true", help="mend what can be mended")
+    fix = parser.parse_args(arguments).fix
+
+    tools = conda.environment(LOCKS / "conda" / "lint.lock", "the linters") / "bin"
+    sites = [sdk.site_packages(lock) for lock in sorted(LOCKS.glob("wheels/*.lock"))]
+    python = sdk.python() / "bin" / "python3"
+    starlark = _files("*.bzl", "*.bazel", "WORKSPACE")
+    checks: dict[str, list[str | Path]] = {
+        "buildifier": [tools / "buildifier", "-warnings=all"]
+        + (["-lint=fix"] if fix else ["-mode=check", "-lint=warn"])
+        + starlark,
+        "ruff check": [tools / "ruff", "check", *(["--fix"] if fix else [])],
+        "ruff format": [tools / "ruff", "format", *([] if fix else ["--diff"])],
+        "clang-format": [tools / "clang-format", *(["-i"] if fix else ["--dry-run", "-Werror"])]
+        + _files("*.cc", "*.h"),
+        "shellcheck": [tools / "shellcheck", *_files(*_SHELL_SCRIPTS)],
+        "mypy": [python, "-B", "-m", "mypy"],
+    }
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, [*sites, bootstrap.installers()]))}
+    failed = []
+    for name, command in checks.items():
+        say(f"Running {name}")
+        if subprocess.run(command, cwd=_REPOSITORY, env=env).returncode:
+            failed.append(name)
+    if failed:
+        raise ProvisionError(f"{', '.join(failed)} failed. tools/lint --fix mends formatting.")
+
+
+def _files(*patterns: str) -> list[str | Path]:
+    listing = run(
+        ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", *patterns],
+        cwd=_REPOSITORY,
+        failure="tools/lint needs a git checkout.",
+    )
+    return [name for name in listing.split("\0") if (_REPOSITORY / name).is_file()]
