@@ -87,9 +87,9 @@ def _install(folder: Path) -> None:
 
 def _mirror() -> str:
     """The host's own Debian mirror. This works before the first `apt-get update` too."""
+    columns = "$(REPO_URI) $(RELEASE) $(COMPONENT)"
     listing = run(
-        ["apt-get", "indextargets", "--no-release-info", "--format"]
-        + ["$(REPO_URI) $(RELEASE) $(COMPONENT)"],
+        ["apt-get", "indextargets", "--no-release-info", "--format", columns],
         failure=f"apt-get does not run here. {_ADVICE}",
     )
     codename = platform.freedesktop_os_release().get("VERSION_CODENAME")

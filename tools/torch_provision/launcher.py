@@ -48,10 +48,10 @@ def _trust_options(prefix: Path) -> list[str]:
         return []
 
     def convert(folder: Path) -> None:
+        export = "pkcs12 -export -nokeys -jdktrust anyExtendedKeyUsage -certpbe NONE -nomac"
+        files = ["-in", bundle, "-passout", "pass:", "-out", str(folder / "trust.p12")]
         run(
-            [prefix / "bin" / "openssl", "pkcs12", "-export", "-nokeys", "-in", bundle]
-            + ["-jdktrust", "anyExtendedKeyUsage", "-certpbe", "NONE", "-nomac"]
-            + ["-passout", "pass:", "-out", folder / "trust.p12"],
+            [prefix / "bin" / "openssl", *export.split(), *files],
             failure=f"{bundle} is not a bundle of certificates. Set SSL_CERT_FILE to one.",
         )
 

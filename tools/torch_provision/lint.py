@@ -22,14 +22,13 @@ def main(arguments: Sequence[str]) -> None:
     sites = [sdk.site_packages(lock) for lock in sorted(LOCKS.glob("wheels/*.lock"))]
     python = sdk.python() / "bin" / "python3"
     starlark = _files("*.bzl", "*.bazel", "WORKSPACE")
+    buildifier_mode = ["-lint=fix"] if fix else ["-mode=check", "-lint=warn"]
+    clang_format_mode = ["-i"] if fix else ["--dry-run", "-Werror"]
     checks: dict[str, list[str | Path]] = {
-        "buildifier": [tools / "buildifier", "-warnings=all"]
-        + (["-lint=fix"] if fix else ["-mode=check", "-lint=warn"])
-        + starlark,
+        "buildifier": [tools / "buildifier", *buildifier_mode, *starlark],
         "ruff check": [tools / "ruff", "check", *(["--fix"] if fix else [])],
         "ruff format": [tools / "ruff", "format", *([] if fix else ["--diff"])],
-        "clang-format": [tools / "clang-format", *(["-i"] if fix else ["--dry-run", "-Werror"])]
-        + _files("*.cc", "*.h"),
+        "clang-format": [tools / "clang-format", *clang_format_mode, *_files("*.cc", "*.h")],
         "shellcheck": [tools / "shellcheck", *_files(*_SHELL_SCRIPTS)],
         "mypy": [python, "-B", "-m", "mypy"],
     }

@@ -50,6 +50,10 @@ def native(lock: Path) -> Path:
         # conda's GCC gives whatever it links an absolute RPATH into the compiler's own folder.
         for specs in folder.glob("lib/gcc/*/*/specs"):
             _rewrite(specs, re.sub(r"%\{!static:-rpath [^}]*\}", "", specs.read_text()))
+        # Behind a sandbox's links, ld no longer sees that these scripts lie in the sysroot.
+        for script in folder.glob("*/sysroot/usr/lib64/lib*.so"):
+            if not script.is_symlink() and script.read_bytes().startswith(b"/* GNU ld script"):
+                _rewrite(script, re.sub(r" (/(usr/)?lib)", r" =\1", script.read_text()))
 
     return _part(lock, fill)
 
@@ -71,7 +75,9 @@ def site_packages(lock: Path) -> Path:
 
 
 def _part(lock: Path, fill: Callable[[Path], None], *more_inputs: Path) -> Path:
-    return cache.ensure(cache.location(f"sdk-{lock.stem}", lock, Path(__file__), *more_inputs), fill)
+    return cache.ensure(
+        cache.location(f"sdk-{lock.stem}", lock, Path(__file__), *more_inputs), fill
+    )
 
 
 def _install_conda(lock: Path, folder: Path) -> None:

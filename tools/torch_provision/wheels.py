@@ -15,8 +15,15 @@ _PLATFORM = "--python-platform=x86_64-manylinux_2_28"
 
 def install(lock: Path, folder: Path, *, python: Path) -> None:
     _uv(
-        ["install", "--python", python, "--target", folder, "--no-deps", "--require-hashes"]
-        + ["-r", lock],
+        [
+            "install",
+            f"--python={python}",
+            f"--target={folder}",
+            "--no-deps",
+            "--require-hashes",
+            "-r",
+            lock,
+        ],
         failure=f"Could not install {lock.name}. Check the network and pip's index-url.",
     )
 
@@ -30,11 +37,11 @@ def resolve(
     leave_out: Sequence[str] = (),
 ) -> None:
     """Writes a lock to `output`, keeping the versions that it already holds where they fit."""
+    options = [f"--output-file={output}", "--generate-hashes", "--no-header", "--no-annotate"]
+    options += [f"--constraints={constraints}"] if constraints else []
+    options += [f"--no-emit-package={name}" for name in leave_out]
     _uv(
-        ["compile", *requirements, "--output-file", output, "--generate-hashes"]
-        + ["--no-header", "--no-annotate", f"--python-version={python_version}"]
-        + (["--constraints", constraints] if constraints else [])
-        + [f"--no-emit-package={name}" for name in leave_out],
+        ["compile", *requirements, f"--python-version={python_version}", *options],
         failure=f"Could not resolve {', '.join(path.name for path in requirements)}.",
     )
 
