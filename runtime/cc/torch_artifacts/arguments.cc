@@ -1,0 +1,111 @@
+#include "torch_artifacts/arguments.h"
+
+#include <algorithm>
+
+#include "torch_artifacts/errors.h"
+#include "torch_artifacts/text.h"
+
+namespace torch_artifacts {
+namespace {
+
+struct DimUse {
+  const std::string* dim;
+  int64_t size;
+  const std::string* input;
+};
+
+template <typename... Parts>
+[[noreturn]] void refuse(const MethodSignature& method, const Parts&... parts) {
+  throw InputError(concat(method.name, ": ", parts...));
+}
+
+std::string axis_text(const Axis& axis) {
+  if (axis.dim.empty()) return concat(axis.offset);
+  std::string text = axis.scale == 1 ? axis.dim : concat(axis.scale, "*", axis.dim);
+  return axis.offset ? concat(text, axis.offset > 0 ? "+" : "", axis.offset) : text;
+}
+
+[[noreturn]] void refuse_shape(const MethodSignature& method, const TensorSpec& spec,
+                               const Tensor& tensor) {
+  std::vector<std::string> axes;
+  for (const Axis& axis : spec.shape) axes.push_back(axis_text(axis));
+  refuse(method, "input '", spec.name, "' must have shape (", join(axes), "), got (",
+         join(tensor.shape()), ")");
+}
+
+void check_kind(const MethodSignature& method, const TensorSpec& spec, const Tensor& tensor) {
+  if (!same_dtype(tensor.dtype(), spec.dtype)) {
+    refuse(method, "input '", spec.name, "' must be ", dtype_name(spec.dtype), ", got ",
+           dtype_name(tensor.dtype()));
+  }
+  if (tensor.device().device_type != kDLCPU) {
+    refuse(method, "input '", spec.name, "' must be on cpu, got DLPack device type ",
+           tensor.device().device_type);
+  }
+  if (!tensor.raw_data() && tensor.numel() > 0) {
+    refuse(method, "input '", spec.name, "' has a null data pointer");
+  }
+  if (tensor.shape().size() != spec.shape.size()) refuse_shape(method, spec, tensor);
+}
+
+}  // namespace
+
+void check_inputs(const MethodSignature& method, const std::map<std::string, Dim>& dims,
+                  const std::vector<Tensor>& inputs) {
+  if (inputs.size() != method.inputs.size()) {
+    refuse(method, "got ", inputs.size(), " inputs; it takes (", join(names_of(method.inputs)),
+           ")");
+  }
+  std::vector<DimUse> uses;
+  for (size_t index = 0; index < inputs.size(); ++index) {
+    const TensorSpec& spec = method.inputs[index];
+    const Tensor& tensor = inputs[index];
+    check_kind(method, spec, tensor);
+    for (size_t position = 0; position < spec.shape.size(); ++position) {
+      const Axis& axis = spec.shape[position];
+      const int64_t excess = tensor.shape()[position] - axis.offset;
+      if (axis.dim.empty() ? excess : excess % axis.scale) refuse_shape(method, spec, tensor);
+      if (axis.dim.empty()) continue;
+
+      const int64_t size = excess / axis.scale;
+      const Dim& dim = dims.at(axis.dim);
+      if (size < dim.min || size > dim.max) {
+        refuse(method, "dim '", axis.dim, "' must be from ", dim.min, " to ", dim.max,
+               ", but input '", spec.name, "' makes it ", size);
+      }
+      const auto first = std::find_if(uses.begin(), uses.end(),
+                                      [&](const DimUse& use) { return *use.dim == axis.dim; });
+      if (first == uses.end()) {
+        uses.push_back({&axis.dim, size, &spec.name});
+      } else if (first->size != size) {
+        refuse(method, "dim '", axis.dim, "' (", dim.min, " to ", dim.max, ") is ", first->size,
+               " in input '", *first->input, "' but ", size, " in input '", spec.name, "'");
+      }
+    }
+  }
+}
+
+std::vector<Tensor> order_inputs(const MethodSignature& method,
+                                 const std::map<std::string, Tensor>& inputs) {
+  std::vector<Tensor> ordered;
+  for (const TensorSpec& spec : method.inputs) {
+    if (const auto found = inputs.find(spec.name); found != inputs.end()) {
+      ordered.push_back(found->second);
+    }
+  }
+  if (ordered.size() != method.inputs.size() || ordered.size() != inputs.size()) {
+    std::vector<std::string> given;
+    for (const auto& input : inputs) given.push_back(input.first);
+    refuse(method, "got the inputs (", join(given), "); it takes (", join(names_of(method.inputs)),
+           ")");
+  }
+  return ordered;
+}
+
+std::vector<std::string> names_of(const std::vector<TensorSpec>& specs) {
+  std::vector<std::string> names;
+  for (const TensorSpec& spec : specs) names.push_back(spec.name);
+  return names;
+}
+
+}  // namespace torch_artifacts

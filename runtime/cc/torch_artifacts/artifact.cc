@@ -1,0 +1,137 @@
+#include "torch_artifacts/artifact.h"
+
+#include <algorithm>
+#include <mutex>
+#include <utility>
+
+#include "torch_artifacts/arguments.h"
+#include "torch_artifacts/backend.h"
+#include "torch_artifacts/preflight.h"
+#include "torch_artifacts/text.h"
+
+namespace torch_artifacts {
+
+struct Instance {
+  Instance(std::shared_ptr<const Manifest> manifest, std::shared_ptr<const Program> program)
+      : manifest(std::move(manifest)),
+        program(std::move(program)),
+        session(this->program->new_session()) {}
+
+  // Calls without state need not wait for each other.
+  std::unique_lock<std::mutex> lock_state() {
+    if (manifest->signature.state.empty()) return {};
+    return std::unique_lock(state_mutex);
+  }
+
+  const std::shared_ptr<const Manifest> manifest;
+  const std::shared_ptr<const Program> program;
+  const std::unique_ptr<Session> session;
+  std::mutex state_mutex;
+};
+
+namespace {
+
+std::map<std::string, ProgramLoader>& backends() {
+  static std::map<std::string, ProgramLoader> loaders;
+  return loaders;
+}
+
+// Links are not followed: under Bazel, their targets need not lie side by side.
+Manifest read_manifest_of(const std::filesystem::path& path) {
+  const std::string name = path.filename().string();
+  const size_t stem = name.size() - std::min(name.size(), kManifestSuffix.size());
+  if (name.substr(stem) == kManifestSuffix) return Manifest::read(path);
+
+  Manifest manifest =
+      Manifest::read(path.parent_path() / concat(path.stem().string(), kManifestSuffix));
+  if (std::none_of(manifest.files.begin(), manifest.files.end(),
+                   [&](const File& file) { return file.name == name; })) {
+    throw LoadError(concat("The manifest of ", path.string(), " describes ",
+                           manifest.files.front().name, " instead."));
+  }
+  return manifest;
+}
+
+}  // namespace
+
+bool register_backend(const std::string& name, ProgramLoader loader) {
+  backends()[name] = loader;
+  return true;
+}
+
+Artifact load(const std::filesystem::path& path, const LoadOptions& options) {
+  if (options.threads < 0) {
+    throw LoadError(concat("threads must not be negative, got ", options.threads, "."));
+  }
+  const auto manifest = std::make_shared<const Manifest>(read_manifest_of(path));
+  const auto backend = backends().find(manifest->backend);
+  if (backend == backends().end()) {
+    throw LoadError(concat(
+        "The runtime of back end '", manifest->backend,
+        "' is not linked in. Depend on @rules_torch_export//runtime/cc:", manifest->backend, "."));
+  }
+  check_hardware(manifest->target, options.device);
+  check_files(*manifest, path.parent_path(), options.verify);
+  try {
+    return Artifact(std::make_shared<Instance>(
+        manifest, backend->second(*manifest, path.parent_path(), options.threads)));
+  } catch (const LoadError&) {
+    throw;
+  } catch (const std::exception& error) {
+    throw LoadError(concat("Cannot load ", path.string(), ": ", error.what()));
+  }
+}
+
+Artifact::Artifact(std::shared_ptr<Instance> instance) : instance_(std::move(instance)) {}
+
+const Manifest& Artifact::manifest() const { return *instance_->manifest; }
+
+std::vector<Tensor> Artifact::operator()(const std::vector<Tensor>& inputs) const {
+  const std::vector<MethodSignature>& methods = manifest().signature.methods;
+  return (methods.size() == 1 ? Method(instance_, methods.front()) : method("forward"))(inputs);
+}
+
+Method Artifact::method(std::string_view name) const {
+  const std::vector<MethodSignature>& methods = manifest().signature.methods;
+  for (const MethodSignature& method : methods) {
+    if (method.name == name) return Method(instance_, method);
+  }
+  std::vector<std::string> names;
+  for (const MethodSignature& method : methods) names.push_back(method.name);
+  throw InputError(concat("there is no method '", name, "'; the artifact has ", join(names)));
+}
+
+void Artifact::reset() const {
+  const auto lock = instance_->lock_state();
+  instance_->session->reset();
+}
+
+Artifact Artifact::new_instance() const {
+  return Artifact(std::make_shared<Instance>(instance_->manifest, instance_->program));
+}
+
+Method::Method(std::shared_ptr<Instance> instance, const MethodSignature& signature)
+    : instance_(std::move(instance)), signature_(&signature) {}
+
+std::vector<Tensor> Method::operator()(const std::vector<Tensor>& inputs) const {
+  check_inputs(*signature_, instance_->manifest->signature.dims, inputs);
+  std::vector<Tensor> laid_out;
+  laid_out.reserve(inputs.size());
+  for (size_t index = 0; index < inputs.size(); ++index) {
+    laid_out.push_back(inputs[index].in_layout(signature_->inputs[index].layout));
+  }
+  const auto lock = instance_->lock_state();
+  return instance_->session->run(*signature_, laid_out);
+}
+
+std::map<std::string, Tensor> Method::call_named(
+    const std::map<std::string, Tensor>& inputs) const {
+  std::vector<Tensor> outputs = (*this)(order_inputs(*signature_, inputs));
+  std::map<std::string, Tensor> named;
+  for (size_t index = 0; index < outputs.size(); ++index) {
+    named.emplace(signature_->outputs.at(index).name, std::move(outputs[index]));
+  }
+  return named;
+}
+
+}  // namespace torch_artifacts

@@ -1,0 +1,43 @@
+// The interface of a back end's runtime. Linking one into a program registers it.
+#ifndef TORCH_ARTIFACTS_BACKEND_H_
+#define TORCH_ARTIFACTS_BACKEND_H_
+
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "torch_artifacts/manifest.h"
+#include "torch_artifacts/tensor.h"
+
+namespace torch_artifacts {
+
+// One copy of the state. If there is any, its calls come one at a time.
+class Session {
+ public:
+  virtual ~Session() = default;
+
+  // Takes checked inputs in their compiled layout. The outputs own their memory.
+  virtual std::vector<Tensor> run(const MethodSignature& method,
+                                  const std::vector<Tensor>& inputs) = 0;
+  virtual void reset() = 0;
+};
+
+// Code and weights. It outlives its sessions.
+class Program {
+ public:
+  virtual ~Program() = default;
+  virtual std::unique_ptr<Session> new_session() const = 0;
+};
+
+// `threads` is 0 for the back end's own setting.
+using ProgramLoader = std::unique_ptr<Program> (*)(const Manifest& manifest,
+                                                   const std::filesystem::path& folder,
+                                                   int threads);
+
+// Returns true, so that it can initialize a global.
+bool register_backend(const std::string& name, ProgramLoader loader);
+
+}  // namespace torch_artifacts
+
+#endif  // TORCH_ARTIFACTS_BACKEND_H_

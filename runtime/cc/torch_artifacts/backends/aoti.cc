@@ -1,0 +1,179 @@
+// Runs AOTInductor packages. The stock package loader would give each method its own weights.
+
+#include <stdlib.h>
+#include <torch/csrc/inductor/aoti_runner/model_container_runner_cpu.h>
+#include <torch/version.h>
+
+#include <algorithm>
+#include <fstream>
+#include <mutex>
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <sstream>
+#include <thread>
+
+#include "torch_artifacts/backend.h"
+#include "torch_artifacts/backends/libtorch.h"
+#include "torch_artifacts/errors.h"
+#include "torch_artifacts/preflight.h"
+#include "torch_artifacts/safetensors.h"
+#include "torch_artifacts/text.h"
+
+namespace torch_artifacts {
+namespace {
+
+namespace fs = std::filesystem;
+using nlohmann::json;
+using Runner = torch::inductor::AOTIModelContainerRunnerCpu;
+
+// The package's entries are stored uncompressed, and the manifest says where each lies.
+void copy_entry(const fs::path& package, const json& entry, std::ostream& destination) {
+  std::ifstream source;
+  source.exceptions(std::ios::failbit | std::ios::badbit);
+  source.open(package, std::ios::binary);
+  source.seekg(entry.at("offset").get<std::streamoff>());
+  std::vector<char> chunk(1 << 20);
+  for (uint64_t left = entry.at("size"); left > 0; left -= source.gcount()) {
+    source.read(chunk.data(), std::min<uint64_t>(left, chunk.size()));
+    destination.write(chunk.data(), source.gcount());
+  }
+}
+
+// Libraries load only from files. Once loaded, they no longer need them.
+class Scratch {
+ public:
+  Scratch() {
+    std::string name = (fs::temp_directory_path() / "torch_artifacts_XXXXXX").string();
+    if (!mkdtemp(name.data())) throw std::system_error(errno, std::generic_category(), name);
+    folder_ = name;
+  }
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+  ~Scratch() {
+    std::error_code ignored;
+    fs::remove_all(folder_, ignored);
+  }
+
+  std::string extract(const fs::path& package, const json& entry) const {
+    // Flat, and so inside the folder whatever the name holds.
+    std::string name = entry.at("name");
+    std::replace(name.begin(), name.end(), '/', '_');
+    const fs::path path = folder_ / name;
+    std::ofstream file(path, std::ios::binary);
+    copy_entry(package, entry, file);
+    if (!file.flush()) throw std::system_error(errno, std::generic_category(), path.string());
+    return path.string();
+  }
+
+ private:
+  fs::path folder_;
+};
+
+class AotiProgram final : public Program {
+ public:
+  AotiProgram(const Manifest& manifest, const fs::path& package, int threads) : threads(threads) {
+    const json details = json::parse(manifest.details_json);
+    if (!details.at("state").is_null()) {
+      std::ostringstream bytes;
+      copy_entry(package, details.at("state"), bytes);
+      const Safetensors stored = Safetensors::parse(bytes.str());
+      for (const TensorSpec& spec : manifest.signature.state) {
+        initial_state.emplace(spec.name, stored.tensors.at(spec.name).in_layout(spec.layout));
+      }
+    }
+    try {
+      start_runners(package, details);
+    } catch (const std::exception& error) {
+      throw LoadError(concat("Cannot unpack and start the artifact: ", error.what(),
+                             "\nTMPDIR must name a writable folder that allows execution and has "
+                             "room for it."));
+    }
+  }
+
+  std::unique_ptr<Session> new_session() const override;
+
+  const int threads;
+  std::map<std::string, Tensor> initial_state;
+  std::map<std::string, std::unique_ptr<Runner>> runners;
+
+ private:
+  void start_runners(const fs::path& package, const json& details) {
+    // libtorch's constructors are reported to corrupt memory when they run side by side.
+    static std::mutex construction;
+    const std::lock_guard lock(construction);
+    const Scratch scratch;
+    const size_t concurrent_calls = std::max(1u, std::thread::hardware_concurrency());
+
+    // The last model lists every constant. It loads them, and the others borrow them.
+    std::unordered_map<std::string, at::Tensor> constants;
+    const json& models = details.at("models");
+    for (auto model = models.rbegin(); model != models.rend(); ++model) {
+      std::vector<std::string> files;
+      for (const json& entry : model->at("entries")) {
+        files.push_back(scratch.extract(package, entry));
+      }
+      auto runner = std::make_unique<Runner>(files.at(0), concurrent_calls);
+      if (model == models.rbegin()) {
+        const json& weights = details.at("weights");
+        if (weights.at("size") != 0) {
+          runner->update_constant_buffer_from_blob(scratch.extract(package, weights));
+        }
+        constants = runner->extract_constants_map(/*use_inactive=*/false);
+      } else {
+        std::unordered_map<std::string, at::Tensor> borrowed;
+        for (const auto& [name, original] : runner->getConstantNamesToOriginalFQNs()) {
+          borrowed.emplace(name, constants.at(original));
+        }
+        runner->update_constant_buffer(borrowed, /*use_inactive=*/false,
+                                       /*validate_full_updates=*/true, /*user_managed=*/true);
+      }
+      runners.emplace(model->at("method"), std::move(runner));
+    }
+  }
+};
+
+class AotiSession final : public Session {
+ public:
+  explicit AotiSession(const AotiProgram& program) : program_(program) { reset(); }
+
+  void reset() override {
+    for (const auto& [name, initial] : program_.initial_state) {
+      state_.insert_or_assign(name, to_aten(initial).clone());
+    }
+  }
+
+  std::vector<Tensor> run(const MethodSignature& method,
+                          const std::vector<Tensor>& inputs) override {
+    std::vector<at::Tensor> arguments;
+    arguments.reserve(method.state.size() + inputs.size());
+    for (const std::string& name : method.state) arguments.push_back(state_.at(name));
+    for (const Tensor& input : inputs) arguments.push_back(to_aten(input));
+
+    std::optional<ThreadCountScope> scope;
+    if (program_.threads) scope.emplace(program_.threads);
+    std::vector<Tensor> outputs;
+    for (at::Tensor& output : program_.runners.at(method.name)->run(arguments)) {
+      outputs.push_back(from_aten(std::move(output)));
+    }
+    return outputs;
+  }
+
+ private:
+  const AotiProgram& program_;
+  std::map<std::string, at::Tensor> state_;
+};
+
+std::unique_ptr<Session> AotiProgram::new_session() const {
+  return std::make_unique<AotiSession>(*this);
+}
+
+std::unique_ptr<Program> load_program(const Manifest& manifest, const fs::path& folder,
+                                      int threads) {
+  check_version(manifest, "torch", TORCH_VERSION);
+  return std::make_unique<AotiProgram>(manifest, folder / manifest.files.front().name, threads);
+}
+
+const bool kRegistered = register_backend("aoti", load_program);
+
+}  // namespace
+}  // namespace torch_artifacts

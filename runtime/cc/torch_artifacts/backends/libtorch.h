@@ -1,0 +1,60 @@
+// What back ends that run on libtorch share.
+#ifndef TORCH_ARTIFACTS_BACKENDS_LIBTORCH_H_
+#define TORCH_ARTIFACTS_BACKENDS_LIBTORCH_H_
+
+#include <ATen/DLConvertor.h>
+#include <ATen/Parallel.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/from_blob.h>
+
+#include <memory>
+#include <utility>
+
+#include "torch_artifacts/tensor.h"
+
+// From libgomp and libtorch_cpu, whose wheel has no headers for them.
+extern "C" void omp_set_num_threads(int threads) noexcept;
+extern "C" int MKL_Set_Num_Threads_Local(int threads);
+
+namespace torch_artifacts {
+
+// Borrows the memory.
+inline at::Tensor to_aten(const Tensor& tensor) {
+  return at::from_blob(tensor.raw_data(), tensor.shape(), tensor.strides(),
+                       at::TensorOptions(at::toScalarType(tensor.dtype())));
+}
+
+inline Tensor from_aten(at::Tensor tensor) {
+  const auto owner = std::make_shared<at::Tensor>(std::move(tensor));
+  return Tensor(DLTensor{owner->data_ptr(),
+                         {kDLCPU, 0},
+                         static_cast<int32_t>(owner->dim()),
+                         at::getDLDataType(*owner),
+                         const_cast<int64_t*>(owner->sizes().data()),
+                         const_cast<int64_t*>(owner->strides().data()),
+                         0},
+                owner);
+}
+
+// Affects this thread alone. at::set_num_threads would also drop oneDNN's cached kernels.
+class ThreadCountScope {
+ public:
+  explicit ThreadCountScope(int threads)
+      : before_(at::get_num_threads()), mkl_before_(MKL_Set_Num_Threads_Local(threads)) {
+    omp_set_num_threads(threads);
+  }
+  ThreadCountScope(const ThreadCountScope&) = delete;
+  ThreadCountScope& operator=(const ThreadCountScope&) = delete;
+  ~ThreadCountScope() {
+    omp_set_num_threads(before_);
+    MKL_Set_Num_Threads_Local(mkl_before_);
+  }
+
+ private:
+  const int before_;
+  const int mkl_before_;
+};
+
+}  // namespace torch_artifacts
+
+#endif  // TORCH_ARTIFACTS_BACKENDS_LIBTORCH_H_

@@ -1,0 +1,39 @@
+// The element types that a signature can name.
+#ifndef TORCH_ARTIFACTS_DTYPE_H_
+#define TORCH_ARTIFACTS_DTYPE_H_
+
+#include <dlpack/dlpack.h>
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <type_traits>
+
+namespace torch_artifacts {
+
+inline constexpr DLDataType kFloat16{kDLFloat, 16, 1};
+inline constexpr DLDataType kBFloat16{kDLBfloat, 16, 1};
+
+template <typename T>
+constexpr DLDataType dtype_of() {
+  static_assert(std::is_arithmetic_v<T>, "use kFloat16 or kBFloat16 for the half types");
+  constexpr uint8_t code = std::is_same_v<T, bool>       ? kDLBool
+                           : std::is_floating_point_v<T> ? kDLFloat
+                           : std::is_signed_v<T>         ? kDLInt
+                                                         : kDLUInt;
+  return {code, 8 * sizeof(T), 1};
+}
+
+constexpr bool same_dtype(DLDataType a, DLDataType b) {
+  return a.code == b.code && a.bits == b.bits && a.lanes == b.lanes;
+}
+
+// PyTorch's name for it, such as "float32".
+std::string dtype_name(DLDataType dtype);
+
+// Throws std::invalid_argument unless the name is PyTorch's or safetensors' for a known type.
+DLDataType parse_dtype(std::string_view name);
+
+}  // namespace torch_artifacts
+
+#endif  // TORCH_ARTIFACTS_DTYPE_H_

@@ -1,0 +1,22 @@
+#ifndef TORCH_ARTIFACTS_ERRORS_H_
+#define TORCH_ARTIFACTS_ERRORS_H_
+
+#include <stdexcept>
+
+namespace torch_artifacts {
+
+// A call does not fit the method's signature. Nothing has run, and state is unchanged.
+class InputError : public std::invalid_argument {
+ public:
+  using std::invalid_argument::invalid_argument;
+};
+
+// The artifact is damaged, or cannot run on this machine.
+class LoadError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+}  // namespace torch_artifacts
+
+#endif  // TORCH_ARTIFACTS_ERRORS_H_

@@ -1,0 +1,100 @@
+#include "torch_artifacts/manifest.h"
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+#include <fstream>
+#include <nlohmann/json.hpp>
+
+#include "torch_artifacts/errors.h"
+#include "torch_artifacts/text.h"
+
+namespace torch_artifacts {
+
+using nlohmann::json;
+
+// The JSON library finds these by their names, in the namespace of their types.
+static void from_json(const json& node, Dim& dim) {
+  dim = {node.at("min"), node.at("typical"), node.at("max")};
+}
+
+static void from_json(const json& node, Axis& axis) {
+  if (node.is_object()) {
+    axis = {node.at("dim"), node.at("scale"), node.at("offset")};
+  } else if (!node.is_null()) {
+    axis.offset = node;
+  }
+}
+
+static void from_json(const json& node, TensorSpec& spec) {
+  const std::string layout = node.at("layout");
+  if (layout != "contiguous" && layout != "channels_last") {
+    throw std::invalid_argument(concat("unknown layout '", layout, "'"));
+  }
+  spec = {node.at("name"), parse_dtype(node.at("dtype").get<std::string>()), node.at("shape"),
+          layout == "contiguous" ? Layout::kContiguous : Layout::kChannelsLast};
+}
+
+static void from_json(const json& node, MethodSignature& method) {
+  method = {node.at("name"), node.at("inputs"), node.at("outputs"), node.at("state")};
+}
+
+static void from_json(const json& node, File& file) {
+  file = {node.at("name"), node.at("size"), node.at("sha256")};
+}
+
+// What the checks of a call rely on.
+static void validate(const Manifest& manifest) {
+  const auto elsewhere = [](const File& file) { return file.name.find('/') != std::string::npos; };
+  if (manifest.files.empty() ||
+      std::any_of(manifest.files.begin(), manifest.files.end(), elsewhere)) {
+    throw std::invalid_argument("its files must lie beside it");
+  }
+  for (const MethodSignature& method : manifest.signature.methods) {
+    for (const TensorSpec& spec : method.inputs) {
+      for (const Axis& axis : spec.shape) {
+        const bool is_valid = axis.dim.empty()
+                                  ? axis.offset >= 0
+                                  : axis.scale > 0 && manifest.signature.dims.count(axis.dim);
+        if (!is_valid) throw std::invalid_argument(concat("'", spec.name, "' has a bad shape"));
+      }
+    }
+  }
+}
+
+Manifest Manifest::read(const std::filesystem::path& path) {
+  std::ifstream stream(path);
+  if (!stream) {
+    throw LoadError(concat("Cannot read ", path.string(), ": ", std::strerror(errno),
+                           ". Keep the manifest beside its artifact."));
+  }
+  try {
+    const json root = json::parse(stream);
+    if (root.at("format_version") != kManifestFormatVersion) {
+      throw LoadError(concat(path.string(), " has format version ",
+                             root.at("format_version").dump(), ", but this runtime reads version ",
+                             kManifestFormatVersion, ". Upgrade the runtime."));
+    }
+    const json& target = root.at("target");
+    const json& signature = root.at("signature");
+    const Manifest manifest{
+        root.at("backend"),
+        root.at("versions"),
+        {target.at("device"), target.at("architecture"), target.at("cpu"),
+         target.at("cpu_features")},
+        root.at("precision"),
+        root.at("files"),
+        {signature.at("dims"), signature.at("state"), signature.at("methods")},
+        root.at("details").dump(),
+    };
+    validate(manifest);
+    return manifest;
+  } catch (const LoadError&) {
+    throw;
+  } catch (const std::exception& error) {
+    throw LoadError(concat(path.string(), " is not a valid manifest (", error.what(),
+                           "). Copy it from the build again."));
+  }
+}
+
+}  // namespace torch_artifacts

@@ -1,0 +1,91 @@
+#include "torch_artifacts/preflight.h"
+
+#include <sha2.h>
+#include <sys/utsname.h>
+
+#include <fstream>
+#include <iterator>
+#include <set>
+#include <sstream>
+
+#include "torch_artifacts/errors.h"
+#include "torch_artifacts/text.h"
+
+namespace torch_artifacts {
+namespace {
+
+constexpr char kCopyAgain[] =
+    "It is damaged, or from another build. Copy the artifact and its manifest together.";
+
+std::set<std::string> cpu_features() {
+  std::ifstream cpuinfo("/proc/cpuinfo");
+  for (std::string line; std::getline(cpuinfo, line);) {
+    if (line.rfind("flags", 0) != 0) continue;
+    std::istringstream words(line);
+    return {std::istream_iterator<std::string>(words), std::istream_iterator<std::string>()};
+  }
+  return {};
+}
+
+std::string major_and_minor(const std::string& version) {
+  return version.substr(0, version.find('.', version.find('.') + 1));
+}
+
+}  // namespace
+
+void check_files(const Manifest& manifest, const std::filesystem::path& folder, bool digests) {
+  for (const File& file : manifest.files) {
+    const std::string path = (folder / file.name).string();
+    const auto unreadable = [&](const std::error_code& error) {
+      return LoadError(
+          concat("Cannot read ", path, ": ", error.message(), ". Keep it beside its manifest."));
+    };
+    std::error_code error;
+    const uint64_t size = std::filesystem::file_size(path, error);
+    if (error) throw unreadable(error);
+    if (size != file.size) {
+      throw LoadError(concat(path, " has ", size, " bytes, but its manifest says ", file.size, ". ",
+                             kCopyAgain));
+    }
+    if (!digests) continue;
+    char digest[SHA256_DIGEST_STRING_LENGTH];
+    if (!SHA256File(path.c_str(), digest)) throw unreadable({errno, std::generic_category()});
+    if (digest != file.sha256) {
+      throw LoadError(concat(path, " does not match its manifest's SHA-256. ", kCopyAgain));
+    }
+  }
+}
+
+void check_hardware(const Target& target, const std::string& device) {
+  if (!device.empty() && device != target.device) {
+    throw LoadError(
+        concat("The artifact was built for device '", target.device, "', not '", device, "'."));
+  }
+  utsname system{};
+  uname(&system);
+  if (target.architecture != system.machine) {
+    throw LoadError(
+        concat("The artifact was built for ", target.architecture, ", not ", system.machine, "."));
+  }
+  const std::set<std::string> present = cpu_features();
+  std::vector<std::string> missing;
+  for (const std::string& feature : target.cpu_features) {
+    if (!present.count(feature)) missing.push_back(feature);
+  }
+  if (!missing.empty()) {
+    throw LoadError(concat("The artifact was built for ", target.cpu, ", but this CPU lacks ",
+                           join(missing), ". Build it with a lower `cpu`."));
+  }
+}
+
+void check_version(const Manifest& manifest, const std::string& library,
+                   const std::string& running) {
+  const std::string& built = manifest.versions.at(library);
+  if (major_and_minor(built) != major_and_minor(running)) {
+    throw LoadError(concat("The artifact was built with ", library, " ", built,
+                           ", but this process has ", running, ". Run it with ", library, " ",
+                           built, ", or build it again."));
+  }
+}
+
+}  // namespace torch_artifacts

@@ -1,0 +1,117 @@
+#include "torch_artifacts/tensor.h"
+
+#include <algorithm>
+#include <cstring>
+#include <functional>
+#include <new>
+#include <numeric>
+
+#include "torch_artifacts/errors.h"
+#include "torch_artifacts/text.h"
+
+namespace torch_artifacts {
+namespace {
+
+constexpr std::align_val_t kAlignment{64};
+
+void copy_elements(const Tensor& from, const Tensor& to, size_t axis, const char* source,
+                   char* destination) {
+  const int64_t width = from.dtype().bits / 8;
+  if (axis == from.shape().size()) {
+    std::memcpy(destination, source, width);
+    return;
+  }
+  for (int64_t index = 0; index < from.shape()[axis]; ++index) {
+    copy_elements(from, to, axis + 1, source + index * from.strides()[axis] * width,
+                  destination + index * to.strides()[axis] * width);
+  }
+}
+
+}  // namespace
+
+Shape strides_for(const Shape& shape, Layout layout) {
+  Shape strides(shape.size());
+  int64_t step = 1;
+  const auto place = [&](size_t axis) {
+    strides[axis] = step;
+    if (__builtin_mul_overflow(step, std::max<int64_t>(shape[axis], 1), &step)) {
+      throw InputError(concat("shape (", join(shape), ") has too many elements"));
+    }
+  };
+  const bool channels_first = layout == Layout::kContiguous || shape.size() < 2;
+  if (!channels_first) place(1);
+  for (size_t axis = shape.size(); axis-- > 0;) {
+    if (channels_first || axis != 1) place(axis);
+  }
+  return strides;
+}
+
+Tensor::Tensor(const DLTensor& tensor, std::shared_ptr<void> owner)
+    : data_(tensor.data ? static_cast<char*>(tensor.data) + tensor.byte_offset : nullptr),
+      device_(tensor.device),
+      dtype_(tensor.dtype),
+      owner_(std::move(owner)) {
+  if (tensor.ndim < 0 || (tensor.ndim > 0 && !tensor.shape)) {
+    throw InputError("the DLTensor has no valid shape");
+  }
+  shape_.assign(tensor.shape, tensor.shape + tensor.ndim);
+  if (std::any_of(shape_.begin(), shape_.end(), [](int64_t length) { return length < 0; })) {
+    throw InputError(concat("shape (", join(shape_), ") has a negative length"));
+  }
+  strides_ = strides_for(shape_);
+  if (tensor.strides) strides_.assign(tensor.strides, tensor.strides + tensor.ndim);
+}
+
+Tensor Tensor::view(const void* data, DLDataType dtype, Shape shape) {
+  const auto rank = static_cast<int32_t>(shape.size());
+  return DLTensor{const_cast<void*>(data), {kDLCPU, 0}, rank, dtype, shape.data(), nullptr, 0};
+}
+
+int64_t Tensor::numel() const {
+  return std::accumulate(shape_.begin(), shape_.end(), int64_t{1}, std::multiplies<>());
+}
+
+DLTensor Tensor::dl_tensor() const {
+  return {data_,
+          device_,
+          static_cast<int32_t>(shape_.size()),
+          dtype_,
+          const_cast<int64_t*>(shape_.data()),
+          const_cast<int64_t*>(strides_.data()),
+          0};
+}
+
+Tensor Tensor::in_layout(Layout layout) const {
+  Tensor result = *this;
+  // Convolutions guess the layout from the strides of axes of length 1 too, so those are set.
+  result.strides_ = strides_for(shape_, layout);
+  bool fits = reinterpret_cast<uintptr_t>(data_) % std::max(dtype_.bits / 8, 1) == 0;
+  for (size_t axis = 0; axis < shape_.size(); ++axis) {
+    fits = fits && (shape_[axis] == 1 || strides_[axis] == result.strides_[axis]);
+  }
+  return fits ? result : clone(layout);
+}
+
+Tensor Tensor::clone(Layout layout) const {
+  if (device_.device_type != kDLCPU) throw InputError("only a tensor on the CPU can be copied");
+  Tensor result = *this;
+  const size_t bytes = numel() * (dtype_.bits / 8);
+  result.strides_ = strides_for(shape_, layout);
+  result.data_ = ::operator new(bytes, kAlignment);
+  result.owner_.reset(result.data_, [](void* data) { ::operator delete(data, kAlignment); });
+  if (bytes == 0) return result;
+  if (strides_ == result.strides_) {
+    std::memcpy(result.data_, data_, bytes);
+  } else {
+    copy_elements(*this, result, 0, static_cast<char*>(data_), static_cast<char*>(result.data_));
+  }
+  return result;
+}
+
+void Tensor::require_dtype(DLDataType wanted) const {
+  if (!same_dtype(dtype_, wanted)) {
+    throw InputError(concat("the tensor is ", dtype_name(dtype_), ", not ", dtype_name(wanted)));
+  }
+}
+
+}  // namespace torch_artifacts

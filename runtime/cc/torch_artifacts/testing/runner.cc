@@ -1,0 +1,103 @@
+// The program behind cc_artifact_test. Its one argument is the rule's settings, as JSON.
+
+#include <fstream>
+#include <iostream>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "torch_artifacts/artifact.h"
+#include "torch_artifacts/testing/cases.h"
+#include "torch_artifacts/testing/compare.h"
+#include "torch_artifacts/text.h"
+
+namespace torch_artifacts::testing {
+namespace {
+
+using nlohmann::json;
+
+std::optional<double> for_output(const json& setting, const std::string& name) {
+  if (setting.is_number()) return setting.get<double>();
+  if (setting.contains(name)) return setting.at(name).get<double>();
+  return std::nullopt;
+}
+
+void check_output_names(const json& tolerances, const Signature& signature) {
+  std::set<std::string> outputs;
+  for (const MethodSignature& method : signature.methods) {
+    for (const TensorSpec& spec : method.outputs) outputs.insert(spec.name);
+  }
+  for (const json& setting : tolerances) {
+    if (!setting.is_object()) continue;
+    for (const auto& entry : setting.items()) {
+      if (!outputs.count(entry.key())) {
+        throw std::invalid_argument(concat("a tolerance names the output '", entry.key(),
+                                           "', but the outputs are ", join(outputs)));
+      }
+    }
+  }
+}
+
+// A line for each wrong output.
+std::string replay(const Case& test_case, const Artifact& artifact, const json& tolerances) {
+  artifact.reset();
+  std::string failures;
+  int number = 0;
+  for (const Call& call : test_case.calls) {
+    ++number;
+    const std::map<std::string, Tensor> outputs =
+        artifact.method(call.method).call_named(call.inputs);
+    for (const Expected& expected : call.outputs) {
+      const Tolerance tolerance{artifact.manifest().precision,
+                                for_output(tolerances.at("rtol"), expected.name),
+                                for_output(tolerances.at("atol"), expected.name),
+                                for_output(tolerances.at("min_cosine"), expected.name)};
+      if (const auto problem = mismatch(outputs.at(expected.name), expected, tolerance)) {
+        failures += concat("case '", test_case.name, "', call ", number, " (", call.method,
+                           "), output '", expected.name, "': ", *problem, "\n");
+      }
+    }
+  }
+  return failures;
+}
+
+bool run(const json& settings) {
+  const Artifact artifact = load(settings.at("manifest").get<std::string>());
+  CaseFile file = CaseFile::read(settings.at("cases").get<std::string>());
+  check_output_names(settings.at("tolerances"), artifact.manifest().signature);
+
+  if (file.cases.empty() && file.problems.empty()) file.problems.push_back("there are no cases");
+  for (const std::string& problem : file.problems) std::cout << "FAILED " << problem << "\n";
+  size_t passed = 0, failed = file.problems.size();
+  bool references_differ = failed > 0;
+  for (const Case& test_case : file.cases) {
+    const std::string failures = replay(test_case, artifact, settings.at("tolerances"));
+    std::cout << (failures.empty() ? "PASSED " : "FAILED ") << test_case.name << "\n" << failures;
+    ++(failures.empty() ? passed : failed);
+    if (failures.empty()) continue;
+    references_differ = references_differ || test_case.stored;
+    if (!test_case.stored) std::cout << "The artifact disagrees with this build's eager model.\n";
+  }
+  for (const auto& [name, reason] : file.skipped) {
+    std::cout << "SKIPPED " << name << ": " << reason << "\n";
+  }
+  if (references_differ) {
+    std::cout << "If the model or its weights changed on purpose, write the references again:\n  "
+              << settings.at("update_command").get<std::string>() << "\n";
+  }
+  std::cout << passed << " passed, " << failed << " failed, " << file.skipped.size()
+            << " skipped\n";
+  return failed == 0;
+}
+
+}  // namespace
+}  // namespace torch_artifacts::testing
+
+int main(int argc, char** argv) {
+  try {
+    if (argc != 2) throw std::invalid_argument("usage: runner SETTINGS.json");
+    return torch_artifacts::testing::run(nlohmann::json::parse(std::ifstream(argv[1]))) ? 0 : 1;
+  } catch (const std::exception& error) {
+    std::cout << "FAILED " << error.what() << "\n";
+    return 1;
+  }
+}

@@ -1,0 +1,42 @@
+"""The interface of a back end's runtime: a module here, named as in manifests, with `load`."""
+
+import importlib
+from pathlib import Path
+from typing import Protocol
+
+import torch
+
+from torch_artifacts.errors import LoadError
+from torch_artifacts.manifest import Manifest
+
+
+class Session(Protocol):
+    """One copy of the state. If there is any, its calls come one at a time."""
+
+    def run(self, method: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Takes checked inputs in their compiled layout. The caller owns the outputs."""
+
+    def reset(self) -> None: ...
+
+
+class Program(Protocol):
+    """Code and weights."""
+
+    def new_session(self) -> Session: ...
+
+
+def load(manifest: Manifest, folder: Path, threads: int | None) -> Program:
+    try:
+        backend = importlib.import_module(f"{__name__}.{manifest.backend}")
+    except ImportError as error:
+        raise LoadError(
+            f"The runtime of back end '{manifest.backend}' is not installed ({error}). "
+            "Depend on the artifact through py_artifact_library."
+        ) from error
+    try:
+        program: Program = backend.load(manifest, folder, threads)
+    except LoadError:
+        raise
+    except Exception as error:
+        raise LoadError(f"Cannot load {folder / manifest.files[0].name}: {error}") from error
+    return program

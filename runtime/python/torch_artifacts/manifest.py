@@ -1,0 +1,91 @@
+"""The `<name>.manifest.json` beside each artifact. docs/formats.md describes it."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from torch_artifacts.errors import LoadError
+from torch_artifacts.signature import Signature
+
+FORMAT_VERSION = 1
+SUFFIX = ".manifest.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class File:
+    """A file in the manifest's folder."""
+
+    name: str
+    size: int
+    sha256: str
+
+    @classmethod
+    def of(cls, path: Path) -> Self:
+        with path.open("rb") as stream:
+            digest = hashlib.file_digest(stream, "sha256").hexdigest()
+        return cls(path.name, path.stat().st_size, digest)
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """The hardware that the artifact needs. Features are spelt as in /proc/cpuinfo."""
+
+    device: str
+    architecture: str
+    cpu: str
+    cpu_features: list[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    backend: str
+    versions: Mapping[str, str]  # Of the libraries that built the artifact.
+    target: Target
+    precision: str  # The coarsest float type that it computes in.
+    weights: Mapping[str, Any]  # Where they came from.
+    files: tuple[File, ...]  # The artifact itself comes first.
+    signature: Signature
+    stock_loader: Mapping[str, str]  # For each method, how to call it without this package.
+    details: Mapping[str, Any]  # The back end's own.
+
+    def write(self, path: Path) -> None:
+        content = {"format_version": FORMAT_VERSION, **vars(self)}
+        content["target"] = dataclasses.asdict(self.target)
+        content["files"] = [dataclasses.asdict(file) for file in self.files]
+        content["signature"] = self.signature.to_json()
+        path.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n")
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            content = json.loads(path.read_bytes())
+            if content["format_version"] != FORMAT_VERSION:
+                raise LoadError(
+                    f"{path} has format version {content['format_version']}, but this runtime "
+                    f"reads version {FORMAT_VERSION}. Upgrade the runtime."
+                )
+            files = tuple(File(**file) for file in content["files"])
+            if not files or any("/" in file.name for file in files):
+                raise ValueError("its files must lie beside it")
+            return cls(
+                backend=content["backend"],
+                versions=content["versions"],
+                target=Target(**content["target"]),
+                precision=content["precision"],
+                weights=content["weights"],
+                files=files,
+                signature=Signature.from_json(content["signature"]),
+                stock_loader=content["stock_loader"],
+                details=content["details"],
+            )
+        except OSError as error:
+            raise LoadError(
+                f"Cannot read {path}: {error.strerror}. Keep the manifest beside its artifact."
+            ) from error
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise LoadError(
+                f"{path} is not a valid manifest ({error!r}). Copy it from the build again."
+            ) from error

@@ -1,0 +1,142 @@
+"""How tensors are nested in arguments and results, described without the model's own classes."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+import torch
+
+from torch_artifacts.errors import InputError
+
+_SEQUENCES = ("tuple", "list")
+_ABSENT = object()
+
+
+@dataclasses.dataclass(frozen=True)
+class Nest:
+    """One node of a nested value.
+
+    A `tensor` or `number` takes the next of the flat tensors, depth first. A `constant` has a
+    `value`. A `tuple` or `list` has `items`. A `dict` also has `keys`, and a `namedtuple`,
+    `dataclass` or `record` (a Hugging Face output) has `keys` and a `type_name`.
+    """
+
+    kind: str
+    items: tuple["Nest", ...] = ()
+    keys: tuple[Any, ...] = ()
+    type_name: str = ""
+    value: Any = None
+
+    def to_json(self) -> dict[str, Any]:
+        node: dict[str, Any] = {"kind": self.kind}
+        if self.kind == "constant":
+            # JSON has no infinity, and other languages cannot tell 1.0 from 1.
+            is_float = isinstance(self.value, float)
+            node |= {"float": repr(self.value)} if is_float else {"value": self.value}
+        if self.type_name:
+            node["type_name"] = self.type_name
+        if self.keys:
+            node["keys"] = list(self.keys)
+        if self.items:
+            node["items"] = [item.to_json() for item in self.items]
+        return node
+
+    @classmethod
+    def from_json(cls, node: Mapping[str, Any]) -> Self:
+        return cls(
+            kind=node["kind"],
+            items=tuple(cls.from_json(item) for item in node.get("items", ())),
+            keys=tuple(node.get("keys", ())),
+            type_name=node.get("type_name", ""),
+            value=float(node["float"]) if "float" in node else node.get("value"),
+        )
+
+    def flatten(self, value: Any, path: str, leaves: list[Any]) -> None:
+        """Appends the value's leaves, or raises InputError where it is nested differently."""
+        if self.kind in ("tensor", "number"):
+            leaves.append(value)
+        elif self.kind == "constant":
+            if type(value) is not type(self.value) or repr(value) != repr(self.value):
+                raise InputError(f"'{path}' was compiled as {self.value!r}, got {_brief(value)}")
+        else:
+            parts = self._parts(value, path)
+            labels = self.keys or range(len(parts))
+            for item, label, part in zip(self.items, labels, parts, strict=True):
+                item.flatten(part, f"{path}.{label}", leaves)
+
+    def build(self, next_tensor: Callable[[], torch.Tensor]) -> Any:
+        """The nested value, with its tensors taken in order."""
+        if self.kind == "tensor":
+            return next_tensor()
+        if self.kind == "number":
+            return next_tensor().item()
+        if self.kind == "constant":
+            return self.value
+        parts = [item.build(next_tensor) for item in self.items]
+        if self.kind in _SEQUENCES:
+            return parts if self.kind == "list" else tuple(parts)
+        if self.kind == "dict":
+            return dict(zip(self.keys, parts, strict=True))
+        return _stand_in_class(self.kind, self.type_name, self.keys)(*parts)
+
+    def _parts(self, value: Any, path: str) -> Sequence[Any]:
+        if self.kind in _SEQUENCES or (self.kind == "namedtuple" and type(value) is tuple):
+            if not isinstance(value, tuple | list) or len(value) != len(self.items):
+                raise InputError(
+                    f"'{path}' must be a {self.kind} of {len(self.items)}, got {_brief(value)}"
+                )
+            return value
+        if self.kind == "dict":
+            if not isinstance(value, Mapping) or value.keys() != set(self.keys):
+                raise InputError(
+                    f"'{path}' must be a dict with keys {list(self.keys)}, got {_brief(value)}"
+                )
+            return [value[key] for key in self.keys]
+        parts = [getattr(value, key, _ABSENT) for key in self.keys]
+        if any(part is _ABSENT for part in parts):
+            raise InputError(
+                f"'{path}' must have the fields of {self.type_name}, {list(self.keys)}, "
+                f"got {_brief(value)}"
+            )
+        return parts
+
+
+class Record(dict[str, Any]):
+    """Stands for a Hugging Face output: a dict of the fields that are not None.
+
+    Every field is also an attribute, and an integer or a slice indexes the values.
+    """
+
+    _fields: tuple[str, ...] = ()
+
+    def __init__(self, *values: Any) -> None:
+        fields = dict(zip(self._fields, values, strict=True))
+        super().__init__({key: value for key, value in fields.items() if value is not None})
+        vars(self).update(fields)
+
+    def __getitem__(self, key: Any) -> Any:
+        return super().__getitem__(key) if isinstance(key, str) else self.to_tuple()[key]
+
+    def to_tuple(self) -> tuple[Any, ...]:
+        return tuple(dict.values(self))
+
+
+@functools.cache
+def _stand_in_class(kind: str, name: str, fields: tuple[str, ...]) -> Callable[..., Any]:
+    if kind == "namedtuple":
+        return collections.namedtuple(name, fields, rename=True)
+    if kind == "dataclass":
+        return dataclasses.make_dataclass(name, fields)
+    return type(name, (Record,), {"_fields": fields})
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return f"a dict with keys {list(value)}"
+    if isinstance(value, tuple | list):
+        return f"a {type(value).__name__} of {len(value)}"
+    if value is None or isinstance(value, int | float | str):
+        return repr(value)
+    return f"a {type(value).__name__}"

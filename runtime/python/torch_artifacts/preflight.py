@@ -1,0 +1,54 @@
+"""The checks that come before any of an artifact's code runs."""
+
+import platform
+import re
+from pathlib import Path
+
+from torch_artifacts.errors import LoadError
+from torch_artifacts.manifest import File, Manifest, Target
+
+_COPY_AGAIN = "It is damaged, or from another build. Copy the artifact and its manifest together."
+
+
+def check_files(manifest: Manifest, folder: Path, *, digests: bool) -> None:
+    for file in manifest.files:
+        path = folder / file.name
+        try:
+            size = path.stat().st_size
+            if size != file.size:
+                raise LoadError(
+                    f"{path} has {size} bytes, but its manifest says {file.size}. {_COPY_AGAIN}"
+                )
+            if digests and File.of(path) != file:
+                raise LoadError(f"{path} does not match its manifest's SHA-256. {_COPY_AGAIN}")
+        except OSError as error:
+            raise LoadError(
+                f"Cannot read {path}: {error.strerror}. Keep it beside its manifest."
+            ) from error
+
+
+def check_hardware(target: Target, device: str | None) -> None:
+    if device is not None and device != target.device:
+        raise LoadError(f"The artifact was built for device '{target.device}', not '{device}'.")
+    if platform.machine() != target.architecture:
+        raise LoadError(
+            f"The artifact was built for {target.architecture}, not {platform.machine()}."
+        )
+    flags = re.search(r"^flags\s*:(.*)$", Path("/proc/cpuinfo").read_text(), flags=re.MULTILINE)
+    present = flags[1].split() if flags else []
+    missing = [feature for feature in target.cpu_features if feature not in present]
+    if missing:
+        raise LoadError(
+            f"The artifact was built for {target.cpu}, but this CPU lacks {', '.join(missing)}. "
+            "Build it with a lower `cpu`."
+        )
+
+
+def check_version(manifest: Manifest, library: str, running: str) -> None:
+    """Patch releases keep their binary interface; others may not."""
+    built = manifest.versions[library]
+    if built.split(".")[:2] != running.split(".")[:2]:
+        raise LoadError(
+            f"The artifact was built with {library} {built}, but this process has {running}. "
+            f"Run it with {library} {built}, or build it again."
+        )

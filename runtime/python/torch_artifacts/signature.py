@@ -1,0 +1,163 @@
+"""What a model's methods take and return. docs/formats.md describes the JSON."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import torch
+
+from torch_artifacts.nesting import Nest
+
+_FLOATS = ("bfloat16", "float16", "float32", "float64")
+_EXACT = ("bool", "uint8", "int8", "int16", "int32", "int64")
+DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in (*_EXACT, *_FLOATS)}
+PRECISIONS = _FLOATS  # From the coarsest to the finest.
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Dim:
+    """A size that may differ from call to call. Both bounds are allowed."""
+
+    min: int
+    typical: int
+    max: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Axis:
+    """An axis of length `scale * dim + offset`."""
+
+    dim: str
+    scale: int = 1
+    offset: int = 0
+
+    def length(self, size: int) -> int:
+        return self.scale * size + self.offset
+
+    def __str__(self) -> str:
+        text = self.dim if self.scale == 1 else f"{self.scale}*{self.dim}"
+        return f"{text}{self.offset:+d}" if self.offset else text
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorSpec:
+    """An input, output or piece of state. None in a shape is a length known only after the call."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | Axis | None, ...]
+    layout: str = "contiguous"  # Or "channels_last".
+
+    def shape_at(self, sizes: Mapping[str, int]) -> list[int]:
+        """The shape of an input or of state, given a size for each dim."""
+        return [
+            axis.length(sizes[axis.dim]) if isinstance(axis, Axis) else axis
+            for axis in self.shape
+            if axis is not None
+        ]
+
+    def strides(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """The strides, in elements, that the layout gives this shape."""
+        innermost_first = list(reversed(range(len(shape))))
+        if self.layout == "channels_last":
+            innermost_first = [1, *innermost_first[:-2], 0]
+        strides = [0] * len(shape)
+        step = 1
+        for axis in innermost_first:
+            strides[axis] = step
+            step *= max(shape[axis], 1)
+        return tuple(strides)
+
+    def shape_text(self) -> str:
+        return f"({', '.join('?' if axis is None else str(axis) for axis in self.shape)})"
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_json(cls, spec: Mapping[str, Any]) -> Self:
+        if spec["dtype"] not in DTYPES or spec["layout"] not in ("contiguous", "channels_last"):
+            raise ValueError(f"'{spec['name']}' has an unknown dtype or layout")
+        shape = tuple(Axis(**axis) if isinstance(axis, dict) else axis for axis in spec["shape"])
+        return cls(spec["name"], spec["dtype"], shape, spec["layout"])
+
+
+@dataclasses.dataclass(frozen=True)
+class Parameter:
+    """One argument of a method. `position` is None where only its keyword can give it."""
+
+    name: str
+    position: int | None
+    nest: Nest
+
+
+@dataclasses.dataclass(frozen=True)
+class MethodSignature:
+    """`inputs` and `outputs` are flat; `parameters` and `result` say how they are nested."""
+
+    name: str
+    parameters: tuple[Parameter, ...]
+    result: Nest
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    state: tuple[str, ...] = ()  # The model's state that this method reads or writes.
+
+    def dim_names(self) -> list[str]:
+        axes = (axis for spec in self.inputs for axis in spec.shape if isinstance(axis, Axis))
+        return list(dict.fromkeys(axis.dim for axis in axes))
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "inputs": [spec.to_json() for spec in self.inputs],
+            "outputs": [spec.to_json() for spec in self.outputs],
+            "state": list(self.state),
+            "parameters": [
+                {"name": each.name, "position": each.position, "nest": each.nest.to_json()}
+                for each in self.parameters
+            ],
+            "result": self.result.to_json(),
+        }
+
+    @classmethod
+    def from_json(cls, method: Mapping[str, Any]) -> Self:
+        return cls(
+            name=method["name"],
+            parameters=tuple(
+                Parameter(each["name"], each["position"], Nest.from_json(each["nest"]))
+                for each in method["parameters"]
+            ),
+            result=Nest.from_json(method["result"]),
+            inputs=tuple(map(TensorSpec.from_json, method["inputs"])),
+            outputs=tuple(map(TensorSpec.from_json, method["outputs"])),
+            state=tuple(method["state"]),
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Signature:
+    """A model's methods, with the dims and state that they share."""
+
+    dims: Mapping[str, Dim]
+    state: tuple[TensorSpec, ...]
+    methods: Mapping[str, MethodSignature]
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "dims": {name: dataclasses.asdict(dim) for name, dim in self.dims.items()},
+            "state": [spec.to_json() for spec in self.state],
+            "methods": [method.to_json() for method in self.methods.values()],
+        }
+
+    @classmethod
+    def from_json(cls, signature: Mapping[str, Any]) -> Self:
+        methods = map(MethodSignature.from_json, signature["methods"])
+        return cls(
+            dims={name: Dim(**dim) for name, dim in signature["dims"].items()},
+            state=tuple(map(TensorSpec.from_json, signature["state"])),
+            methods={method.name: method for method in methods},
+        )

@@ -1,0 +1,1 @@
+"""Stored cases, and the comparison of results with them."""

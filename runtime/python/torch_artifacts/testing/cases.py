@@ -1,0 +1,142 @@
+"""Sequences of calls with their expected outputs, in a safetensors file. See docs/formats.md."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import safetensors
+import safetensors.torch
+import torch
+
+FORMAT_VERSION = 1
+_METADATA_KEY = "rules_torch_export"
+
+
+class CasesError(ValueError):
+    """The file does not hold cases that this version can read."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Expected:
+    """An output: all of its elements in row-major order, or those at `indices`."""
+
+    name: str
+    shape: list[int]
+    values: torch.Tensor
+    indices: torch.Tensor | None = None
+
+    @classmethod
+    def of(cls, name: str, tensor: torch.Tensor, *, most: int | None = None) -> Self:
+        values = tensor.detach().reshape(-1)
+        if most is None or len(values) <= most:
+            return cls(name, list(tensor.shape), values.clone())
+        # Evenly spaced samples could all fall in one column.
+        drawn = torch.randint(len(values), (most - 2,), generator=torch.Generator().manual_seed(0))
+        indices = torch.cat([drawn, torch.tensor([0, len(values) - 1])]).unique()
+        return cls(name, list(tensor.shape), values[indices], indices)
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """`inputs` is None when they were too large to store; `recipe` then says how to make them."""
+
+    method: str
+    inputs: Mapping[str, torch.Tensor] | None
+    outputs: list[Expected]
+    recipe: Mapping[str, Any] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """Calls that are made in order, starting from the initial state."""
+
+    name: str
+    calls: list[Call]
+    stored: bool = False  # It came from the references file, not from this build.
+
+
+@dataclasses.dataclass
+class CaseFile:
+    cases: list[Case] = dataclasses.field(default_factory=list)
+    skipped: dict[str, str] = dataclasses.field(default_factory=dict)  # The reason, by case.
+    problems: list[str] = dataclasses.field(default_factory=list)  # With the references.
+
+    def write(self, path: Path) -> None:
+        tensors: dict[str, torch.Tensor] = {}
+
+        def key(tensor: torch.Tensor) -> str:
+            name = f"{len(tensors):05d}"
+            tensors[name] = tensor.clone(memory_format=torch.contiguous_format)
+            return name
+
+        def call_json(call: Call) -> dict[str, Any]:
+            inputs = call.inputs
+            return {
+                "method": call.method,
+                "inputs": None
+                if inputs is None
+                else [{"name": name, "values": key(value)} for name, value in inputs.items()],
+                "recipe": call.recipe,
+                "outputs": [
+                    {
+                        "name": output.name,
+                        "shape": output.shape,
+                        "values": key(output.values),
+                        "indices": None if output.indices is None else key(output.indices),
+                    }
+                    for output in call.outputs
+                ],
+            }
+
+        content = {
+            "format_version": FORMAT_VERSION,
+            "cases": [
+                {
+                    "name": case.name,
+                    "stored": case.stored,
+                    "calls": list(map(call_json, case.calls)),
+                }
+                for case in self.cases
+            ],
+            "skipped": self.skipped,
+            "problems": self.problems,
+        }
+        # One key only: safetensors writes several in an order that changes from run to run.
+        safetensors.torch.save_file(tensors, path, {_METADATA_KEY: json.dumps(content)})
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                content = json.loads((file.metadata() or {})[_METADATA_KEY])
+                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            if content["format_version"] != FORMAT_VERSION:
+                raise CasesError(
+                    f"it has format version {content['format_version']}, and this release of "
+                    f"rules_torch_export reads version {FORMAT_VERSION}"
+                )
+            cases = [
+                Case(case["name"], [_call(each, tensors) for each in case["calls"]], case["stored"])
+                for case in content["cases"]
+            ]
+            return cls(cases, content["skipped"], content["problems"])
+        except (safetensors.SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
+            raise CasesError(f"it is not a file of cases ({error})") from error
+
+
+def _call(call: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) -> Call:
+    outputs = [
+        Expected(
+            output["name"],
+            output["shape"],
+            tensors[output["values"]],
+            None if output["indices"] is None else tensors[output["indices"]],
+        )
+        for output in call["outputs"]
+    ]
+    inputs = call["inputs"]
+    if inputs is not None:
+        inputs = {each["name"]: tensors[each["values"]] for each in inputs}
+    return Call(call["method"], inputs, outputs, call["recipe"])

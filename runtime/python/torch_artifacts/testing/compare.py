@@ -1,0 +1,98 @@
+"""Compares an output with its reference. runtime/cc/testing/compare.cc follows the same rules."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import torch
+
+from torch_artifacts.signature import dtype_name
+from torch_artifacts.testing.cases import Expected
+
+# Reordered sums in a deep network cost float32 about 1e-5. The half types lose a few units in the
+# last place, since eager rounds after each operator and compilers do not.
+DEFAULT_RTOL = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
+
+_Setting = float | Mapping[str, float] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Tolerances:
+    """Each setting is one value, values by output name, or None for the default."""
+
+    precision: str
+    rtol: _Setting = None
+    atol: _Setting = None
+    min_cosine: _Setting = None
+
+    def named_outputs(self) -> set[str]:
+        settings = (self.rtol, self.atol, self.min_cosine)
+        return {name for each in settings if isinstance(each, Mapping) for name in each}
+
+
+def mismatch(actual: torch.Tensor, expected: Expected, tolerances: Tolerances) -> str | None:
+    """What is wrong with the output, or None."""
+    if actual.dtype != expected.values.dtype:
+        return f"dtype is {dtype_name(actual.dtype)}, expected {dtype_name(expected.values.dtype)}"
+    if list(actual.shape) != expected.shape:
+        return f"shape is {list(actual.shape)}, expected {expected.shape}"
+    got, want = actual.detach().reshape(-1), expected.values
+    if expected.indices is not None:
+        got = got[expected.indices]
+
+    def report(wrong: torch.Tensor, worst: torch.Tensor) -> str:
+        flat = worst if expected.indices is None else expected.indices[worst]
+        position = [int(index) for index in torch.unravel_index(flat, expected.shape or [1])]
+        spelling = ".9g" if want.is_floating_point() else "d"
+        return (
+            f"{int(wrong.sum())} of {len(want)} elements differ; the worst, at "
+            f"{position[: len(expected.shape)]}, is {got[worst].item():{spelling}}, "
+            f"expected {want[worst].item():{spelling}}"
+        )
+
+    # Integers, booleans, NaN and infinity have no tolerance.
+    approximate = got.isfinite() & want.isfinite() & want.is_floating_point()
+    wrong = ~approximate & (got != want) & ~(got.isnan() & want.isnan())
+    if wrong.any():
+        return report(wrong, wrong.nonzero()[0, 0]) + " (must match exactly)"
+    if not approximate.any():
+        return None
+    got64, want64 = (torch.where(approximate, each.double(), 0) for each in (got, want))
+
+    min_cosine = _for_output(tolerances.min_cosine, expected.name)
+    if min_cosine is not None:
+        cosine = _cosine(got64, want64)
+        return None if cosine >= min_cosine else f"cosine is {cosine:.9g}, below {min_cosine:.9g}"
+
+    default = DEFAULT_RTOL[tolerances.precision]
+    rtol = _for_output(tolerances.rtol, expected.name)
+    rtol = default if rtol is None else rtol
+    atol = _for_output(tolerances.atol, expected.name)
+    atol = default * _scale(want64) if atol is None else atol
+    error = (got64 - want64).abs()
+    allowed = atol + rtol * want64.abs()
+    wrong = error > allowed
+    if not wrong.any():
+        return None
+    worst = (error - allowed).argmax()
+    return (
+        f"{report(wrong, worst)} (error {error[worst]:.3g}, tolerance {allowed[worst]:.3g} "
+        f"from rtol {rtol:.3g} and atol {atol:.3g})"
+    )
+
+
+def _for_output(setting: _Setting, name: str) -> float | None:
+    return setting.get(name) if isinstance(setting, Mapping) else setting
+
+
+def _scale(values: torch.Tensor) -> float:
+    """Shrinks atol for small outputs, which a fixed one would let pass whatever they held.
+
+    It never grows it, or a mask of -1e9 would excuse errors in the other elements.
+    """
+    magnitudes = values[values != 0].abs()
+    return min(1.0, float(magnitudes.median())) if len(magnitudes) else 1.0
+
+
+def _cosine(first: torch.Tensor, second: torch.Tensor) -> float:
+    lengths = float(first.norm() * second.norm())
+    return float(first.dot(second)) / lengths if lengths else float(first.equal(second))
