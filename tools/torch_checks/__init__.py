@@ -1,0 +1,1 @@
+"""The pytest modules behind the test rules."""

@@ -1,0 +1,38 @@
+"""py_artifact_test: the artifact gives what eager PyTorch gave."""
+
+import pytest
+
+import torch_artifacts
+from torch_artifacts.testing.cases import Case
+from torch_artifacts.testing.compare import Tolerances
+from torch_artifacts.testing.replay import flat_caller, replay
+from torch_checks import suite
+
+
+@pytest.fixture(scope="module")
+def artifact() -> torch_artifacts.Artifact:
+    return torch_artifacts.load(suite.SETTINGS["manifest"])
+
+
+@pytest.fixture(scope="module")
+def tolerances(artifact: torch_artifacts.Artifact) -> Tolerances:
+    given = Tolerances(artifact.manifest.precision, **suite.SETTINGS["tolerances"])
+    methods = artifact.manifest.signature.methods.values()
+    outputs = {spec.name for method in methods for spec in method.outputs}
+    if unknown := given.named_outputs() - outputs:
+        pytest.fail(
+            f"a tolerance names the output '{min(unknown)}', but the outputs are "
+            f"{', '.join(sorted(outputs))}",
+            pytrace=False,
+        )
+    return given
+
+
+def test_references_are_current() -> None:
+    suite.require_usable_cases()
+
+
+@pytest.mark.parametrize("case", suite.case_parameters())
+def test_case(case: Case, artifact: torch_artifacts.Artifact, tolerances: Tolerances) -> None:
+    artifact.reset()
+    suite.report(case, replay(case, artifact.manifest.signature, flat_caller(artifact), tolerances))

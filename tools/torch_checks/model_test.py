@@ -1,0 +1,39 @@
+"""The `.test` of a torch_model: eager PyTorch still gives what the references hold."""
+
+from torch_exporter import numerics
+
+numerics.pin()
+
+# ruff: noqa: E402 - torch reads those settings on import
+import json
+from pathlib import Path
+
+import pytest
+
+from torch_artifacts.testing.cases import Case
+from torch_artifacts.testing.compare import Tolerances
+from torch_artifacts.testing.replay import replay
+from torch_checks import suite
+from torch_exporter.capture.files import read_signature
+from torch_exporter.model.eager import Eager
+from torch_exporter.model.spec import ModelSpec
+from torch_exporter.model.user_model import UserModel
+
+SIGNATURE = read_signature(Path(suite.SETTINGS["signature"]))
+
+
+@pytest.fixture(scope="module")
+def eager() -> Eager:
+    runfiles = Path.cwd().parent
+    return Eager(UserModel(ModelSpec.read(Path(suite.SETTINGS["model"])), runfiles), SIGNATURE)
+
+
+def test_references_are_current() -> None:
+    suite.require_usable_cases()
+
+
+@pytest.mark.parametrize("case", suite.case_parameters("stored/"))
+def test_case(case: Case, eager: Eager) -> None:
+    precision = json.loads(Path(suite.SETTINGS["graph"]).read_bytes())["precision"]
+    eager.reset()
+    suite.report(case, replay(case, SIGNATURE, eager, Tolerances(precision)))

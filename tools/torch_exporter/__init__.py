@@ -1,0 +1,1 @@
+"""The programs behind the build actions. `python -m torch_exporter --help` lists them."""

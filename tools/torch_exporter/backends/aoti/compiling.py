@@ -1,0 +1,63 @@
+"""The AotiCompile action. Unless it freezes them, it never sees the weights' values."""
+
+import dataclasses
+import json
+from typing import Any
+
+from torch_exporter.backends import CompileRequest, programs
+from torch_exporter.backends.aoti import channels_last
+from torch_exporter.backends.aoti.layout import CONSTANTS, LAYOUT, aligned, library_name
+from torch_exporter.errors import ExportError, while_doing
+
+
+def compile(request: CompileRequest) -> None:
+    # Linking shares this package, and has no use for a second of imports.
+    from torch_exporter.backends.aoti import inductor, native
+
+    graph, signature = request.graph, request.signature
+    freeze = bool(request.settings.get("freeze"))
+    if freeze and not request.weights:
+        raise ExportError("`freeze` needs --weights.")
+    generator = inductor.Generator(
+        cpu=request.cpu, compiler=request.compiler, freeze=freeze, options=request.options
+    )
+    # Freezing picks layouts by itself.
+    specs = {**graph.weights, **({} if freeze else channels_last.convert(graph))}
+    weights = {name: spec.empty() for name, spec in specs.items()}
+    for name, tensor in weights.items():
+        if freeze and request.weights:
+            tensor.copy_(request.weights[name])
+        else:
+            tensor.zero_()
+
+    models = []
+    for index, name in enumerate(signature.methods):
+        with while_doing(f"compiling '{name}' with Inductor"):
+            source = generator.generate(
+                programs.with_state_as_inputs(graph, signature, name, weights)
+            )
+        blob_size = sum(
+            aligned(inductor.stored_size(each)) for each in generator.constants.values()
+        )
+        library = request.code / library_name(index)
+        work = request.scratch / f"method{index}"
+        native.build_library(source, blob_size, request.compiler, work, library)
+        (request.debug_files / f"{name}.wrapper.cpp").write_text(source.wrapper, encoding="utf-8")
+        (request.debug_files / f"{name}.kernels.cpp").write_text(source.kernels, encoding="utf-8")
+        models.append(
+            {"method": name, "extern_operators": source.extern_operators, "blob_size": blob_size}
+        )
+
+    weight_names = {held: name for name, held in programs.attribute_names(graph).items()}
+    constants: list[dict[str, Any]] = []
+    with (request.code / CONSTANTS).open("wb") as made:
+        for held, tensor in generator.constants.items():
+            constant: dict[str, Any] = {"size": inductor.stored_size(tensor)}
+            if held in weight_names:
+                name = weight_names[held]
+                constant |= {"weight": name, "spec": dataclasses.asdict(specs[name])}
+            else:
+                made.write(inductor.stored_bytes(tensor))
+            constants.append(constant)
+    layout = {"cpu": request.cpu, "frozen": freeze, "models": models, "constants": constants}
+    (request.code / LAYOUT).write_text(json.dumps(layout))

@@ -1,0 +1,186 @@
+"""Makes Inductor write C++ for a stated CPU, and tell which constants that code will load.
+
+All use of Inductor's private API is here. Its public entry point probes the host's CPU, compiles
+with the host's g++, copies the weights through memory, and gives each method its own blob.
+tests/aoti fails if an upgrade moves any of this.
+"""
+
+import contextlib
+import ctypes
+import dataclasses
+import hashlib
+import shlex
+from collections.abc import Iterator, Mapping
+from typing import Any
+from unittest import mock
+
+import torch
+import torch._inductor
+from torch._inductor import codecache, config, cpp_builder, cpu_vec_isa
+from torch._inductor.graph import GraphLowering
+from torch.utils._python_dispatch import _disable_current_modes
+
+from torch_exporter.errors import ExportError
+
+_VECTOR_ISAS = {"x86-64-v3": cpu_vec_isa.VecAVX2, "x86-64-v4": cpu_vec_isa.VecAVX512}
+_FIXED = {
+    # Otherwise small weights are written into the code, where linking cannot replace them.
+    "always_keep_tensor_constants": True,
+    "aot_inductor.package": True,
+    "aot_inductor.package_constants_in_so": False,
+    "aot_inductor.package_constants_on_disk_format": "binary_blob",
+    "aot_inductor.enable_line_tables": False,
+    "aot_inductor.use_runtime_constant_folding": False,
+    # Any fixed count above 1 keeps the host's out of the code. The real one is read at run time.
+    "cpp.threads": 8,
+    "cpp.dynamic_threads": True,
+    "compile_threads": 1,
+}
+# Autotuning times code on the build host, which would make the result depend on it.
+_RESERVED_PREFIXES = ("max_autotune", "aot_inductor.package", "aot_inductor.output_path")
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    wrapper: str
+    kernels: str
+    extern_operators: str | None  # JSON for the operators that run through torch's dispatcher.
+    wrapper_flags: list[str]
+    kernel_flags: list[str]
+
+
+class Generator:
+    """Generates a model's methods one after another, over one growing list of constants.
+
+    Each method's library reads the start of the same blob, so a weight is stored and loaded once.
+    """
+
+    def __init__(
+        self, *, cpu: str, compiler: str, freeze: bool, options: Mapping[str, Any]
+    ) -> None:
+        # By name. A weight keeps its attribute's; the compiler's own constants are numbered.
+        self.constants: dict[str, torch.Tensor] = {}
+        self._by_content: dict[str, str] = {}
+        self._isa = _VECTOR_ISAS[cpu]() if cpu in _VECTOR_ISAS else None
+        own = _FIXED | {
+            "freezing": freeze,
+            "cpp.cxx": (shlex.quote(compiler),),
+            "cpp.march": cpu,
+            "cpp.simdlen": self._isa.bit_width() if self._isa else 0,
+        }
+        known = config.get_config_copy()
+        for key in options:
+            if key in own or key.startswith(_RESERVED_PREFIXES):
+                raise ExportError(f"`options`: '{key}' is set by the rule, and cannot be changed.")
+            if key not in known:
+                raise ExportError(f"`options`: '{key}' is not in torch._inductor.config.")
+        self._config = {**options, **own}
+
+    def generate(self, program: torch.export.ExportedProgram) -> Source:
+        sources = []
+
+        def keep_source(graph: Any, wrapper: str, kernels: str, extern: Any, **_: Any) -> list[str]:
+            if list(graph.constants) != list(self.constants) or graph.torchbind_constants:
+                raise ExportError("Inductor made constants that cannot be stored with the weights.")
+            flags = self._flags(min_optimize=True), self._flags(min_optimize=False)
+            sources.append(Source(wrapper, kernels, extern, *flags))
+            return []
+
+        assert program.example_inputs
+        with (
+            self._targeting_our_cpu(),
+            self._sharing_constants(set(program.state_dict)),
+            mock.patch.object(codecache.AotCodeCompiler, "compile", keep_source),
+            torch.no_grad(),
+        ):
+            module = program.module(check_guards=False)
+            torch._inductor.aot_compile(module, *program.example_inputs, options=dict(self._config))
+        (source,) = sources
+        return source
+
+    def _flags(self, *, min_optimize: bool) -> list[str]:
+        build = cpp_builder.CppTorchDeviceOptions(
+            vec_isa=self._isa or cpu_vec_isa.invalid_vec_isa,
+            device_type="cpu",
+            aot_mode=True,
+            compile_only=True,
+            use_mmap_weights_external=True,
+            min_optimize=min_optimize,
+        )
+        return [
+            *(f"-{flag}" for flag in build.get_cflags()),
+            *(f"-D{name.strip()}" for name in build.get_definitions()),
+            *(f"-I{folder}" for folder in build.get_include_dirs()),
+            *shlex.split(" ".join(build.get_passthrough_args())),
+        ]
+
+    @contextlib.contextmanager
+    def _targeting_our_cpu(self) -> Iterator[None]:
+        with (
+            config.patch(self._config),
+            mock.patch.object(
+                cpu_vec_isa, "valid_vec_isa_list", lambda: [] if self._isa is None else [self._isa]
+            ),
+            mock.patch.object(cpu_vec_isa.VecAVX2, "__bool__", lambda _: True),
+            mock.patch.object(cpu_vec_isa.VecAVX512, "__bool__", lambda _: True),
+        ):
+            yield
+
+    @contextlib.contextmanager
+    def _sharing_constants(self, weights: set[str]) -> Iterator[None]:
+        construct = GraphLowering.__init__
+
+        def register(graph: Any, name: str) -> str:
+            graph.constants[name] = self.constants[name]
+            graph.constant_reprs[name] = ""
+            graph.allocated_constant_name[name] = name
+            return name
+
+        def start_with_known(graph: Any, *args: Any, **kwargs: Any) -> None:
+            construct(graph, *args, **kwargs)
+            for name in self.constants:
+                register(graph, name)
+
+        def allocate(graph: Any, name: str | None, data: torch.Tensor) -> str:
+            if name is None or name not in weights:
+                name = self._by_content.setdefault(_identity(data), f"made{len(self.constants)}")
+            self.constants.setdefault(name, data)
+            # A branch of torch.cond is a graph of its own, but reads its constants from the root.
+            while parent := getattr(graph, "parent", None):
+                register(graph, name)
+                graph = parent
+            return register(graph, name)
+
+        with (
+            mock.patch.object(GraphLowering, "__init__", start_with_known),
+            mock.patch.object(GraphLowering, "allocate_non_dup_const_name", allocate),
+        ):
+            yield
+
+
+def stored_size(constant: torch.Tensor) -> int:
+    if constant.numel() == 0:
+        return 0
+    if constant.is_mkldnn:
+        return int(torch.ops.mkldnn._nbytes(constant))
+    return constant.untyped_storage().nbytes()
+
+
+def stored_bytes(constant: torch.Tensor) -> bytes:
+    """As the generated code reads it: the whole storage, in oneDNN's own layout if it has one."""
+    with _disable_current_modes():
+        if constant.is_mkldnn:
+            address = torch.ops.mkldnn.data_ptr(constant)
+        else:
+            address = constant.untyped_storage().data_ptr()
+        return bytes((ctypes.c_char * stored_size(constant)).from_address(address))
+
+
+def _identity(constant: torch.Tensor) -> str:
+    with _disable_current_modes():
+        if constant.is_mkldnn:
+            layout = torch.ops.mkldnn._get_mkldnn_serialized_md(constant).tolist()
+        else:
+            layout = [constant.stride(), constant.storage_offset()]
+    content = hashlib.sha256(stored_bytes(constant)).hexdigest()
+    return f"{constant.dtype} {constant.shape} {layout} {content}"

@@ -1,0 +1,115 @@
+"""Writes the `.pt2`: the compiled libraries, the weights that they load, and the initial state."""
+
+import json
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from torch_artifacts.signature import Signature
+from torch_exporter.backends import Linked
+from torch_exporter.backends.aoti.layout import CONSTANTS, LAYOUT, aligned, library_name
+from torch_exporter.capture.files import Weights
+from torch_exporter.capture.graph import WeightSpec
+from torch_exporter.errors import ExportError
+
+_ROOT = "model"
+# The stock loader unpacks this folder for each model, and takes a blob in it as the weights.
+_WEIGHTS = "data/constants/weights.blob"
+_STATE = "data/state.safetensors"
+_HEADERS = {
+    "archive_format": b"pt2",
+    "archive_version": b"0",
+    "byteorder": b"little",
+    ".data/version": b"6\n",
+}
+# No AOTI_CPU_ISA: the stock loader warns unless that is the best one that the host has.
+_METADATA = {"AOTI_DEVICE_KEY": "cpu", "AOTI_PLATFORM": "linux", "AOTI_MACHINE": "x86_64"}
+
+
+def link(code: Path, signature: Signature, weights: Weights, outputs: Sequence[Path]) -> Linked:
+    layout = json.loads((code / LAYOUT).read_bytes())
+    names = _model_names(list(signature.methods))
+    details: dict[str, Any] = {"frozen": layout["frozen"], "models": [], "state": None}
+    with zipfile.ZipFile(outputs[0], "w") as package:
+        for name, content in _HEADERS.items():
+            _add(package, name, [content])
+        for index, model in enumerate(layout["models"]):
+            name = names[model["method"]]
+            stem = f"data/aotinductor/{name}/model.wrapper"
+            entries = [_add(package, f"{stem}.so", [(code / library_name(index)).read_bytes()])]
+            if model["extern_operators"]:
+                entries.append(_add(package, f"{stem}.json", [model["extern_operators"].encode()]))
+            _add(package, f"{stem}_metadata.json", [json.dumps(_METADATA).encode()])
+            details["models"].append({"method": model["method"], "name": name, "entries": entries})
+        details["weights"] = _add(package, _WEIGHTS, _blob(code, layout["constants"], weights))
+        if signature.state:
+            initial = {spec.name: weights[spec.name] for spec in signature.state}
+            details["state"] = _add(package, _STATE, [safetensors.torch.save(initial)])
+    return Linked(
+        backend="aoti",
+        versions={"torch": str(torch.__version__)},
+        stock_loader={name: _stock_call(signature, name, model) for name, model in names.items()},
+        details=details,
+    )
+
+
+def _model_names(methods: Sequence[str]) -> dict[str, str]:
+    """The default method is "model", which the stock loader opens unless told otherwise."""
+    default = methods[0] if len(methods) == 1 else "forward"
+    if "model" in methods and default != "model" and default in methods:
+        raise ExportError("a .pt2 keeps the name 'model' for `forward`. Rename that method.")
+    return {name: "model" if name == default else name for name in methods}
+
+
+def _blob(
+    code: Path, constants: Iterable[Mapping[str, Any]], weights: Weights
+) -> Iterator[bytes | memoryview]:
+    with (code / CONSTANTS).open("rb") as made:
+        for constant in constants:
+            size = constant["size"]
+            data: bytes | memoryview
+            if "weight" in constant:
+                data = _laid_out(constant["weight"], WeightSpec(**constant["spec"]), weights)
+            else:
+                data = made.read(size)
+            # The loader does not check, and would read past the end.
+            assert len(data) == size, f"a constant of {len(data)} bytes was compiled as {size}"
+            yield data
+            yield bytes(aligned(size) - size)
+
+
+def _laid_out(name: str, spec: WeightSpec, weights: Weights) -> memoryview:
+    value, stored = weights[name], spec.empty()
+    if (value.dtype, value.shape) != (stored.dtype, stored.shape):
+        raise ExportError(f"the code was compiled for another '{name}'. Compile it again.")
+    return stored.copy_(value).as_strided([stored.numel()], [1]).view(torch.uint8).numpy().data
+
+
+def _add(
+    package: zipfile.ZipFile, name: str, parts: Iterable[bytes | memoryview]
+) -> dict[str, Any]:
+    """Stores an entry uncompressed, and says where its bytes lie, for readers with no zip code."""
+    entry = zipfile.ZipInfo(f"{_ROOT}/{name}")
+    with package.open(entry, "w", force_zip64=name in (_WEIGHTS, _STATE)) as stream:
+        assert package.fp
+        offset = package.fp.tell()
+        for part in parts:
+            stream.write(part)
+    return {"name": entry.filename, "offset": offset, "size": entry.file_size}
+
+
+def _stock_call(signature: Signature, name: str, model: str) -> str:
+    method = signature.methods[name]
+    arguments = [f"state[{piece!r}]" for piece in method.state]
+    arguments += [spec.name for spec in method.inputs]
+    call = (
+        f"{', '.join(spec.name for spec in method.outputs)} = "
+        f"torch._inductor.aoti_load_package(path, {model!r})({', '.join(arguments)})"
+    )
+    if not method.state:
+        return call
+    return f"{call}  # It updates `state`, which starts as the archive's {_ROOT}/{_STATE}."

@@ -1,0 +1,94 @@
+"""The TorchCapture action."""
+
+import dataclasses
+from collections.abc import Iterable
+
+import torch
+
+from torch_artifacts.signature import PRECISIONS, Signature, dtype_name
+from torch_exporter.capture.faithfulness import check_against_eager
+from torch_exporter.capture.files import Capture
+from torch_exporter.capture.graph import Graph, MethodGraph, WeightSpec
+from torch_exporter.capture.input_shapes import spec_of
+from torch_exporter.capture.tracing import Traced, trace
+from torch_exporter.errors import ExportError
+from torch_exporter.model.user_model import UserModel
+
+
+def capture(model: UserModel) -> Capture:
+    model.refuse_random_weights()
+    traces = [trace(model, method) for method in model.methods]
+    tensors, methods = _share_tensors(model.module, traces)
+
+    state = list(dict.fromkeys(name for method in methods.values() for name in method.writes))
+    signatures = {
+        name: dataclasses.replace(
+            each.signature, state=tuple(piece for piece in state if piece in methods[name].reads)
+        )
+        for name, each in zip(model.methods, traces, strict=True)
+    }
+    followed = {name for method in signatures.values() for name in method.dim_names()}
+    for name, dim in model.spec.dims.items():
+        if name not in followed and dim.min < dim.max:
+            raise ExportError(
+                f"no input's shape follows dim '{name}'. Make it a parameter of the inputs "
+                "function and use it in a shape, or remove it from `dims`."
+            )
+    signature = Signature(
+        dims={name: dim for name, dim in model.spec.dims.items() if name in followed},
+        state=tuple(spec_of(name, tensors[name], tuple(tensors[name].shape)) for name in state),
+        methods=signatures,
+    )
+    weights = {
+        name: WeightSpec(dtype_name(tensor.dtype), list(tensor.shape), _dense_strides(tensor))
+        for name, tensor in tensors.items()
+    }
+    graph = Graph(methods, weights, _precision(each.program for each in traces))
+    check_against_eager(model, signature, graph, tensors)
+    return Capture(graph, signature, tensors, model.weights_source())
+
+
+def _share_tensors(
+    model: torch.nn.Module, traces: list[Traced]
+) -> tuple[dict[str, torch.Tensor], dict[str, MethodGraph]]:
+    """Gives each tensor one name in all methods, however many paths lead to it."""
+
+    def identity(tensor: torch.Tensor) -> object:
+        return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+    names: dict[object, str] = {}
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        names.setdefault(identity(tensor), name)
+    tensors: dict[str, torch.Tensor] = {}
+    methods = {}
+    for traced in traces:
+        method = traced.signature.name
+        paths = {
+            path: names.setdefault(identity(tensor), f"{method}:{path}")
+            for path, tensor in traced.reads.items()
+        }
+        placeholders = traced.program.graph.find_nodes(op="placeholder")
+        reads = [
+            paths[path] if node.users or path in traced.writes else None
+            for path, node in zip(paths, placeholders, strict=False)
+        ]
+        for read, tensor in zip(reads, traced.reads.values(), strict=True):
+            if read:
+                tensors.setdefault(read, tensor)
+        methods[method] = MethodGraph(
+            traced.program, reads, [paths[path] for path in traced.writes]
+        )
+    return tensors, methods
+
+
+def _dense_strides(tensor: torch.Tensor) -> list[int]:
+    """The graph's views were traced for these strides, so they travel with it."""
+    return list(torch.empty_like(tensor, device="meta").stride())
+
+
+def _precision(programs: Iterable[torch.export.ExportedProgram]) -> str:
+    modules = (module for program in programs for module in program.graph_module.modules())
+    nodes = (node for module in modules for node in module.graph.nodes)
+    values = (node.meta.get("val") for node in nodes if node.op == "call_function")
+    used = {dtype_name(value.dtype) for value in values if isinstance(value, torch.Tensor)}
+    return next((name for name in PRECISIONS if name in used), "float32")

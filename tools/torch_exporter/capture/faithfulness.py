@@ -1,0 +1,66 @@
+"""Runs the captured graph beside eager, to catch what tracing silently leaves out."""
+
+from collections.abc import Mapping
+
+import torch
+
+from torch_artifacts.arguments import in_layout
+from torch_artifacts.signature import Signature
+from torch_artifacts.testing.cases import Expected
+from torch_artifacts.testing.compare import Tolerances, mismatch
+from torch_exporter.capture.graph import Graph
+from torch_exporter.errors import ExportError, while_doing
+from torch_exporter.model.eager import Eager
+from torch_exporter.model.user_model import UserModel
+
+_ROUNDS = 2  # What the first round leaves behind shows in the second.
+
+
+def check_against_eager(
+    model: UserModel, signature: Signature, graph: Graph, tensors: Mapping[str, torch.Tensor]
+) -> None:
+    """Uses the smallest sizes, since tracing assumes without a word that no size is 1."""
+    for name, method_graph in graph.methods.items():
+        _refuse_randomness(name, method_graph.program)
+
+    eager = Eager(model, signature)
+    sizes = {name: dim.min for name, dim in model.spec.dims.items()}
+    held = {**tensors, **{spec.name: tensors[spec.name].clone() for spec in signature.state}}
+    for call_number in range(1, _ROUNDS + 1):
+        for name, method in signature.methods.items():
+            arguments = model.inputs(name, sizes, call_number)
+            inputs = list(arguments.describe(getattr(model.module, name))[1].values())
+            inputs = [
+                in_layout(spec, each) for spec, each in zip(method.inputs, inputs, strict=True)
+            ]
+            wanted = eager(method, inputs)
+            with while_doing(f"running the graph of '{name}' at {sizes}"), torch.no_grad():
+                new_state, outputs = graph.methods[name](held, inputs)
+            held |= new_state
+            for spec, got, want in zip(method.outputs, outputs, wanted, strict=True):
+                problem = mismatch(got, Expected.of(spec.name, want), Tolerances(graph.precision))
+                if problem:
+                    raise ExportError(
+                        f"the graph of '{name}' differs from eager PyTorch on call {call_number} "
+                        f"at {sizes}, in output '{spec.name}': {problem}\n"
+                        "Tracing cannot follow state outside of registered buffers, Python's "
+                        "random numbers, or a branch on a size of 1. Register such state with "
+                        "register_buffer; remove such a branch, or start the dim at 2."
+                    )
+    eager.reset()
+
+
+def _refuse_randomness(method: str, program: torch.export.ExportedProgram) -> None:
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes:
+            if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+                settings = node.normalized_arguments(module, normalize_to_only_use_kwargs=True)
+                given = settings.kwargs if settings else {}
+                # Dropout, attention and recurrent layers carry the tag even when they draw nothing.
+                switches = ("train", "training", "dropout", "dropout_p")
+                if all(given.get(switch, True) for switch in switches):
+                    raise ExportError(
+                        f"'{method}' draws random numbers in {node.target}, even in eval mode, so "
+                        "two runs differ. Pass training=self.training to dropout, or make the "
+                        "noise an input."
+                    )

@@ -1,0 +1,73 @@
+"""Calls torch.export on a module that takes flat tensors, with the shapes of a signature."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from torch_artifacts.signature import DTYPES, Axis, Dim, TensorSpec
+from torch_exporter.errors import ExportError
+
+
+def empty(spec: TensorSpec, sizes: Mapping[str, int]) -> torch.Tensor:
+    """An example input. Tracing never reads its values."""
+    shape = spec.shape_at(sizes)
+    return torch.empty_strided(shape, spec.strides(shape), dtype=DTYPES[spec.dtype])
+
+
+def export_flat(
+    module: torch.nn.Module,
+    specs: Sequence[TensorSpec],
+    dims: Mapping[str, Dim],
+    *,
+    strict: bool = False,
+) -> torch.export.ExportedProgram:
+    """`module.forward(*tensors)` is traced on tensors of its own, so none is given twice."""
+    sizes = _tracing_sizes(specs, dims)
+    symbols = {
+        # Sizes 0 and 1 are left out of its reasoning, so it would take 1 to 2 to mean just 2.
+        name: torch.export.Dim(name, min=dim.min, max=max(dim.max, 3))
+        for name, dim in dims.items()
+        if dim.min < dim.max
+    }
+
+    def dynamic_axes(spec: TensorSpec) -> dict[int, Any]:
+        axes = {}
+        for index, axis in enumerate(spec.shape):
+            if isinstance(axis, Axis) and axis.dim in symbols:
+                scaled = symbols[axis.dim] * axis.scale if axis.scale > 1 else symbols[axis.dim]
+                axes[index] = scaled + axis.offset if axis.offset else scaled
+        return axes
+
+    try:
+        with torch.no_grad():
+            return torch.export.export(
+                module,
+                tuple(empty(spec, sizes) for spec in specs),
+                dynamic_shapes=(tuple(map(dynamic_axes, specs)),) if specs else None,
+                strict=strict,
+            )
+    except Exception as error:
+        broken = re.search(r"Constraints violated \((.*?)\)!", str(error))
+        if not broken:
+            raise
+        reasons = re.findall(r"^ *- (.*)$", str(error), flags=re.MULTILINE)
+        suggested = str(error).partition("Suggested fixes:")[2].strip().partition("\n\n")[0]
+        raise ExportError(
+            "\n  ".join(
+                [f"the model's code does not allow every size of dim {broken[1]} in `dims`."]
+                + [re.sub(r" (Either remove|If you're using).*", "", each) for each in reasons]
+                + ([f"What it allows: {' '.join(suggested.split())}"] if suggested else [])
+            )
+            + "\nNarrow or remove the dim, or change the code that depends on its size."
+        ) from None
+
+
+def _tracing_sizes(specs: Sequence[TensorSpec], dims: Mapping[str, Dim]) -> dict[str, int]:
+    """Typical sizes, raised where need be: torch.export takes a length of 0 or 1 to be fixed."""
+    sizes = {name: max(dim.typical, min(2, dim.max)) for name, dim in dims.items()}
+    for axis in (axis for spec in specs for axis in spec.shape if isinstance(axis, Axis)):
+        while axis.length(sizes[axis.dim]) < 2 and sizes[axis.dim] < dims[axis.dim].max:
+            sizes[axis.dim] += 1
+    return sizes

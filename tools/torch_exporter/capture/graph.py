@@ -1,0 +1,40 @@
+"""The captured graph, which knows its weights' names and shapes but not their values."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import torch
+
+
+@dataclasses.dataclass(frozen=True)
+class WeightSpec:
+    dtype: str
+    shape: list[int]
+    strides: list[int]
+
+    def empty(self) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=getattr(torch, self.dtype))
+
+
+@dataclasses.dataclass(frozen=True)
+class MethodGraph:
+    """A pure function from `reads` and the inputs to the new values of `writes` and the outputs."""
+
+    program: torch.export.ExportedProgram
+    reads: Sequence[str | None]  # Weights and state. None stands for one that is never used.
+    writes: Sequence[str]
+
+    def __call__(
+        self, tensors: Mapping[str, torch.Tensor], inputs: Sequence[torch.Tensor]
+    ) -> tuple[dict[str, torch.Tensor], list[torch.Tensor]]:
+        """The new state, and the outputs."""
+        held = [tensors[name] if name else None for name in self.reads]
+        results = self.program.graph_module(*held, *inputs)
+        return dict(zip(self.writes, results, strict=False)), list(results[len(self.writes) :])
+
+
+@dataclasses.dataclass(frozen=True)
+class Graph:
+    methods: Mapping[str, MethodGraph]
+    weights: Mapping[str, WeightSpec]  # The initial state is among them.
+    precision: str  # The coarsest float type that any operator gives.

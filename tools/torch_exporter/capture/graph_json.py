@@ -1,0 +1,70 @@
+"""The graph as canonical JSON: the same bytes whatever the weights, comments or paths.
+
+This uses `torch._export.serde`, which is private. torch.export.save would store a copy of the
+weights, and an identifier that differs on each run.
+"""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch._export.serde import serialize as serde
+
+from torch_exporter.capture.graph import Graph, MethodGraph, WeightSpec
+
+# The rest of a node's metadata holds source lines and memory addresses.
+_KEPT_METADATA = ("val", "unbacked_bindings", "nn_module_stack")
+
+
+def dumps(graph: Graph) -> str:
+    return json.dumps(
+        {
+            "precision": graph.precision,
+            "weights": {name: dataclasses.asdict(spec) for name, spec in graph.weights.items()},
+            "methods": {
+                name: {"reads": each.reads, "writes": each.writes, "program": _dump(each.program)}
+                for name, each in graph.methods.items()
+            },
+        }
+    )
+
+
+def loads(text: str) -> Graph:
+    content = json.loads(text)
+    return Graph(
+        methods={
+            name: MethodGraph(_load(each["program"]), each["reads"], each["writes"])
+            for name, each in content["methods"].items()
+        },
+        weights={name: WeightSpec(**spec) for name, spec in content["weights"].items()},
+        precision=content["precision"],
+    )
+
+
+def _dump(program: torch.export.ExportedProgram) -> Any:
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes:
+            node.meta = {key: node.meta[key] for key in _KEPT_METADATA if key in node.meta}
+    serialized = serde.serialize(
+        program,
+        serialize_state_dict=False,
+        serialize_constants=False,
+        serialize_example_inputs=False,
+    )
+    return json.loads(serialized.exported_program)
+
+
+def _load(program: Mapping[str, Any]) -> torch.export.ExportedProgram:
+    # torch insists on a value for each weight, though only the graph is ever called.
+    absent = torch.nn.Parameter(torch.empty(0))
+    state_dict: Any = {}
+    constants: Any = {}
+    for spec in program["graph_module"]["signature"]["input_specs"]:
+        ((kind, fields),) = spec.items()
+        if kind != "user_input":
+            is_saved = kind == "parameter" or fields.get("persistent")
+            (state_dict if is_saved else constants)[fields[f"{kind}_name"]] = absent
+    encoded = json.dumps(program).encode()
+    return serde.deserialize(serde.SerializedArtifact(encoded, state_dict, constants, b""))

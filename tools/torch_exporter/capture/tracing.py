@@ -1,0 +1,155 @@
+"""Traces one method into a graph without side effects."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import sympy
+import torch
+from torch.export.graph_signature import InputKind, OutputKind
+
+from torch_artifacts.nesting import Nest
+from torch_artifacts.signature import Axis, MethodSignature, TensorSpec
+from torch_exporter.capture.flat_export import export_flat
+from torch_exporter.capture.input_shapes import infer_inputs, spec_of
+from torch_exporter.errors import ExportError, while_doing
+from torch_exporter.model.arguments import Arguments, describe
+from torch_exporter.model.user_model import UserModel
+
+
+@dataclasses.dataclass(frozen=True)
+class Traced:
+    """The graph takes `reads`, then the inputs. It returns `writes`' new values, then outputs."""
+
+    signature: MethodSignature
+    program: torch.export.ExportedProgram
+    reads: Mapping[str, torch.Tensor]  # By their path in the model.
+    writes: tuple[str, ...]
+
+
+class _FlatMethod(torch.nn.Module):
+    """Holds the model as a child: around a bound method, export would lose the buffers."""
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        method: str,
+        template: Arguments,
+        flatten: Callable[[Any], Iterable[Any]],
+    ) -> None:
+        super().__init__()
+        self.model = model
+        self.method = method
+        self.template = template
+        self.flatten = flatten
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        arguments = self.template.with_tensors(tensors)
+        method = self.model if self.method == "forward" else getattr(self.model, self.method)
+        return tuple(map(_as_tensor, self.flatten(method(*arguments.args, **arguments.kwargs))))
+
+
+def trace(model: UserModel, method: str) -> Traced:
+    parameters, inputs = infer_inputs(model, method)
+    dims = model.spec.dims
+    template = model.inputs(method, {name: dim.min for name, dim in dims.items()}, 0)
+    result = Nest("constant")
+    names: list[str] = []
+
+    def describe_and_flatten(value: Any) -> Iterable[Any]:
+        nonlocal result, names
+        leaves: dict[str, Any] = {}
+        result = describe(value, "output", leaves)
+        names = list(leaves)
+        return leaves.values()
+
+    with while_doing(f"tracing '{method}'"):
+        flat = _FlatMethod(model.module, method, template, describe_and_flatten)
+        program = export_flat(flat, inputs, dims)
+        if model.spec.strict:
+            # Dynamo would drop what the first pass recorded, so that pass is still needed.
+            flat.flatten = lambda value: _leaves(result, value)
+            program = export_flat(flat, inputs, dims, strict=True)
+        program = program.run_decompositions({})
+    if not names:
+        raise ExportError(f"'{method}' returns no tensor. Return one, such as its new state.")
+    if result.keys:
+        names = [name.removeprefix("output.") for name in names]
+
+    reads, writes = _reads_and_writes(program, method, inputs)
+    outputs = _output_specs(program, inputs, names)
+    return Traced(
+        MethodSignature(method, parameters, result, inputs, outputs), program, reads, writes
+    )
+
+
+def _leaves(nest: Nest, value: Any) -> list[Any]:
+    leaves: list[Any] = []
+    nest.flatten(value, "output", leaves)
+    return leaves
+
+
+def _as_tensor(leaf: Any) -> torch.Tensor:
+    if isinstance(leaf, torch.Tensor):
+        return leaf
+    if isinstance(leaf, bool | torch.SymBool):
+        return torch.scalar_tensor(leaf, dtype=torch.bool)
+    is_float = isinstance(leaf, float | torch.SymFloat)
+    return torch.scalar_tensor(leaf, dtype=torch.float64 if is_float else torch.int64)
+
+
+def _reads_and_writes(
+    program: torch.export.ExportedProgram, method: str, inputs: tuple[TensorSpec, ...]
+) -> tuple[dict[str, torch.Tensor], tuple[str, ...]]:
+    graph = program.graph_signature
+    tensors = {**program.state_dict, **program.constants}
+    reads = {}
+    for spec in graph.input_specs:
+        if spec.kind is not InputKind.USER_INPUT:
+            value = tensors.get(spec.target or "")
+            if type(value) not in (torch.Tensor, torch.nn.Parameter):
+                raise ExportError(f"'{method}' uses {spec.target}, which is not a plain tensor.")
+            assert spec.target and isinstance(value, torch.Tensor)
+            reads[spec.target.removeprefix("model.")] = value.detach()
+    writes = []
+    for output in graph.output_specs:
+        if output.kind is OutputKind.USER_INPUT_MUTATION:
+            name = inputs[graph.user_inputs.index(output.target)].name
+            raise ExportError(
+                f"'{method}' changes its input '{name}' in place, which an artifact never does. "
+                "Clone it first, and return the new value or keep it in a buffer."
+            )
+        if output.kind is not OutputKind.USER_OUTPUT:
+            assert output.target
+            writes.append(output.target.removeprefix("model."))
+    return reads, tuple(writes)
+
+
+def _output_specs(
+    program: torch.export.ExportedProgram, inputs: tuple[TensorSpec, ...], names: list[str]
+) -> tuple[TensorSpec, ...]:
+    placeholders = program.graph.find_nodes(op="placeholder")
+    in_dims: dict[sympy.Expr, sympy.Expr] = {}
+    for spec, node in zip(inputs, placeholders[len(placeholders) - len(inputs) :], strict=True):
+        for axis, length in zip(spec.shape, node.meta["val"].shape, strict=True):
+            if isinstance(axis, Axis) and isinstance(length, torch.SymInt):
+                for symbol in length.node.expr.free_symbols:
+                    equation = length.node.expr - axis.scale * sympy.Symbol(axis.dim) - axis.offset
+                    (in_dims[symbol],) = sympy.solve(equation, symbol)
+
+    def axis_of(length: int | torch.SymInt) -> int | Axis | None:
+        if isinstance(length, int):
+            return length
+        if not length.node.expr.free_symbols <= in_dims.keys():
+            return None
+        offset, term = sympy.expand(length.node.expr.xreplace(in_dims)).as_coeff_Add()
+        scale, dim = term.as_coeff_Mul()
+        if not (dim.is_Symbol and scale.is_Integer and offset.is_Integer):
+            return int(offset) if term == 0 else None
+        return Axis(dim.name, int(scale), int(offset))
+
+    values = [node.meta["val"] for node in program.graph.output_node().args[0][-len(names) :]]
+    return tuple(
+        spec_of(name, value, tuple(map(axis_of, value.shape)))
+        for name, value in zip(names, values, strict=True)
+    )

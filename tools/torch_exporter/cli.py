@@ -1,0 +1,141 @@
+"""The command line of every build action. docs/exporter.md shows it in use without Bazel."""
+
+import argparse
+import contextlib
+import json
+import os
+import shutil
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+
+from torch_exporter import backends, errors, quiet
+from torch_exporter.capture.capture import capture
+from torch_exporter.capture.files import Weights, read_graph, read_signature
+from torch_exporter.model import sources
+from torch_exporter.model.spec import ModelSpec
+from torch_exporter.model.user_model import UserModel
+from torch_exporter.narrowing import narrow
+from torch_exporter.references import files as references
+
+_VERBOSE_HINT = "--@rules_torch_export//rules/settings:verbose shows the full log."
+
+
+def main() -> None:
+    options = _parser().parse_args()
+    with tempfile.TemporaryDirectory(prefix="torch_exporter_") as scratch:
+        options.scratch = Path(scratch)
+        # Otherwise torch asks for the user's name, and shares a cache between actions.
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{scratch}/inductor"
+        # What a library finds in the user's caches would be an undeclared input.
+        os.environ |= {"HOME": scratch, "HF_HUB_OFFLINE": "1"}
+        try:
+            with contextlib.nullcontext() if options.verbose else quiet.output_discarded():
+                options.run(options)
+        except Exception as error:
+            if options.verbose:
+                traceback.print_exc()
+            message = errors.explain(error, getattr(options, "root", None))
+            is_explained = isinstance(error, errors.ExportError) and not error.__cause__
+            hint = "" if options.verbose or is_explained else f"\n{_VERBOSE_HINT}"
+            sys.exit(f"{options.label}: {message}{hint}")
+
+
+def _model(options: argparse.Namespace) -> UserModel:
+    if options.files:
+        options.root = sources.stage(options.files, options.scratch / "sources")
+    options.root = options.root.absolute()
+    return UserModel(ModelSpec.read(options.model), options.root)
+
+
+def _capture(options: argparse.Namespace) -> None:
+    capture(_model(options)).write(options.graph, options.weights, options.signature)
+
+
+def _references(options: argparse.Namespace) -> None:
+    signature = read_signature(options.signature)
+    references.to_store(_model(options), signature).write(options.output)
+
+
+def _cases(options: argparse.Namespace) -> None:
+    signature = read_signature(options.signature)
+    narrowed = narrow(signature, options.dims, options.methods)
+    references.to_test(_model(options), signature, narrowed, options.references).write(
+        options.output
+    )
+
+
+def _compile(options: argparse.Namespace) -> None:
+    request = backends.CompileRequest(
+        graph=read_graph(options.graph),
+        signature=narrow(read_signature(options.signature), options.dims, options.methods),
+        weights=Weights(options.weights) if options.weights else None,
+        cpu=options.cpu,
+        compiler=os.path.abspath(shutil.which(options.compiler) or options.compiler),
+        settings=options.settings,
+        options=options.options,
+        code=options.code,
+        debug_files=options.debug_files or options.scratch / "debug",
+        scratch=options.scratch,
+    )
+    backends.compile(options.backend, request)
+
+
+def _link(options: argparse.Namespace) -> None:
+    weights = Weights(options.weights)
+    backends.link(options.backend, options.code, weights, options.outputs, options.manifest)
+
+
+def _parser() -> argparse.ArgumentParser:
+    def group() -> argparse.ArgumentParser:
+        return argparse.ArgumentParser(add_help=False)
+
+    def paths(parser: argparse.ArgumentParser, **helps: str) -> None:
+        for name, text in helps.items():
+            parser.add_argument(f"--{name}", type=Path, required=True, help=text)
+
+    common = group()
+    common.add_argument("--label", default="error", help="starts each error message")
+    common.add_argument("--verbose", action="store_true", help="show the full log")
+    model = group()
+    paths(model, model="JSON with the attributes of torch_model")
+    model.add_argument("--root", type=Path, default=Path(), help="where its paths start")
+    model.add_argument("--files", type=Path, help="lines of 'path under a new root<TAB>file'")
+    narrowing = group()
+    narrowing.add_argument("--dims", type=json.loads, default={}, help="JSON: narrower ranges")
+    narrowing.add_argument("--methods", type=json.loads, default=[], help="JSON: fewer methods")
+    backend = group()
+    backend.add_argument("--backend", required=True, help="the back end's Python module")
+
+    parser = argparse.ArgumentParser(prog="python -m torch_exporter")
+    commands = parser.add_subparsers(required=True)
+
+    command = commands.add_parser("capture", parents=[common, model], help="trace a model")
+    paths(command, graph="to write", weights="to write", signature="to write")
+    command.set_defaults(run=_capture)
+
+    command = commands.add_parser("references", parents=[common, model], help="cases to commit")
+    paths(command, signature="from capture", output="to write")
+    command.set_defaults(run=_references)
+
+    command = commands.add_parser("cases", parents=[common, model, narrowing], help="cases to test")
+    paths(command, signature="from capture", output="to write")
+    command.add_argument("--references", type=Path, help="the committed cases; need not exist")
+    command.set_defaults(run=_cases)
+
+    command = commands.add_parser("compile", parents=[common, backend, narrowing], help="make code")
+    paths(command, graph="from capture", signature="from capture", code="the folder to write")
+    command.add_argument("--weights", type=Path, help="from capture, to build them into the code")
+    command.add_argument("--cpu", default="x86-64-v3")
+    command.add_argument("--compiler", default=os.environ.get("CXX", "g++"), help="a g++")
+    command.add_argument("--settings", type=json.loads, default={}, help="JSON: rule attributes")
+    command.add_argument("--options", type=json.loads, default={}, help="JSON: rule `options`")
+    command.add_argument("--debug-files", type=Path, help="the folder for generated source")
+    command.set_defaults(run=_compile)
+
+    command = commands.add_parser("link", parents=[common, backend], help="join code and weights")
+    paths(command, code="from compile", weights="from capture", manifest="to write")
+    command.add_argument("--outputs", type=Path, nargs="+", required=True, help="artifact first")
+    command.set_defaults(run=_link)
+    return parser

@@ -1,0 +1,71 @@
+"""Failures as users should see them: their own file and line, the cause, and what to try."""
+
+import contextlib
+import linecache
+import re
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+_MOST_FRAMES = 6
+_MOST_LINES = 12
+_ADVICE = {
+    "data-dependent": "The code branches on, or takes a size from, a tensor's values. Use "
+    "torch.where or torch.cond, or state what holds with torch._check.",
+    "ModuleNotFoundError": "Add the file to `srcs`, or its library to `deps`.",
+    "FileNotFoundError": "Add the file to `data`, and find it relative to __file__.",
+}
+# Lines in torch's messages that are meant for its own developers.
+_NOISE = re.compile(r"TORCH_LOGS|TORCHDYNAMO_|draft_export|https://|^(User|Framework) stack")
+
+
+class ExportError(Exception):
+    """A failure whose message names the cause and the fix."""
+
+
+@contextlib.contextmanager
+def while_doing(activity: str) -> Iterator[None]:
+    """Says what was going on when the user's code, or torch, raises."""
+    try:
+        yield
+    except ExportError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise ExportError(f"{activity} failed") from error
+
+
+def explain(error: BaseException, source_root: Path | None) -> str:
+    """A short account of the error, with no frames but those of files under `source_root`."""
+    cause = error.__cause__ if isinstance(error, ExportError) else error
+    lines = [str(error) if isinstance(error, ExportError) else "the exporter failed"]
+    if cause is None:
+        return lines[0]
+    summary = f"{type(cause).__name__}: {cause}"
+    details = [line for line in summary.splitlines() if line.strip() and not _NOISE.search(line)]
+    details = details[:_MOST_LINES] or [type(cause).__name__]
+    if source_root:
+        for filename, line in _user_frames(cause, source_root)[-_MOST_FRAMES:]:
+            lines += [f"  {filename}:{line}", f"    {linecache.getline(filename, line).strip()}"]
+    lines += details
+    lines += [advice for sign, advice in _ADVICE.items() if sign in summary.lower() + summary]
+    text = "\n".join(lines)
+    return re.sub(rf"{re.escape(str(source_root))}/(_main/)?", "", text) if source_root else text
+
+
+def _user_frames(error: BaseException, root: Path) -> list[tuple[str, int]]:
+    # With strict=True the model is interpreted, not run, and dynamo keeps its stack apart.
+    frames = [
+        *traceback.extract_tb(error.__traceback__),
+        *(getattr(error, "real_stack", None) or ()),
+    ]
+    places = [(frame.filename, frame.lineno or 0) for frame in frames]
+    if isinstance(error, SyntaxError) and error.filename:
+        places.append((error.filename, error.lineno or 0))
+    ours = re.compile(r"/(torch|torch_exporter|torch_artifacts)/")
+    found = [
+        (filename, line)
+        for filename, line in places
+        if filename.startswith(f"{root}/") and not ours.search(filename.removeprefix(str(root)))
+    ]
+    earlier = error.__cause__ or error.__context__
+    return found or (_user_frames(earlier, root) if earlier else [])

@@ -1,0 +1,122 @@
+"""Nested values in the model's own classes: describing them, and swapping their tensors."""
+
+import copy
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self
+
+import torch
+
+from torch_artifacts.nesting import Nest
+from torch_artifacts.signature import Parameter
+from torch_exporter.errors import ExportError
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+@dataclasses.dataclass(frozen=True)
+class Arguments:
+    """The arguments of one call."""
+
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, inputs: Any) -> Self:
+        """Reads what an inputs function returns."""
+        if isinstance(inputs, torch.Tensor):
+            return cls((inputs,), {})
+        if isinstance(inputs, Mapping):
+            return cls((), dict(inputs))
+        if isinstance(inputs, tuple):
+            return cls(tuple(inputs), {})
+        raise ExportError(
+            "inputs must be a tensor, a tuple of positional arguments or a dict of keyword "
+            f"arguments, but are a {type(inputs).__name__}."
+        )
+
+    def describe(
+        self, method: Callable[..., Any]
+    ) -> tuple[tuple[Parameter, ...], dict[str, torch.Tensor]]:
+        """The parameters that these arguments fill, and their tensors by name."""
+        declared = inspect.signature(method).parameters.values()
+        named = [each for each in declared if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        positions = {each.name: index for index, each in enumerate(named)}
+        names = [*positions, *(f"arg{index}" for index in range(len(named), len(self.args)))]
+        given: list[tuple[str, int | None, Any]]
+        given = [(names[index], index, value) for index, value in enumerate(self.args)]
+        given += [(name, positions.get(name), value) for name, value in self.kwargs.items()]
+        tensors: dict[str, Any] = {}
+        parameters = tuple(
+            Parameter(name, position, describe(value, name, tensors))
+            for name, position, value in given
+        )
+        return parameters, tensors
+
+    def with_tensors(self, tensors: Iterable[torch.Tensor]) -> "Arguments":
+        replacements = iter(tensors)
+        return self._mapped(lambda _: next(replacements))
+
+    def copy(self) -> "Arguments":
+        return self._mapped(lambda tensor: tensor.detach().clone())
+
+    def _mapped(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Arguments":
+        return Arguments(_map_tensors(self.args, change), _map_tensors(self.kwargs, change))
+
+
+def describe(value: Any, path: str, leaves: dict[str, Any]) -> Nest:
+    """The value's nesting. Its tensors and symbolic numbers are added to `leaves` by path."""
+    if isinstance(value, (torch.Tensor, *_SYMBOLIC)):
+        if path in leaves:
+            raise ExportError(f"two tensors would both be named '{path}'. Rename a key.")
+        leaves[path] = value
+        return Nest("tensor" if isinstance(value, torch.Tensor) else "number")
+    if value is None or type(value) in (bool, int, float, str):
+        return Nest("constant", value=value)
+    kind, parts = _parts(value)
+    if kind is None or not all(type(key) in (int, str) for key in parts):
+        raise ExportError(
+            f"'{path}' is a {type(value).__name__}. Inputs and outputs may hold tensors, numbers, "
+            "strings and None, in tuples, lists, dataclasses and dicts with str or int keys."
+        )
+    items = tuple(describe(part, f"{path}.{key}", leaves) for key, part in parts.items())
+    if kind in ("tuple", "list"):
+        return Nest(kind, items)
+    return Nest(kind, items, tuple(parts), "" if kind == "dict" else type(value).__name__)
+
+
+def _parts(value: Any) -> tuple[str | None, dict[Any, Any]]:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return "record" if isinstance(value, Mapping) else "dataclass", fields
+    if isinstance(value, Mapping):
+        return "dict", dict(value)
+    if isinstance(value, tuple):
+        # Results such as torch.topk's have field names without being named tuples.
+        names = getattr(value, "_fields", None) or getattr(value, "__match_args__", None)
+        if names:
+            return "namedtuple", dict(zip(names, value, strict=True))
+        return "tuple", dict(enumerate(value))
+    return ("list", dict(enumerate(value))) if isinstance(value, list) else (None, {})
+
+
+def _map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    kind, parts = _parts(value)
+    parts = {key: _map_tensors(part, change) for key, part in parts.items()}
+    if kind == "namedtuple" and hasattr(value, "_fields"):
+        return type(value)(**parts)
+    if kind in ("tuple", "list", "namedtuple"):
+        return type(value)(list(parts.values()))
+    if kind == "record":
+        return type(value)(**parts)
+    if kind == "dict":
+        return parts
+    if kind == "dataclass":
+        # Not built anew, since __post_init__ has run on these values already.
+        value = copy.copy(value)
+        for key, part in parts.items():
+            object.__setattr__(value, key, part)
+    return value

@@ -1,0 +1,51 @@
+"""A torch_model's attributes. Paths are relative to the root of the model's source tree."""
+
+import ast
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from torch_artifacts.signature import Dim
+from torch_exporter.errors import ExportError
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelSpec:
+    main: str
+    factory: str
+    module: str = "model"  # The name under which `main` is imported.
+    imports: Sequence[str] = ()
+    runfiles: bool = False  # Each folder in the root is a repository, and can be imported from.
+    factory_args: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    inputs: str | Mapping[str, str] = "get_inputs"
+    dims: Mapping[str, Dim] = dataclasses.field(default_factory=dict)
+    methods: Sequence[str] = ()
+    weights: Sequence[str] = ()
+    seed: int | None = None
+    strict: bool = False
+    cases: str | None = None
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        fields = json.loads(path.read_bytes())
+        fields["dims"] = {name: Dim(*sizes) for name, sizes in fields.get("dims", {}).items()}
+        fields["factory_args"] = _literal(fields.get("factory_args", "{}"))
+        return cls(**fields)
+
+
+def _literal(text: str) -> Any:
+    """Reads Starlark's repr. Bazel's JSON would sort dicts and turn tuples into lists."""
+
+    class SpecialFloats(ast.NodeTransformer):
+        def visit_Name(self, node: ast.Name) -> ast.AST:
+            return ast.Constant(float(node.id)) if node.id in ("inf", "nan") else node
+
+    try:
+        return ast.literal_eval(SpecialFloats().visit(ast.parse(text, mode="eval")))
+    except (SyntaxError, ValueError):
+        raise ExportError(
+            "`factory_args` may hold only numbers, strings, None, lists, tuples and dicts, "
+            f"but is {text}"
+        ) from None

@@ -1,0 +1,179 @@
+"""Builds the user's model, and calls the functions that they name in torch_model."""
+
+import inspect
+import random
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+
+from torch_artifacts.manifest import File
+from torch_exporter.errors import ExportError, while_doing
+from torch_exporter.model import checkpoints, sources
+from torch_exporter.model.arguments import Arguments
+from torch_exporter.model.spec import ModelSpec
+
+
+class UserModel:
+    def __init__(self, spec: ModelSpec, root: Path) -> None:
+        self.spec = spec
+        self._checkpoint = [root / name for name in spec.weights]
+        # The fused path of nn.Transformer cannot be exported, and treats padding differently.
+        torch.backends.mha.set_fastpath_enabled(False)
+        # Weights made on import cannot be told from chosen ones by building the model twice.
+        _seed_everything(spec.seed or 0)
+        before = torch.get_rng_state()
+        self._main = sources.import_main(spec, root)
+        self._import_was_random = not torch.equal(before, torch.get_rng_state())
+        self.module = self._build(spec.seed or 0)
+        if spec.weights:
+            checkpoints.load_into(self.module, self._checkpoint)
+        self.methods = self._method_names()
+
+    def refuse_random_weights(self) -> None:
+        """Forgetting the checkpoint must not ship noise with green tests."""
+        if self.spec.seed is not None:
+            return
+        tensors = dict(named_tensors(self.module))
+        if self.spec.weights:
+            loaded = {id(each) for each in self.module.state_dict(keep_vars=True).values()}
+            tensors = {name: each for name, each in tensors.items() if id(each) not in loaded}
+        if not tensors:
+            return
+        other = dict(named_tensors(self._build(seed=1)))
+        random_names = [
+            name
+            for name, each in tensors.items()
+            if not _identical(each, other[name])
+            or (self._import_was_random and each is other[name] and each.requires_grad)
+        ]
+        if random_names:
+            raise ExportError(
+                f"the factory gives random values to {', '.join(random_names[:5])}"
+                f"{' and more' if len(random_names) > 5 else ''}. Name a checkpoint that holds "
+                "them in `weights`, or set `seed` to accept random values."
+            )
+
+    def weights_source(self) -> dict[str, Any]:
+        source: dict[str, Any] = {"source": "factory"}
+        if self.spec.seed is not None:
+            source = {"source": "seed", "seed": self.spec.seed}
+        if self.spec.weights:
+            files = [vars(File.of(path)) for path in self._checkpoint]
+            source |= {"source": "checkpoint", "files": files}
+        return source
+
+    def entry_point(self, method: str) -> Callable[..., Any]:
+        """`forward` is called through the module, so that its hooks run."""
+        return self.module if method == "forward" else getattr(self.module, method)
+
+    def dims_of(self, method: str) -> list[str]:
+        """The dims that the method's inputs function takes."""
+        parameters = inspect.signature(self._inputs_function(method)).parameters
+        takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        return [name for name in self.spec.dims if takes_all or name in parameters]
+
+    def inputs(self, method: str, sizes: Mapping[str, int], seed: int) -> Arguments:
+        function = self._inputs_function(method)
+        kwargs = {name: sizes[name] for name in self.dims_of(method)}
+        try:
+            inspect.signature(function).bind(**kwargs)
+        except TypeError as error:
+            raise ExportError(
+                f"the inputs function of '{method}' is called with the names in `dims` as "
+                f"keywords, here {list(kwargs)}: {error}."
+            ) from None
+        _seed_everything(seed)
+        with while_doing(f"making inputs for '{method}' with {kwargs}"):
+            return Arguments.of(function(**kwargs))
+
+    def user_cases(self, seed: int) -> dict[str, list[tuple[str, Arguments]]]:
+        """The sequences of calls that the `cases` function yields, by name."""
+        if not self.spec.cases:
+            return {}
+        function = self._function("cases", self.spec.cases)
+        _seed_everything(seed)
+        cases: dict[str, list[tuple[str, Arguments]]] = {}
+        with while_doing("`cases`, which must yield (name, [(method, inputs), ...]),"):
+            for name, calls in function():
+                # Copied at once, since a generator may fill the same tensor again.
+                steps = [(method, Arguments.of(inputs).copy()) for method, inputs in calls]
+                if not isinstance(name, str) or name in cases or not steps:
+                    raise ExportError(f"`cases`: {name!r} needs a name of its own, and a call.")
+                cases[name] = steps
+        return cases
+
+    def _build(self, seed: int) -> torch.nn.Module:
+        factory = getattr(self._main, self.spec.factory, None)
+        if not callable(factory):
+            raise ExportError(f"`factory` names '{self.spec.factory}', {self._not_in_main()}.")
+        _seed_everything(seed)
+        with while_doing(f"`factory` {self.spec.factory}, with `factory_args`,"):
+            module = factory(**self.spec.factory_args)
+            if not isinstance(module, torch.nn.Module):
+                raise ExportError(
+                    f"`factory` must give a torch.nn.Module, but gave {type(module).__name__}."
+                )
+            module.eval()
+        for name, tensor in named_tensors(module):
+            if tensor.device.type != "cpu" or torch.nn.parameter.is_lazy(tensor):
+                raise ExportError(f"`factory` must give '{name}' a value on the CPU.")
+        return module
+
+    def _method_names(self) -> list[str]:
+        names = list(self.spec.methods)
+        if not names and hasattr(self.module, "get_methods_to_export"):
+            with while_doing("get_methods_to_export"):
+                names = list(self._function("methods", "get_methods_to_export")())
+        names = list(dict.fromkeys(names)) or ["forward"]
+        for name in names:
+            method = getattr(self.module, name, None)
+            if not callable(method) or getattr(method, "__func__", 0) is torch.nn.Module.forward:
+                raise ExportError(f"`methods`: {type(self.module).__name__} has no '{name}'.")
+        if not isinstance(self.spec.inputs, str) and set(self.spec.inputs) != set(names):
+            raise ExportError(
+                f"`inputs` has {list(self.spec.inputs)}, but the methods are {names}."
+            )
+        return names
+
+    def _inputs_function(self, method: str) -> Callable[..., Any]:
+        names = self.spec.inputs
+        return self._function("inputs", names if isinstance(names, str) else names[method])
+
+    def _function(self, attribute: str, name: str) -> Callable[..., Any]:
+        function = getattr(self._main, name, None) or getattr(self.module, name, None)
+        if not callable(function):
+            raise ExportError(
+                f"`{attribute}` names '{name}', {self._not_in_main()}, nor does the model."
+            )
+        return function  # type: ignore[no-any-return]
+
+    def _not_in_main(self) -> str:
+        return f"but {Path(self.spec.main).name} defines no such function or class"
+
+
+def named_tensors(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """Parameters, buffers, and tensors that are plain attributes or lie in a list or dict."""
+    yield from model.named_parameters()
+    yield from model.named_buffers()
+    for prefix, module in model.named_modules():
+        for name, value in vars(module).items():
+            if name in ("_parameters", "_buffers"):
+                continue
+            for path, leaf in torch.utils._pytree.tree_leaves_with_path(value):
+                if isinstance(leaf, torch.Tensor):
+                    yield f"{prefix}.{name}{''.join(map(str, path))}".removeprefix("."), leaf
+
+
+def _identical(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first.shape == second.shape and bool(
+        ((first == second) | (first.isnan() & second.isnan())).all()
+    )
+
+
+def _seed_everything(seed: int) -> None:
+    random.seed(seed)
+    numpy.random.seed(seed % 2**32)
+    torch.manual_seed(seed)

@@ -1,0 +1,33 @@
+"""Applies an artifact rule's `dims` and `methods` to its model's signature."""
+
+from collections.abc import Mapping, Sequence
+
+from torch_artifacts.signature import Dim, Signature
+from torch_exporter.errors import ExportError
+
+
+def narrow(
+    signature: Signature, dims: Mapping[str, Sequence[int]], methods: Sequence[str]
+) -> Signature:
+    """`dims` holds (min, typical, max) within the model's ranges. No `methods` means all."""
+    for name in methods:
+        if name not in signature.methods:
+            raise ExportError(
+                f"`methods` names '{name}', but the model exports {', '.join(signature.methods)}."
+            )
+    for name, (low, _, high) in dims.items():
+        dim = signature.dims.get(name)
+        if not dim or low < dim.min or high > dim.max:
+            raise ExportError(f"`dims` can only narrow the model's, which '{name}' does not.")
+    kept = {name: each for name, each in signature.methods.items() if name in (methods or [name])}
+    used_dims = {name for method in kept.values() for name in method.dim_names()}
+    used_state = {name for method in kept.values() for name in method.state}
+    return Signature(
+        dims={
+            name: Dim(*dims[name]) if name in dims else dim
+            for name, dim in signature.dims.items()
+            if name in used_dims
+        },
+        state=tuple(spec for spec in signature.state if spec.name in used_state),
+        methods=kept,
+    )

@@ -1,0 +1,20 @@
+"""Makes eager PyTorch give the same bits on every build machine, as a shared cache requires."""
+
+import os
+
+_SETTINGS = {
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    # The one mode in which MKL takes the same code path on Intel and AMD processors.
+    "MKL_CBWR": "COMPATIBLE",
+    "MKL_NUM_THREADS": "1",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "CUDA_VISIBLE_DEVICES": "",
+}
+
+
+def pin() -> None:
+    """Must run before torch is imported."""
+    os.environ.update(_SETTINGS)

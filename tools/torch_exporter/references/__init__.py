@@ -1,0 +1,1 @@
+"""The TorchReference action: inputs, and what eager PyTorch makes of them."""

@@ -1,0 +1,71 @@
+"""Chooses the cases that test a signature."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+
+from torch_artifacts.signature import DTYPES, MethodSignature, Signature
+from torch_exporter.references.recipes import InputMaker, Recipe
+
+USER_CASES_SEED = 7
+LARGEST_INPUTS = 64 * 2**20  # In bytes, for one call.
+_SEQUENCE_ROUNDS = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Planned:
+    name: str
+    calls: list[tuple[str, Recipe]]
+    # How many calls eager must accept. We made up the others, so the model may refuse them.
+    required: int
+
+    def input_bytes(self, signature: Signature) -> int:
+        """Of its largest generated call."""
+        return max(
+            sum(
+                math.prod(spec.shape_at(recipe["sizes"])) * DTYPES[spec.dtype].itemsize
+                for spec in signature.methods[method].inputs
+            )
+            if "sizes" in recipe
+            else 0
+            for method, recipe in self.calls
+        )
+
+
+def generated(
+    signature: Signature, maker: InputMaker, *, first_seed: int, maxima: bool
+) -> Iterator[Planned]:
+    """Each call has a seed of its own, which tracing never saw."""
+    seeds = iter(range(first_seed, 2**31))
+    smallest = {name: dim.min for name, dim in signature.dims.items()}
+    typical = {name: dim.typical for name, dim in signature.dims.items()}
+
+    def call(
+        method: MethodSignature, sizes: Mapping[str, int], vary: bool = False
+    ) -> tuple[str, Recipe]:
+        own = {name: sizes[name] for name in method.dim_names()}
+        return method.name, {"seed": next(seeds), "sizes": own, "vary": vary}
+
+    for name, method in signature.methods.items():
+        yield Planned(f"{name}/smallest", [call(method, smallest)], 1)
+        yield Planned(f"{name}/typical", [call(method, typical)], 1)
+        if maker.fixed_floats(name, typical):
+            yield Planned(f"{name}/varied", [call(method, typical, vary=True)], 0)
+        for dim_name in method.dim_names() if maxima else ():
+            dim = signature.dims[dim_name]
+            if dim.max > dim.min:
+                sizes = smallest | {dim_name: dim.max}
+                yield Planned(f"{name}/max_{dim_name}", [call(method, sizes)], 1)
+    if signature.state:
+        methods = list(signature.methods.values())
+        calls = [call(method, smallest) for method in methods * _SEQUENCE_ROUNDS]
+        yield Planned("sequence", calls, len(methods))
+
+
+def from_user(maker: InputMaker) -> Iterator[Planned]:
+    for name, steps in maker.user_cases(USER_CASES_SEED).items():
+        calls: list[tuple[str, Recipe]] = [
+            (method, {"seed": USER_CASES_SEED, "case": name, "call": number})
+            for number, (method, _) in enumerate(steps)
+        ]
+        yield Planned(f"cases/{name}", calls, len(calls))

@@ -1,0 +1,16 @@
+"""The CPUs that can be targeted. Nothing here comes from the build host."""
+
+from torch_artifacts.manifest import Target
+from torch_exporter.errors import ExportError
+
+# The x86-64 psABI's levels, in the names of /proc/cpuinfo. Keep rules/private/target.bzl in step.
+_V2 = ["cx16", "lahf_lm", "pni", "popcnt", "sse4_1", "sse4_2", "ssse3"]
+_V3 = [*_V2, "abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe", "xsave"]
+_V4 = [*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"]
+_FEATURES = {"x86-64": [], "x86-64-v2": _V2, "x86-64-v3": _V3, "x86-64-v4": _V4}
+
+
+def cpu_target(cpu: str) -> Target:
+    if cpu not in _FEATURES:
+        raise ExportError(f"`cpu` is '{cpu}', but must be one of {', '.join(_FEATURES)}.")
+    return Target("cpu", "x86_64", cpu, _FEATURES[cpu])
