@@ -1,0 +1,13 @@
+"""Rules that compile PyTorch models into deployment artifacts, and test them."""
+
+load("//rules/private:cc_artifact_test.bzl", _cc_artifact_test = "cc_artifact_test")
+load("//rules/private:py_artifact_library.bzl", _py_artifact_library = "py_artifact_library")
+load("//rules/private:py_artifact_test.bzl", _py_artifact_test = "py_artifact_test")
+load("//rules/private:torch_aot_library.bzl", _torch_aot_library = "torch_aot_library")
+load("//rules/private:torch_model.bzl", _torch_model = "torch_model")
+
+cc_artifact_test = _cc_artifact_test
+py_artifact_library = _py_artifact_library
+py_artifact_test = _py_artifact_test
+torch_aot_library = _torch_aot_library
+torch_model = _torch_model

@@ -1,0 +1,46 @@
+"""A back end: its exporter, its runtimes and its test runners."""
+
+load("@rules_cc//cc/common:cc_info.bzl", "CcInfo")
+load("@rules_python//python:py_info.bzl", "PyInfo")
+
+_EXTRA_TOOLCHAINS = "//command_line_option:extra_toolchains"
+_SDK_CC = str(Label("//rules/toolchains:sdk_cc"))
+
+def _with_sdk_cc_impl(settings, _attr):
+    toolchains = settings[_EXTRA_TOOLCHAINS]
+    return {_EXTRA_TOOLCHAINS: toolchains if _SDK_CC in toolchains else toolchains + [_SDK_CC]}
+
+# Every artifact depends on its back end's C++ targets. Building those with the SDK's compiler means
+# that a consumer needs none of its own. Its other targets keep their toolchain.
+_with_sdk_cc = transition(
+    implementation = _with_sdk_cc_impl,
+    inputs = [_EXTRA_TOOLCHAINS],
+    outputs = [_EXTRA_TOOLCHAINS],
+)
+
+def _torch_backend_toolchain_impl(ctx):
+    return platform_common.ToolchainInfo(
+        backend = ctx.attr.backend,
+        cc_runtime = ctx.attr.cc_runtime[0],
+        cc_test_runner = ctx.attr.cc_test_runner[0],
+        compile_mnemonic = ctx.attr.compile_mnemonic,
+        exporter = ctx.attr.exporter[DefaultInfo].files_to_run,
+        exporter_module = ctx.attr.exporter_module,
+        py_runtime = ctx.attr.py_runtime,
+        py_test_runner = ctx.attr.py_test_runner,
+    )
+
+torch_backend_toolchain = rule(
+    implementation = _torch_backend_toolchain_impl,
+    doc = "Describes a back end. The test and library rules know back ends only through this.",
+    attrs = {
+        "backend": attr.string(mandatory = True, doc = "Its name in manifests."),
+        "cc_runtime": attr.label(mandatory = True, providers = [CcInfo], cfg = _with_sdk_cc, doc = "The C++ runtime with this back end."),
+        "cc_test_runner": attr.label(mandatory = True, executable = True, cfg = _with_sdk_cc, doc = "What cc_artifact_test runs."),
+        "compile_mnemonic": attr.string(mandatory = True, doc = "The mnemonic of its compile action."),
+        "exporter": attr.label(mandatory = True, executable = True, cfg = "exec", doc = "An exporter that can import `exporter_module`."),
+        "exporter_module": attr.string(mandatory = True, doc = "The Python module with `compile` and `link`."),
+        "py_runtime": attr.label(mandatory = True, providers = [PyInfo], doc = "The Python runtime with this back end."),
+        "py_test_runner": attr.label(default = "//tools:artifact_checks", providers = [PyInfo], doc = "What py_artifact_test runs."),
+    },
+)

@@ -1,0 +1,39 @@
+"""cc_artifact_test"""
+
+load("//rules:providers.bzl", "TorchArtifactInfo")
+load(":checks.bzl", "ARTIFACT_TEST_ATTRS", "artifact_test_inputs")
+load(":script.bzl", "in_runfiles", "runfiles_script")
+
+def _cc_artifact_test_impl(ctx):
+    runner = ctx.attr.artifact[TorchArtifactInfo].cc_test_runner[DefaultInfo]
+    settings, files = artifact_test_inputs(ctx)
+    command = "exec {} {}".format(in_runfiles(ctx, runner.files_to_run.executable), in_runfiles(ctx, settings))
+    return runfiles_script(ctx, [command], ctx.runfiles(transitive_files = files).merge(runner.default_runfiles))
+
+_cc_artifact_test = rule(
+    implementation = _cc_artifact_test_impl,
+    attrs = ARTIFACT_TEST_ATTRS,
+    test = True,
+)
+
+def cc_artifact_test(name, artifact, rtol = None, atol = None, min_cosine = None, **kwargs):
+    """Checks an artifact from C++, on the same cases and by the same rules as `py_artifact_test`.
+
+    One runner serves all of a back end's artifacts, so a new model compiles no test code.
+
+    Args:
+        name: The target's name.
+        artifact: Any artifact target.
+        rtol: As for `py_artifact_test`.
+        atol: As for `py_artifact_test`.
+        min_cosine: As for `py_artifact_test`.
+        **kwargs: Common attributes of tests, such as `size` and `tags`.
+    """
+    _cc_artifact_test(
+        name = name,
+        artifact = artifact,
+        rtol = json.encode(rtol),
+        atol = json.encode(atol),
+        min_cosine = json.encode(min_cosine),
+        **kwargs
+    )

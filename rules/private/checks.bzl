@@ -1,0 +1,52 @@
+"""What the test rules share."""
+
+load("//rules:providers.bzl", "TorchArtifactInfo")
+load(":python.bzl", "python_program")
+load(":script.bzl", "in_runfiles")
+
+_TOLERANCES = ["atol", "min_cosine", "rtol"]
+
+ARTIFACT_TEST_ATTRS = {name: attr.string() for name in _TOLERANCES} | {
+    "artifact": attr.label(mandatory = True, providers = [TorchArtifactInfo]),
+}
+
+def _decode_tolerance(ctx, attribute):
+    given = json.decode(getattr(ctx.attr, attribute))
+    for value in given.values() if type(given) == "dict" else [] if given == None else [given]:
+        if type(value) not in ("int", "float") or value < 0 or (attribute == "min_cosine" and value > 1):
+            limits = "from 0 to 1" if attribute == "min_cosine" else "from 0"
+            fail("`{}` must be a number {}, or a dict of them by output; got {}".format(attribute, limits, repr(given)))
+    return given
+
+def write_settings(ctx, settings):
+    file = ctx.actions.declare_file(ctx.label.name + ".settings.json")
+    ctx.actions.write(file, json.encode(settings))
+    return file
+
+def artifact_test_inputs(ctx):
+    """Writes the settings that either language's runner reads.
+
+    Args:
+        ctx: The context of a rule with ARTIFACT_TEST_ATTRS.
+
+    Returns:
+        The settings file, and a depset of it and all that it names.
+    """
+    artifact = ctx.attr.artifact[TorchArtifactInfo]
+    settings = write_settings(ctx, {
+        "cases": artifact.cases.short_path,
+        "manifest": artifact.manifest.short_path,
+        "tolerances": {name: _decode_tolerance(ctx, name) for name in _TOLERANCES},
+        "update_command": artifact.update_command,
+    })
+    return settings, depset([settings, artifact.cases], transitive = [artifact.files])
+
+def pytest_program(ctx, *, module, libraries, settings, files):
+    """The DefaultInfo of a test that runs one of the modules in tools/torch_checks."""
+    return python_program(
+        ctx,
+        libraries = libraries,
+        arguments = ["-m", "torch_checks", "--pyargs", "torch_checks." + module],
+        env = {"TORCH_CHECK_SETTINGS": in_runfiles(ctx, settings)},
+        files = files,
+    )

@@ -1,0 +1,79 @@
+"""Registers the actions that run the user's code."""
+
+load(":exporter.bzl", "EXPORTER_ATTRS", "run_exporter")
+
+MODEL_ACTION_ATTRS = EXPORTER_ATTRS | {
+    "_exporter": attr.label(default = "//rules/toolchains:model_exporter", cfg = "exec", executable = True),
+}
+
+_TORCH = Label("@torch_sdk_wheels_torch//:folder").workspace_name
+
+def _staging_line(file):
+    return "{}\t{}".format(file.short_path, file.path)
+
+def _folder_staging_lines(folder):
+    files = [file for file in folder.files.to_list() if file.is_source]
+    runfiles = folder.tool.executable.path + ".runfiles/"
+    return ["{}\t{}".format(file.short_path, runfiles + file.short_path.removeprefix("../")) for file in files]
+
+def _model_resources(_os, _input_count):
+    return {"cpu": 1, "memory": 2048}
+
+def run_model(ctx, model, *, args, inputs = [], **kwargs):
+    """Runs an exporter command on a model.
+
+    The model's files are inputs and not part of the tool, so that one exporter serves all models.
+
+    Args:
+        ctx: The context of a rule with MODEL_ACTION_ATTRS.
+        model: A struct with TorchModelInfo's spec, sources and sdk_folders.
+        args: The command's own Args.
+        inputs: A list of more inputs.
+        **kwargs: Passed to run_exporter.
+    """
+
+    # The exporter has torch already.
+    folders = [folder for folder in model.sdk_folders if folder.tool.executable.owner.workspace_name != _TORCH]
+    listing = ctx.actions.args()
+    listing.add_all(model.sources, map_each = _staging_line, format_each = ctx.workspace_name + "/%s", expand_directories = False)
+    listing.add_all(folders, map_each = _folder_staging_lines, format_each = ctx.workspace_name + "/%s")
+    listing.set_param_file_format("multiline")
+    listing.use_param_file("--files=%s", use_always = True)
+    args.add("--model", model.spec)
+    run_exporter(
+        ctx,
+        exporter = ctx.attr._exporter[DefaultInfo].files_to_run,
+        tools = [folder.tool for folder in folders],
+        args = [args, listing],
+        inputs = depset([model.spec] + inputs, transitive = [model.sources]),
+        resource_set = _model_resources,
+        **kwargs
+    )
+
+def declare_cases(ctx, model, narrowing = []):
+    """Declares the cases that tests read.
+
+    Args:
+        ctx: The context of a rule with MODEL_ACTION_ATTRS.
+        model: A struct with TorchModelInfo's fields that `run_model` and this read.
+        narrowing: An artifact's --dims and --methods.
+
+    Returns:
+        The file.
+    """
+    cases = ctx.actions.declare_file(ctx.label.name + ".cases.safetensors")
+    args = ctx.actions.args().add_all(narrowing).add("--signature", model.signature).add("--output", cases)
+    if model.references_path:
+        # A missing file is for the tests to report, with the command that writes it.
+        args.add("--references", model.references or model.references_path)
+    run_model(
+        ctx,
+        model,
+        command = "cases",
+        args = args,
+        inputs = [model.signature] + ([model.references] if model.references else []),
+        outputs = [cases],
+        mnemonic = "TorchReference",
+        progress_message = "Computing test cases for %{label}",
+    )
+    return cases

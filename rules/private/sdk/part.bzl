@@ -1,0 +1,43 @@
+"""A repository that holds one locked part of the SDK, in its `root` folder.
+
+Actions take that folder as a single input, since staging tens of thousands of files costs seconds
+each time. Bazel 7 does not look inside such a folder, so the file `identity`, which changes with the
+lock, always travels with it.
+"""
+
+_PYTHON_WRAPPER = """\
+#!/bin/sh
+exec "${0%/*}/root/bin/python3" "$@"
+"""
+
+def _sdk_part_impl(rctx):
+    python = rctx.which("python3")
+    if not python:
+        fail("rules_torch_export installs its SDK with the host's python3 and pip, but PATH has no python3.")
+
+    entry_point = rctx.path(Label("//tools:provision.py"))
+    rctx.watch(entry_point.dirname.get_child("torch_provision", "sdk.py"))
+    rctx.watch(Label("//tools:locks/conda/python.lock"))
+    rctx.watch(rctx.attr.lock)
+    rctx.template("BUILD.bazel", rctx.attr.build_file, executable = False)
+
+    rctx.report_progress("Installing " + rctx.attr.lock.name)
+    result = rctx.execute(
+        [python, "-I", "-B", entry_point, "sdk", rctx.attr.kind, rctx.path(rctx.attr.lock), "root"],
+        timeout = 4 * 3600,
+    )
+    if result.return_code:
+        fail("Could not install {}:\n{}".format(rctx.attr.lock, result.stderr))
+    rctx.file("identity", result.stdout, executable = False)
+    if rctx.attr.kind == "python":
+        # A file inside `root` could not be an input beside the folder itself.
+        rctx.file("python3", _PYTHON_WRAPPER)
+
+sdk_part = repository_rule(
+    implementation = _sdk_part_impl,
+    attrs = {
+        "build_file": attr.label(mandatory = True),
+        "kind": attr.string(mandatory = True, values = ["native", "python", "wheels"]),
+        "lock": attr.label(mandatory = True),
+    },
+)

@@ -1,0 +1,35 @@
+"""What the rules hand to each other."""
+
+TorchModelInfo = provider(
+    doc = "A captured model, which any back end can compile.",
+    fields = {
+        "cases": "File: the stored cases and those computed in this build, for tests.",
+        "dims": "dict of str to [min, typical, max]: the sizes that may vary.",
+        "fresh_references": "File: what `.update` copies into the source tree.",
+        "graph": "File: the graph. It holds no weights or paths, so few edits change it.",
+        "references": "File or None: the committed references, if they exist.",
+        "references_path": "str: where they belong in their repository; empty if none are named.",
+        "sdk_folders": "list of struct: the SDK's wheels among its deps, as `files` and a `tool` that has them as runfiles.",
+        "signature": "File: the names, dtypes, shapes and nesting of each method's tensors.",
+        "sources": "depset of File: all else that running the model needs: code, data and checkpoint.",
+        "spec": "File: the model's attributes, as the exporter reads them.",
+        "update_command": "str: the command that writes the references.",
+        "weights": "File: the parameters, buffers and constants, as safetensors.",
+    },
+)
+
+TorchArtifactInfo = provider(
+    doc = "A compiled model, with all that is needed to load and test it.",
+    fields = {
+        "artifact": "File: the back end's standard file.",
+        "backend": "str: the back end's name, as in the manifest.",
+        "cases": "File: the model's cases that this artifact can take, for tests.",
+        "cc_runtime": "Target: the C++ runtime, built by the SDK's compiler. It has CcInfo.",
+        "cc_test_runner": "Target: the program that checks an artifact from C++.",
+        "files": "depset of File: the manifest and all that it lists. They lie in one folder.",
+        "manifest": "File: `<name>.manifest.json`.",
+        "py_runtime": "Target: the Python runtime, with the back end's wheels. It has PyInfo.",
+        "py_test_runner": "Target: the Python library that checks an artifact. It has PyInfo.",
+        "update_command": "str: the command that writes the model's references.",
+    },
+)
