@@ -46,9 +46,13 @@ def with_state_as_inputs(
     module = Program()
     for each in held:
         module.register_parameter(attributes[each], torch.nn.Parameter(weights[each], False))
-    state_specs = {spec.name: spec for spec in signature.state}
-    specs = [*(state_specs[each] for each in method.state), *method.inputs]
-    return export_flat(module, specs, signature.dims)
+    return export_flat(module, arguments(signature, name), signature.dims)
+
+
+def arguments(signature: Signature, name: str) -> list[TensorSpec]:
+    """What that program takes."""
+    method, state = signature.methods[name], {spec.name: spec for spec in signature.state}
+    return [*(state[each] for each in method.state), *method.inputs]
 
 
 def _own_copy(spec: TensorSpec, output: torch.Tensor) -> torch.Tensor:

@@ -1,18 +1,16 @@
 // Runs AOTInductor packages. The stock package loader would give each method its own weights.
 
 #include <stdlib.h>
-#include <torch/csrc/inductor/aoti_runner/model_container_runner_cpu.h>
 #include <torch/version.h>
 
 #include <algorithm>
 #include <fstream>
 #include <mutex>
 #include <nlohmann/json.hpp>
-#include <optional>
 #include <sstream>
-#include <thread>
 
 #include "torch_artifacts/backend.h"
+#include "torch_artifacts/backends/aoti_model.h"
 #include "torch_artifacts/backends/libtorch.h"
 #include "torch_artifacts/errors.h"
 #include "torch_artifacts/preflight.h"
@@ -24,7 +22,6 @@ namespace {
 
 namespace fs = std::filesystem;
 using nlohmann::json;
-using Runner = torch::inductor::AOTIModelContainerRunnerCpu;
 
 // The package's entries are stored uncompressed, and the manifest says where each lies.
 void copy_entry(const fs::path& package, const json& entry, std::ostream& destination) {
@@ -82,7 +79,7 @@ class AotiProgram final : public Program {
       }
     }
     try {
-      start_runners(package, details);
+      start_models(package, details);
     } catch (const std::exception& error) {
       throw LoadError(concat("Cannot unpack and start the artifact: ", error.what(),
                              "\nTMPDIR must name a writable folder that allows execution and has "
@@ -94,42 +91,35 @@ class AotiProgram final : public Program {
 
   const int threads;
   std::map<std::string, Tensor> initial_state;
-  std::map<std::string, std::unique_ptr<Runner>> runners;
+  std::map<std::string, AotiModel> models;
 
  private:
-  void start_runners(const fs::path& package, const json& details) {
+  void start_models(const fs::path& package, const json& details) {
     // libtorch's constructors are reported to corrupt memory when they run side by side.
     static std::mutex construction;
     const std::lock_guard lock(construction);
     const Scratch scratch;
-    const size_t concurrent_calls = std::max(1u, std::thread::hardware_concurrency());
-
-    // The last model lists every constant. It loads them, and the others borrow them.
-    std::unordered_map<std::string, at::Tensor> constants;
-    const json& models = details.at("models");
-    for (auto model = models.rbegin(); model != models.rend(); ++model) {
+    std::vector<std::string> libraries;
+    for (const json& model : details.at("models")) {
       std::vector<std::string> files;
-      for (const json& entry : model->at("entries")) {
+      for (const json& entry : model.at("entries"))
         files.push_back(scratch.extract(package, entry));
-      }
-      auto runner = std::make_unique<Runner>(files.at(0), concurrent_calls);
-      if (model == models.rbegin()) {
-        const json& weights = details.at("weights");
-        if (weights.at("size") != 0) {
-          runner->update_constant_buffer_from_blob(scratch.extract(package, weights));
-        }
-        constants = runner->extract_constants_map(/*use_inactive=*/false);
-      } else {
-        std::unordered_map<std::string, at::Tensor> borrowed;
-        for (const auto& [name, original] : runner->getConstantNamesToOriginalFQNs()) {
-          borrowed.emplace(name, constants.at(original));
-        }
-        runner->update_constant_buffer(borrowed, /*use_inactive=*/false,
-                                       /*validate_full_updates=*/true, /*user_managed=*/true);
-      }
-      runners.emplace(model->at("method"), std::move(runner));
+      libraries.push_back(files.at(0));
+    }
+    // The last library lists every constant.
+    weights_owner_ = std::make_unique<AotiRunner>(libraries.at(libraries.size() - 1), 1);
+    if (const json& weights = details.at("weights"); weights.at("size") != 0) {
+      weights_owner_->update_constant_buffer_from_blob(scratch.extract(package, weights));
+    }
+    const AotiConstants constants = weights_owner_->extract_constants_map(/*use_inactive=*/false);
+    const ThreadCountScope scope(threads);
+    auto library = libraries.begin();
+    for (const json& model : details.at("models")) {
+      models.try_emplace(model.at("method"), *library++, constants, model.at("packing"));
     }
   }
+
+  std::unique_ptr<AotiRunner> weights_owner_;
 };
 
 class AotiSession final : public Session {
@@ -149,10 +139,9 @@ class AotiSession final : public Session {
     for (const std::string& name : method.state) arguments.push_back(state_.at(name));
     for (const Tensor& input : inputs) arguments.push_back(to_aten(input));
 
-    std::optional<ThreadCountScope> scope;
-    if (program_.threads) scope.emplace(program_.threads);
+    const ThreadCountScope scope(program_.threads);
     std::vector<Tensor> outputs;
-    for (at::Tensor& output : program_.runners.at(method.name)->run(arguments)) {
+    for (at::Tensor& output : program_.models.at(method.name).run(arguments)) {
       outputs.push_back(from_aten(std::move(output)));
     }
     return outputs;

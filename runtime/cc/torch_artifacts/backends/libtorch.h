@@ -39,20 +39,24 @@ inline Tensor from_aten(at::Tensor tensor) {
 // Affects this thread alone. at::set_num_threads would also drop oneDNN's cached kernels.
 class ThreadCountScope {
  public:
-  explicit ThreadCountScope(int threads)
-      : before_(at::get_num_threads()), mkl_before_(MKL_Set_Num_Threads_Local(threads)) {
+  // 0 changes nothing.
+  explicit ThreadCountScope(int threads) {
+    if (!threads) return;
+    before_ = at::get_num_threads();
+    mkl_before_ = MKL_Set_Num_Threads_Local(threads);
     omp_set_num_threads(threads);
   }
   ThreadCountScope(const ThreadCountScope&) = delete;
   ThreadCountScope& operator=(const ThreadCountScope&) = delete;
   ~ThreadCountScope() {
+    if (!before_) return;
     omp_set_num_threads(before_);
     MKL_Set_Num_Threads_Local(mkl_before_);
   }
 
  private:
-  const int before_;
-  const int mkl_before_;
+  int before_ = 0;
+  int mkl_before_ = 0;
 };
 
 }  // namespace torch_artifacts

@@ -8,8 +8,9 @@ import contextlib
 import ctypes
 import functools
 import tempfile
+import weakref
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,18 +21,63 @@ from torch_artifacts import preflight
 from torch_artifacts.errors import LoadError
 from torch_artifacts.manifest import Manifest
 
+_Runner: Any = torch._C._aoti.AOTIModelContainerRunnerCpu
+
+
+class _Model:
+    """One method's library, over constants that it borrows."""
+
+    def __init__(
+        self, library: str, constants: Mapping[str, torch.Tensor], packing: Mapping[str, Any]
+    ) -> None:
+        self._plain = _borrowing_runner(library, constants)
+        self._packed = None
+        if not packing["filters"]:
+            return
+        # oneDNN's layout for a filter suits just one CPU, thread count and input size.
+        self._packed_for = torch.get_num_threads(), list(map(tuple, packing["shapes"]))
+        pack = torch.ops.mkldnn._reorder_convolution_weight
+        filters = {name: pack(constants[name], **how) for name, how in packing["filters"].items()}
+        self._packed = _borrowing_runner(library, {**constants, **filters})
+        nothing = torch.zeros(1, dtype=torch.float32, device="cpu").to_mkldnn()
+        # Not at exit, when another thread may still be in a call.
+        weakref.finalize(self, _release, filters.values(), nothing).atexit = False
+
+    def run(self, arguments: list[torch.Tensor]) -> list[torch.Tensor]:
+        runner = self._plain
+        if self._packed and self._packed_for == (
+            torch.get_num_threads(),
+            [each.shape for each in arguments],
+        ):
+            runner = self._packed
+        outputs: list[torch.Tensor] = runner.run(arguments)
+        return outputs
+
 
 class _Program:
     def __init__(self, manifest: Manifest, folder: Path, threads: int | None) -> None:
         self.signature = manifest.signature
         self.threads = threads
+        self.initial_state = {}
         details = manifest.details
         with zipfile.ZipFile(folder / manifest.files[0].name) as package, _scratch() as scratch:
-            state = details["state"]
-            self.initial_state = (
-                safetensors.torch.load(package.read(state["name"])) if state else {}
-            )
-            self.runners = _start_runners(package, details, scratch)
+            if details["state"]:
+                self.initial_state = safetensors.torch.load(package.read(details["state"]["name"]))
+            libraries = []
+            for model in details["models"]:
+                library, *_ = [package.extract(each["name"], scratch) for each in model["entries"]]
+                libraries.append(library)
+            # The last library lists every constant.
+            self._weights_owner = _Runner(libraries[-1], 1)
+            if details["weights"]["size"]:
+                blob = package.extract(details["weights"]["name"], scratch)
+                self._weights_owner.update_constant_buffer_from_blob(blob)
+            constants = self._weights_owner.extract_constants_map(False)
+            with _thread_count(threads):
+                self.models = {
+                    model["method"]: _Model(library, constants, model["packing"])
+                    for model, library in zip(details["models"], libraries, strict=True)
+                }
 
     def new_session(self) -> "_Session":
         return _Session(self)
@@ -48,9 +94,8 @@ class _Session:
     def run(self, method: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         program = self._program
         state = [self._state[name] for name in program.signature.methods[method].state]
-        with _thread_count(program.threads) if program.threads else contextlib.nullcontext():
-            outputs: list[torch.Tensor] = program.runners[method].run(state + inputs)
-        return outputs
+        with _thread_count(program.threads):
+            return program.models[method].run(state + inputs)
 
 
 def load(manifest: Manifest, folder: Path, threads: int | None) -> _Program:
@@ -58,26 +103,17 @@ def load(manifest: Manifest, folder: Path, threads: int | None) -> _Program:
     return _Program(manifest, folder, threads)
 
 
-def _start_runners(
-    package: zipfile.ZipFile, details: Mapping[str, Any], scratch: str
-) -> dict[str, Any]:
-    runner_class: Any = torch._C._aoti.AOTIModelContainerRunnerCpu
-    runners = {}
-    constants = None
-    # The last model lists every constant. It loads them, and the others borrow them.
-    for model in reversed(details["models"]):
-        library, *_ = [package.extract(entry["name"], scratch) for entry in model["entries"]]
-        runner = runners[model["method"]] = runner_class(library, 1)
-        if constants is None:
-            if details["weights"]["size"]:
-                blob = package.extract(details["weights"]["name"], scratch)
-                runner.update_constant_buffer_from_blob(blob)
-            constants = runner.extract_constants_map(False)
-        else:
-            names = runner.get_constant_names_to_original_fqns()
-            borrowed = {name: constants[original] for name, original in names.items()}
-            runner.update_constant_buffer(borrowed, False, True, True)
-    return runners
+def _borrowing_runner(library: str, constants: Mapping[str, torch.Tensor]) -> Any:
+    runner = _Runner(library, 1)
+    borrowed = {name: constants[name] for name in runner.get_constant_names_to_original_fqns()}
+    runner.update_constant_buffer(borrowed, False, True, user_managed=True)
+    return runner
+
+
+def _release(filters: Iterable[torch.Tensor], nothing: torch.Tensor) -> None:
+    """Compiled code never lets go of a tensor that it has borrowed."""
+    for tensor in filters:
+        tensor.data = nothing
 
 
 @contextlib.contextmanager
@@ -94,8 +130,11 @@ def _scratch() -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def _thread_count(threads: int) -> Iterator[None]:
+def _thread_count(threads: int | None) -> Iterator[None]:
     """Affects this thread alone. torch.set_num_threads would also drop oneDNN's cached kernels."""
+    if not threads:
+        yield
+        return
     library = _libtorch()
     before = torch.get_num_threads()
     library.omp_set_num_threads(threads)

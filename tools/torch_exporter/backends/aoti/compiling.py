@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from torch_exporter.backends import CompileRequest, programs
-from torch_exporter.backends.aoti import channels_last
+from torch_exporter.backends.aoti import convolutions
 from torch_exporter.backends.aoti.layout import CONSTANTS, LAYOUT, aligned, library_name
 from torch_exporter.errors import ExportError, while_doing
 
@@ -22,7 +22,7 @@ def compile(request: CompileRequest) -> None:
         cpu=request.cpu, compiler=request.compiler, freeze=freeze, options=request.options
     )
     # Freezing picks layouts by itself.
-    specs = {**graph.weights, **({} if freeze else channels_last.convert(graph))}
+    specs = {**graph.weights, **({} if freeze else convolutions.prepare(graph))}
     weights = {name: spec.empty() for name, spec in specs.items()}
     for name, tensor in weights.items():
         if freeze and request.weights:
@@ -31,11 +31,12 @@ def compile(request: CompileRequest) -> None:
             tensor.zero_()
 
     models = []
+    smallest = {name: dim.min for name, dim in signature.dims.items()}
     for index, name in enumerate(signature.methods):
+        shapes = [spec.shape_at(smallest) for spec in programs.arguments(signature, name)]
         with while_doing(f"compiling '{name}' with Inductor"):
-            source = generator.generate(
-                programs.with_state_as_inputs(graph, signature, name, weights)
-            )
+            program = programs.with_state_as_inputs(graph, signature, name, weights)
+            source = generator.generate(program, shapes)
         blob_size = sum(
             aligned(inductor.stored_size(each)) for each in generator.constants.values()
         )
@@ -45,7 +46,11 @@ def compile(request: CompileRequest) -> None:
         (request.debug_files / f"{name}.wrapper.cpp").write_text(source.wrapper, encoding="utf-8")
         (request.debug_files / f"{name}.kernels.cpp").write_text(source.kernels, encoding="utf-8")
         models.append(
-            {"method": name, "extern_operators": source.extern_operators, "blob_size": blob_size}
+            {
+                "method": name,
+                "extern_operators": source.extern_operators,
+                "packing": {"shapes": shapes, "filters": source.filters},
+            }
         )
 
     weight_names = {held: name for name, held in programs.attribute_names(graph).items()}

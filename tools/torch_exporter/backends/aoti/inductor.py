@@ -1,7 +1,7 @@
 """Makes Inductor write C++ for a stated CPU, and tell which constants that code will load.
 
-All use of Inductor's private API is here. Its public entry point probes the host's CPU, compiles
-with the host's g++, copies the weights through memory, and gives each method its own blob.
+All use of Inductor's private API is here and in filters.py. Its public entry point probes the
+host's CPU, compiles with the host's g++, and gives each method its own blob of weights.
 tests/aoti fails if an upgrade moves any of this.
 """
 
@@ -10,7 +10,7 @@ import ctypes
 import dataclasses
 import hashlib
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
@@ -20,6 +20,7 @@ from torch._inductor import codecache, config, cpp_builder, cpu_vec_isa
 from torch._inductor.graph import GraphLowering
 from torch.utils._python_dispatch import _disable_current_modes
 
+from torch_exporter.backends.aoti import filters
 from torch_exporter.errors import ExportError
 
 _VECTOR_ISAS = {"x86-64-v3": cpu_vec_isa.VecAVX2, "x86-64-v4": cpu_vec_isa.VecAVX512}
@@ -45,6 +46,7 @@ class Source:
     wrapper: str
     kernels: str
     extern_operators: str | None  # JSON for the operators that run through torch's dispatcher.
+    filters: Mapping[str, Any]  # The constants that a runtime may pack, and how.
     wrapper_flags: list[str]
     kernel_flags: list[str]
 
@@ -76,20 +78,26 @@ class Generator:
                 raise ExportError(f"`options`: '{key}' is not in torch._inductor.config.")
         self._config = {**options, **own}
 
-    def generate(self, program: torch.export.ExportedProgram) -> Source:
+    def generate(
+        self, program: torch.export.ExportedProgram, pack_for: Sequence[Sequence[int]]
+    ) -> Source:
+        """`pack_for` holds a shape for each of the program's arguments."""
         sources = []
 
         def keep_source(graph: Any, wrapper: str, kernels: str, extern: Any, **_: Any) -> list[str]:
             if list(graph.constants) != list(self.constants) or graph.torchbind_constants:
                 raise ExportError("Inductor made constants that cannot be stored with the weights.")
             flags = self._flags(min_optimize=True), self._flags(min_optimize=False)
-            sources.append(Source(wrapper, kernels, extern, *flags))
+            branches = [each for each in graphs if each is not graph]
+            packable = filters.packable(graph, branches, pack_for)
+            sources.append(Source(wrapper, kernels, extern, packable, *flags))
             return []
 
         assert program.example_inputs
         with (
             self._targeting_our_cpu(),
-            self._sharing_constants(set(program.state_dict)),
+            self._sharing_constants(set(program.state_dict)) as graphs,
+            filters.left_plain(),
             mock.patch.object(codecache.AotCodeCompiler, "compile", keep_source),
             torch.no_grad(),
         ):
@@ -127,7 +135,9 @@ class Generator:
             yield
 
     @contextlib.contextmanager
-    def _sharing_constants(self, weights: set[str]) -> Iterator[None]:
+    def _sharing_constants(self, weights: set[str]) -> Iterator[list[GraphLowering]]:
+        """Yields a list that collects the graphs as they are lowered."""
+        graphs: list[GraphLowering] = []
         construct = GraphLowering.__init__
 
         def register(graph: Any, name: str) -> str:
@@ -138,6 +148,7 @@ class Generator:
 
         def start_with_known(graph: Any, *args: Any, **kwargs: Any) -> None:
             construct(graph, *args, **kwargs)
+            graphs.append(graph)
             for name in self.constants:
                 register(graph, name)
 
@@ -155,7 +166,7 @@ class Generator:
             mock.patch.object(GraphLowering, "__init__", start_with_known),
             mock.patch.object(GraphLowering, "allocate_non_dup_const_name", allocate),
         ):
-            yield
+            yield graphs
 
 
 def stored_size(constant: torch.Tensor) -> int:

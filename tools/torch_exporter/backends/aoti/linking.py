@@ -44,7 +44,9 @@ def link(code: Path, signature: Signature, weights: Weights, outputs: Sequence[P
             if model["extern_operators"]:
                 entries.append(_add(package, f"{stem}.json", [model["extern_operators"].encode()]))
             _add(package, f"{stem}_metadata.json", [json.dumps(_METADATA).encode()])
-            details["models"].append({"method": model["method"], "name": name, "entries": entries})
+            details["models"].append(
+                {"method": model["method"], "entries": entries, "packing": model["packing"]}
+            )
         details["weights"] = _add(package, _WEIGHTS, _blob(code, layout["constants"], weights))
         if signature.state:
             initial = {spec.name: weights[spec.name] for spec in signature.state}
