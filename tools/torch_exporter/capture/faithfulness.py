@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 
 from torch_artifacts.arguments import in_layout
-from torch_artifacts.signature import Signature
+from torch_artifacts.signature import Signature, TensorSpec
 from torch_artifacts.testing.cases import Expected
 from torch_artifacts.testing.compare import Tolerances, mismatch
 from torch_exporter.capture.graph import Graph
@@ -38,7 +38,9 @@ def check_against_eager(
                 new_state, outputs = graph.methods[name](held, inputs)
             held |= new_state
             for spec, got, want in zip(method.outputs, outputs, wanted, strict=True):
-                problem = mismatch(got, Expected.of(spec.name, want), Tolerances(graph.precision))
+                problem = _breaks_signature(want, spec, sizes) or mismatch(
+                    got, Expected.of(spec.name, want), Tolerances(graph.precision)
+                )
                 if problem:
                     raise ExportError(
                         f"the graph of '{name}' differs from eager PyTorch on call {call_number} "
@@ -48,6 +50,18 @@ def check_against_eager(
                         "register_buffer; remove such a branch, or start the dim at 2."
                     )
     eager.reset()
+
+
+def _breaks_signature(
+    output: torch.Tensor, spec: TensorSpec, sizes: Mapping[str, int]
+) -> str | None:
+    """The graph's own squeeze() adapts to a size of 1, but compiled code will not."""
+    known = [
+        length for length, axis in zip(output.shape, spec.shape, strict=False) if axis is not None
+    ]
+    if output.dim() == len(spec.shape) and known == spec.shape_at(sizes):
+        return None
+    return f"shape was traced as {spec.shape_text()}, expected {list(output.shape)}"
 
 
 def _refuse_randomness(method: str, program: torch.export.ExportedProgram) -> None:

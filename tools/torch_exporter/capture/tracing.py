@@ -10,6 +10,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from torch_artifacts.nesting import Nest
 from torch_artifacts.signature import Axis, MethodSignature, TensorSpec
+from torch_exporter.capture import assigned_buffers
 from torch_exporter.capture.flat_export import export_flat
 from torch_exporter.capture.input_shapes import infer_inputs, spec_of
 from torch_exporter.errors import ExportError, while_doing
@@ -46,7 +47,9 @@ class _FlatMethod(torch.nn.Module):
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         arguments = self.template.with_tensors(tensors)
         method = self.model if self.method == "forward" else getattr(self.model, self.method)
-        return tuple(map(_as_tensor, self.flatten(method(*arguments.args, **arguments.kwargs))))
+        before = assigned_buffers.snapshot(self.model)
+        result = method(*arguments.args, **arguments.kwargs)
+        return assigned_buffers.write_back(before, list(map(_as_tensor, self.flatten(result))))
 
 
 def trace(model: UserModel, method: str) -> Traced:

@@ -108,9 +108,8 @@ class AotiProgram final : public Program {
     }
     // The last library lists every constant.
     weights_owner_ = std::make_unique<AotiRunner>(libraries.at(libraries.size() - 1), 1);
-    if (const json& weights = details.at("weights"); weights.at("size") != 0) {
-      weights_owner_->update_constant_buffer_from_blob(scratch.extract(package, weights));
-    }
+    weights_owner_->update_constant_buffer_from_blob(
+        scratch.extract(package, details.at("weights")));
     const AotiConstants constants = weights_owner_->extract_constants_map(/*use_inactive=*/false);
     const ThreadCountScope scope(threads);
     auto library = libraries.begin();

@@ -69,9 +69,8 @@ class _Program:
                 libraries.append(library)
             # The last library lists every constant.
             self._weights_owner = _Runner(libraries[-1], 1)
-            if details["weights"]["size"]:
-                blob = package.extract(details["weights"]["name"], scratch)
-                self._weights_owner.update_constant_buffer_from_blob(blob)
+            blob = package.extract(details["weights"]["name"], scratch)
+            self._weights_owner.update_constant_buffer_from_blob(blob)
             constants = self._weights_owner.extract_constants_map(False)
             with _thread_count(threads):
                 self.models = {

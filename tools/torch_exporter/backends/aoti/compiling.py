@@ -6,7 +6,7 @@ from typing import Any
 
 from torch_exporter.backends import CompileRequest, programs
 from torch_exporter.backends.aoti import convolutions
-from torch_exporter.backends.aoti.layout import CONSTANTS, LAYOUT, aligned, library_name
+from torch_exporter.backends.aoti.layout import BLOB_END, CONSTANTS, LAYOUT, aligned, library_name
 from torch_exporter.errors import ExportError, while_doing
 
 
@@ -37,7 +37,7 @@ def compile(request: CompileRequest) -> None:
         with while_doing(f"compiling '{name}' with Inductor"):
             program = programs.with_state_as_inputs(graph, signature, name, weights)
             source = generator.generate(program, shapes)
-        blob_size = sum(
+        blob_size = BLOB_END + sum(
             aligned(inductor.stored_size(each)) for each in generator.constants.values()
         )
         library = request.code / library_name(index)

@@ -20,7 +20,7 @@ from torch._inductor import codecache, config, cpp_builder, cpu_vec_isa
 from torch._inductor.graph import GraphLowering
 from torch.utils._python_dispatch import _disable_current_modes
 
-from torch_exporter.backends.aoti import filters
+from torch_exporter.backends.aoti import filters, parallel_checks
 from torch_exporter.errors import ExportError
 
 _VECTOR_ISAS = {"x86-64-v3": cpu_vec_isa.VecAVX2, "x86-64-v4": cpu_vec_isa.VecAVX512}
@@ -90,6 +90,7 @@ class Generator:
             flags = self._flags(min_optimize=True), self._flags(min_optimize=False)
             branches = [each for each in graphs if each is not graph]
             packable = filters.packable(graph, branches, pack_for)
+            kernels = parallel_checks.made_recoverable(kernels)
             sources.append(Source(wrapper, kernels, extern, packable, *flags))
             return []
 

@@ -2,6 +2,7 @@
 
 LAYOUT = "layout.json"  # The models, and the constants of the blob in order.
 CONSTANTS = "constants.bin"  # Those that the compiler made, end to end.
+BLOB_END = 64  # Bytes of padding, since an empty blob cannot be mapped.
 _ALIGNMENT = 64
 
 

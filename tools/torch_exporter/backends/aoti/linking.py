@@ -11,7 +11,7 @@ import torch
 
 from torch_artifacts.signature import Signature
 from torch_exporter.backends import Linked
-from torch_exporter.backends.aoti.layout import CONSTANTS, LAYOUT, aligned, library_name
+from torch_exporter.backends.aoti.layout import BLOB_END, CONSTANTS, LAYOUT, aligned, library_name
 from torch_exporter.capture.files import Weights
 from torch_exporter.capture.graph import WeightSpec
 from torch_exporter.errors import ExportError
@@ -82,6 +82,7 @@ def _blob(
             assert len(data) == size, f"a constant of {len(data)} bytes was compiled as {size}"
             yield data
             yield bytes(aligned(size) - size)
+    yield bytes(BLOB_END)
 
 
 def _laid_out(name: str, spec: WeightSpec, weights: Weights) -> memoryview:
@@ -108,10 +109,10 @@ def _stock_call(signature: Signature, name: str, model: str) -> str:
     method = signature.methods[name]
     arguments = [f"state[{piece!r}]" for piece in method.state]
     arguments += [spec.name for spec in method.inputs]
-    call = (
-        f"{', '.join(spec.name for spec in method.outputs)} = "
-        f"torch._inductor.aoti_load_package(path, {model!r})({', '.join(arguments)})"
-    )
+    loader = "torch._inductor.aoti_load_package(path)"
+    if model != "model":
+        loader = f"torch._inductor.package.load_package(path, {model!r})"
+    call = f"{', '.join(spec.name for spec in method.outputs)} = {loader}({', '.join(arguments)})"
     if not method.state:
         return call
     return f"{call}  # It updates `state`, which starts as the archive's {_ROOT}/{_STATE}."

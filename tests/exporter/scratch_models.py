@@ -1,0 +1,40 @@
+"""Makes models from source text, in a test's temporary folder."""
+
+import textwrap
+
+import pytest
+
+from torch_artifacts.signature import Dim
+from torch_exporter import errors
+from torch_exporter.capture.capture import capture
+from torch_exporter.model.spec import ModelSpec
+from torch_exporter.model.user_model import UserModel
+
+# One line, so that a model's own first line is line 2.
+_IMPORTS = "import collections, dataclasses, random, torch; from torch import nn"
+
+
+def load(folder, source, *, dims=None, factory="Model", **attributes):
+    (folder / "model.py").write_text(_IMPORTS + textwrap.dedent(source))
+    dims = {name: Dim(*sizes) for name, sizes in (dims or {}).items()}
+    return UserModel(ModelSpec("model.py", factory, dims=dims, **attributes), folder)
+
+
+def captured(folder, source, **attributes):
+    return capture(load(folder, source, **attributes))
+
+
+def with_forward(body, inputs="torch.randn(3, 4)", parameters="x", sizes=""):
+    """The source of a model without weights, whose `forward` is on line 3."""
+    return f"""
+        class Model(nn.Module):
+            def forward(self, {parameters}): {body}
+        def get_inputs({sizes}): return {inputs}
+    """
+
+
+def refusal(folder, source, **attributes):
+    """What the user is told when capturing fails."""
+    with pytest.raises(errors.ExportError) as failure:
+        captured(folder, source, **attributes)
+    return errors.explain(failure.value, folder)

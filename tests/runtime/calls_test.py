@@ -1,0 +1,140 @@
+import concurrent.futures
+import dataclasses
+import re
+
+import pytest
+import torch
+from models import linear_py
+
+import torch_artifacts
+
+
+@pytest.fixture(scope="module")
+def linear():
+    return linear_py.load()
+
+
+@pytest.fixture(scope="module")
+def awkward():
+    return torch_artifacts.load("tests/aoti/awkward_aoti.pt2")
+
+
+def awkward_arguments(**changes):
+    features = {"dense": torch.randn(3, 4), "größe ids": torch.randint(10, (3, 2))}
+    pairs = [torch.randn(6, 4), torch.zeros(0, 2)]
+    return {"features": features, "pairs": pairs, "negate": True} | changes
+
+
+def refused(message):
+    return pytest.raises(torch_artifacts.InputError, match=re.escape(message))
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        (torch.ones(3, 4).double(), "forward: input 'input' must be float32, got float64"),
+        (torch.ones(3, 5), "must have shape (batch, 4), got (3, 5)"),
+        (torch.ones(4), "must have shape (batch, 4), got (4)"),
+        (torch.ones(0, 4), "dim 'batch' must be from 1 to 1024, but input 'input' makes it 0"),
+        (torch.ones(1025, 4), "makes it 1025"),
+        (torch.ones(3, 4, device="meta"), "must be on cpu, got meta"),
+        (torch.ones(3, 4).to_sparse(), "must be a dense tensor"),
+        (torch.ones(3, 4).numpy(), "must be a torch.Tensor, got ndarray"),
+    ],
+)
+def test_bad_tensors(linear, argument, message):
+    with refused(message):
+        linear(argument)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"pairs": [torch.ones(4, 4), torch.ones(0, 2)]}, "is 3 in input 'features.dense' but 2"),
+        ({"pairs": [torch.ones(7, 4), torch.ones(0, 2)]}, "must have shape (2*batch, 4)"),
+        ({"pairs": [torch.ones(6, 4)]}, "'pairs' must be a list of 2, got a list of 1"),
+        ({"features": {}}, "'features' must be a dict with keys"),
+        ({"negate": False}, "'negate' was compiled as True, got False"),
+        ({"other": 1}, "call it as forward(features, pairs, negate=...)"),
+    ],
+)
+def test_bad_nesting(awkward, changes, message):
+    with refused(message):
+        awkward(**awkward_arguments(**changes))
+
+
+def test_missing_argument_and_method(linear):
+    with refused("argument 'input' is missing"):
+        linear()
+    with refused("there is no method 'encode'; the artifact has forward"):
+        linear.method("encode")
+
+
+def test_any_storage_gives_the_same_result(linear):
+    x = torch.randn(1, 4).repeat(5, 1)
+    for stored in (
+        x.T.contiguous().T,
+        x.repeat(1, 2)[:, 4:],
+        x[:1].expand(5, 4),
+        x.clone().requires_grad_(),
+    ):
+        assert linear(stored).equal(linear(x))
+    assert linear(torch.cat([torch.ones(2, 4), x])[2:]).equal(linear(x))
+
+
+def test_results_keep_their_nesting(awkward):
+    arguments = awkward_arguments()
+    dense = arguments["features"]["dense"]
+    result = awkward(arguments["features"], arguments["pairs"], negate=True)
+    assert dataclasses.is_dataclass(result) and type(result).__name__ == "Result"
+    assert (result.bounds.low, result.bounds[1]) == (dense.min(), dense.max())
+    assert (result.nothing, result.extras["rows"], result.extras["version"]) == (None, 3, 3)
+
+
+def test_results_belong_to_the_caller(awkward):
+    arguments = awkward_arguments()
+    before, expected = arguments["features"]["dense"].clone(), awkward(**arguments).scores
+    extras = awkward(**arguments).extras
+    for name in "input", "weight", "literal":
+        extras[name].zero_()
+    again = awkward(**arguments)
+    assert arguments["features"]["dense"].equal(before) and again.scores.equal(expected)
+    assert again.extras["literal"].tolist() == [1.5, 2.5]
+
+
+def test_an_index_out_of_range_raises_and_harms_nothing(awkward):
+    arguments = awkward_arguments()
+    expected = awkward(**arguments).scores
+    features = arguments["features"] | {"größe ids": torch.full((3, 2), 10)}
+    with pytest.raises(RuntimeError, match="index out of bounds"):
+        awkward(**arguments | {"features": features})
+    assert awkward(**arguments).scores.equal(expected)
+
+
+def test_state():
+    counter = torch_artifacts.load("tests/aoti/counter_aoti.pt2")
+    assert [counter() for _ in range(3)] == [8, 9, 10]
+    assert counter.new_instance()() == 8
+    assert counter.method("model_peek")() == 10
+    counter.reset()
+    assert counter() == 8
+
+
+def test_threads_load_and_call_at_once(linear):
+    counter = torch_artifacts.load("tests/aoti/counter_aoti.pt2")
+    inputs = [torch.randn(rows, 4) for rows in range(1, 201)]
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        loaded = list(pool.map(lambda _: linear_py.load(threads=1)(inputs[0]), range(8)))
+        results = list(pool.map(linear, inputs))
+        counts = list(pool.map(lambda _: counter().item(), range(200)))
+    assert all(each.equal(linear(inputs[0])) for each in loaded)
+    assert all(result.equal(linear(x)) for x, result in zip(inputs, results, strict=True))
+    assert sorted(counts) == list(range(8, 208))
+
+
+def test_thread_count_is_put_back():
+    path, image = "tests/aoti/convolutions_aoti.pt2", torch.randn(1, 1, 12, 16)
+    before = torch.get_num_threads()
+    result = torch_artifacts.load(path, threads=before + 1)(image)
+    assert torch.get_num_threads() == before
+    torch.testing.assert_close(result, torch_artifacts.load(path)(image))
