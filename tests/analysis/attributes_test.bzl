@@ -1,0 +1,46 @@
+"""A wrong attribute fails in analysis, by name."""
+
+load("@bazel_skylib//lib:unittest.bzl", "analysistest", "asserts")
+load("//rules:defs.bzl", "cc_artifact_test", "py_artifact_library", "py_artifact_test", "torch_aot_library", "torch_model")
+
+_MODEL = {"factory": "make_model", "srcs": ["//models:linear.py"]}
+_ARTIFACT = {"model": "//models:linear"}
+_USER = {"artifact": "//models:linear_aoti"}
+
+_CASES = {
+    "cpu": (torch_aot_library, _ARTIFACT | {"cpu": "native"}, "`cpu` must be one of"),
+    "dims_falling": (torch_model, _MODEL | {"dims": {"batch": (8, 1)}}, '`dims`: "batch" must be'),
+    "dims_float": (torch_model, _MODEL | {"dims": {"batch": (1, 2.5)}}, '`dims`: "batch" must be'),
+    "dims_list": (torch_model, _MODEL | {"dims": [1, 8]}, "`dims` must be a dict"),
+    "dims_name": (torch_model, _MODEL | {"dims": {"batch size": 2}}, "usable as a Python parameter"),
+    "dims_unknown": (torch_aot_library, _ARTIFACT | {"dims": {"seq": 2}}, 'the model has no dim "seq"'),
+    "dims_wider": (torch_aot_library, _ARTIFACT | {"dims": {"batch": (1, 2048)}}, "can only narrow"),
+    "factory": (torch_model, _MODEL | {"factory": "make_model()"}, "`factory` must hold the plain name"),
+    "factory_args": (torch_model, _MODEL | {"factory_args": [6]}, "`factory_args` must be a dict"),
+    "inputs": (torch_model, _MODEL | {"inputs": {"a": "f"}, "methods": ["b"]}, "`inputs` has the keys"),
+    "library-name": (py_artifact_library, _USER, "`name` must be usable as the name of a Python module"),
+    "main": (torch_model, _MODEL | {"srcs": ["//models:linear.py", "//models/pretrained:resnet18.py"]}, "`main` must say"),
+    "min_cosine": (cc_artifact_test, _USER | {"min_cosine": {"output": 2}}, "`min_cosine` must be a number from 0 to 1"),
+    "options": (torch_aot_library, _ARTIFACT | {"options": ["fast"]}, "`options` must be a dict"),
+    "references": (torch_model, _MODEL | {"references": "../linear.safetensors"}, "`references` must name"),
+    "rtol": (py_artifact_test, _USER | {"rtol": "1e-3"}, "`rtol` must be a number"),
+    "seed": (torch_model, _MODEL | {"seed": "0"}, "`seed` must be an integer"),
+}
+
+def _failure_test_impl(ctx):
+    env = analysistest.begin(ctx)
+    asserts.expect_failure(env, ctx.attr.message)
+    return analysistest.end(env)
+
+_failure_test = analysistest.make(_failure_test_impl, expect_failure = True, attrs = {"message": attr.string()})
+
+def attributes_test_suite(name):
+    """Declares a wrong target and its test for each case.
+
+    Args:
+        name: The name of the suite.
+    """
+    for case, (macro, attributes, message) in _CASES.items():
+        macro(name = "wrong_" + case, tags = ["manual"], **attributes)
+        _failure_test(name = case + "_test", target_under_test = "wrong_" + case, message = message, size = "small")
+    native.test_suite(name = name, tests = [case + "_test" for case in _CASES])

@@ -1,0 +1,129 @@
+"""A day in another workspace. The tests share it, and each puts back what it changes."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+
+CHECKOUT = Path("MODULE.bazel").resolve().parent
+TESTS = ["//models:scaler.test", "//models:py_test", "//models:cc_test"]
+UPDATE = "bazel run //models:scaler.update"
+
+
+class Workspace:
+    def __init__(self, scratch):
+        self.root = scratch / "consumer"
+        self.source = self.root / "models/scaler.py"
+        self.references = self.root / "models/scaler.references.safetensors"
+        self._scratch = scratch
+        shutil.copytree(CHECKOUT / "tests/end_to_end/consumer", self.root)
+        module = self.root / "MODULE.bazel"
+        module.write_text(module.read_text().replace('"../../.."', json.dumps(str(CHECKOUT))))
+
+    def train(self, bias):
+        weights = {"weight": torch.tensor([[1.0, 2.0]]), "bias": torch.tensor([bias])}
+        torch.save(weights, self.root / "models/scaler.pt")
+
+    def bazel(self, command, *arguments, succeeds=True):
+        outer = ("PYTHON", "RUNFILES", "TEST_")
+        env = {key: value for key, value in os.environ.items() if not key.startswith(outer)}
+        # As on a host without a C++ compiler.
+        env["BAZEL_DO_NOT_DETECT_CPP_TOOLCHAIN"] = "1"
+        result = subprocess.run(
+            [CHECKOUT / "tools/bazel", f"--output_base={self._scratch}/out", command, *arguments],
+            cwd=self.root,
+            env=env,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        assert (result.returncode == 0) == succeeds, result.stdout
+        return result.stdout
+
+    def actions_run_by(self, *arguments):
+        log = self._scratch / "actions.json"
+        self.bazel(*arguments, f"--execution_log_json_file={log}")
+        return set(re.findall(r'"mnemonic": "(\w+)"', log.read_text()))
+
+    def failures(self):
+        """What each test prints. All of them must fail."""
+        logs = [self.bazel("test", test, "--test_output=errors", succeeds=False) for test in TESTS]
+        assert all("1 fails locally" in log for log in logs), logs
+        return logs
+
+
+@pytest.fixture(scope="module")
+def started():
+    with tempfile.TemporaryDirectory() as scratch:
+        workspace = Workspace(Path(scratch))
+        try:
+            workspace.train(bias=3.0)
+            workspace.bazel("run", "//models:scaler.update")
+            workspace.first_log = workspace.bazel("test", *TESTS)
+            yield workspace
+        finally:
+            workspace.bazel("clean", "--expunge")
+
+
+@pytest.fixture
+def workspace(started):
+    saved = {path: path.read_bytes() for path in (started.root / "models").iterdir()}
+    started.bazel("test", *TESTS)
+    yield started
+    for path, content in saved.items():
+        path.write_bytes(content)
+
+
+def test_a_successful_build_is_quiet(workspace):
+    assert not re.findall("^(?:INFO: From|WARNING|DEBUG).*", workspace.first_log, re.MULTILINE)
+
+
+def test_a_comment_runs_no_compiler_and_no_artifact_test(workspace):
+    workspace.source.write_bytes(b"# A note.\r\n" + workspace.source.read_bytes())
+    assert workspace.actions_run_by("test", *TESTS[1:]) == {"TorchCapture", "TorchReference"}
+
+
+def test_new_weights_only_link_and_fail_until_the_update(workspace):
+    workspace.train(bias=3.01)
+    actions = workspace.actions_run_by("build", "//models:scaler_aoti")
+    assert actions == {"TorchCapture", "ArtifactLink"}
+    for log in workspace.failures():
+        assert "case 'stored/forward/smallest', call 1 (forward), output 'output'" in log
+        assert "(error 0.02, tolerance" in log and UPDATE in log
+    workspace.bazel("run", "//models:scaler.update")
+    workspace.bazel("test", *TESTS)
+
+
+def test_absent_references_fail_with_the_command(workspace):
+    workspace.references.unlink()
+    assert all("does not exist yet" in log and UPDATE in log for log in workspace.failures())
+
+
+def test_a_broken_model_shows_its_line_and_keeps_the_references(workspace):
+    before = workspace.references.read_bytes()
+    source = workspace.source.read_text()
+    workspace.source.write_text(source.replace("* GAIN", "* GIAN"))
+    log = workspace.bazel("run", "//models:scaler.update", succeeds=False)
+    line = source[: source.index("* GAIN")].count("\n") + 1
+    assert f"  models/scaler.py:{line}\n" in log and "GIAN" in log and "Traceback" not in log
+    assert workspace.references.read_bytes() == before
+
+
+def test_an_update_that_stops_half_way_keeps_the_references(workspace):
+    before = sorted(workspace.references.parent.iterdir()), workspace.references.read_bytes()
+    workspace.bazel("run", "--run_under=ulimit -f 1;", "//models:scaler.update", succeeds=False)
+    assert before == (
+        sorted(workspace.references.parent.iterdir()),
+        workspace.references.read_bytes(),
+    )
+
+
+def test_a_service_imports_the_artifact(workspace):
+    toolchains = [f"@rules_torch_export//rules/toolchains:sdk_{each}" for each in ("python", "cc")]
+    workspace.bazel("test", "//models:service_test", f"--extra_toolchains={','.join(toolchains)}")
