@@ -17,7 +17,7 @@ from torch._inductor.graph import GraphLowering
 
 from torch_exporter.backends.aoti.convolutions import has_definite_layout
 
-_IMAGE_AND_FILTER = {
+_IMAGE_AND_FILTER: dict[type, tuple[int, int]] = {
     mkldnn_ir.ConvolutionUnary: (0, 1),
     mkldnn_ir.ConvolutionBinary: (0, 2),
     mkldnn_ir.ConvolutionBinaryInplace: (1, 2),
@@ -27,7 +27,7 @@ _IMAGE_AND_FILTER = {
 @contextlib.contextmanager
 def left_plain() -> Iterator[None]:
     """Stops freezing from packing filters for the build machine."""
-    pack = CpuMkldnnDeviceOp.pack_conv_weight
+    pack: Any = CpuMkldnnDeviceOp.pack_conv_weight
 
     def keep(self: Any, graph: Any, transposed: bool, weight: Any, how: Any, size: Any) -> Any:
         if transposed or not has_definite_layout(list(size)):

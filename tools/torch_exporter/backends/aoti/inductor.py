@@ -82,7 +82,7 @@ class Generator:
         self, program: torch.export.ExportedProgram, pack_for: Sequence[Sequence[int]]
     ) -> Source:
         """`pack_for` holds a shape for each of the program's arguments."""
-        sources = []
+        sources: list[Source] = []
 
         def keep_source(graph: Any, wrapper: str, kernels: str, extern: Any, **_: Any) -> list[str]:
             if list(graph.constants) != list(self.constants) or graph.torchbind_constants:
