@@ -76,6 +76,10 @@ def test_v3_has_avx2_and_no_avx512(package, tmp_path):
     assert not re.findall(r":\t62 [^\t\n]*\t\w.*|%zmm|%k[0-7]", listing)
 
 
+def test_v4_has_avx512_whatever_built_it(tmp_path):
+    assert re.search(r"vmaxps.*%zmm", run_on_library("objdump", ["-d"], "tests/aoti/linear_v4.pt2", tmp_path))
+
+
 def test_baseline_has_no_avx(tmp_path):
     listing = run_on_library("objdump", ["-d"], "tests/aoti/counter_aoti.pt2", tmp_path)
     assert not re.findall(r"\tv[a-z]+ .*%[xyz]mm.*", listing)

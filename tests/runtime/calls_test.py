@@ -132,6 +132,13 @@ def test_threads_load_and_call_at_once(linear):
     assert sorted(counts) == list(range(8, 208))
 
 
+def test_the_callers_autocast_changes_nothing():
+    model, image = torch_artifacts.load("tests/aoti/convolutions_aoti.pt2"), torch.randn(2, 1, 12, 16)
+    with torch.autocast("cpu"):
+        result, _ = model(image)
+    assert result.equal(model(image)[0])
+
+
 def test_thread_count_is_put_back():
     path, image = "tests/aoti/convolutions_aoti.pt2", torch.randn(1, 1, 12, 16)
     before = torch.get_num_threads()

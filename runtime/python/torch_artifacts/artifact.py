@@ -75,6 +75,10 @@ class Artifact:
 
     def _run(self, method: MethodSignature, leaves: list[Any]) -> list[torch.Tensor]:
         inputs = [in_layout(spec, leaf) for spec, leaf in zip(method.inputs, leaves, strict=True)]
+        if torch.is_autocast_enabled("cpu"):
+            # It would change the dtype of what torch's own kernels hand to compiled code.
+            with torch.autocast("cpu", enabled=False):
+                return self._run(method, inputs)
         with self._lock:
             return self._session.run(method.name, inputs)
 

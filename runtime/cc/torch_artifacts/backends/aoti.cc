@@ -139,6 +139,8 @@ class AotiSession final : public Session {
     for (const Tensor& input : inputs) arguments.push_back(to_aten(input));
 
     const ThreadCountScope scope(program_.threads);
+    // The caller's autocast would change the dtype of what ATen hands to compiled code.
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     std::vector<Tensor> outputs;
     for (at::Tensor& output : program_.models.at(method.name).run(arguments)) {
       outputs.push_back(from_aten(std::move(output)));

@@ -63,12 +63,13 @@ class Generator:
         # By name. A weight keeps its attribute's; the compiler's own constants are numbered.
         self.constants: dict[str, torch.Tensor] = {}
         self._by_content: dict[str, str] = {}
-        self._isa = _VECTOR_ISAS[cpu]() if cpu in _VECTOR_ISAS else None
+        # Never test an ISA for truth outside of _targeting_our_cpu: that probes the host.
+        self._isas = [_VECTOR_ISAS[cpu]()] if cpu in _VECTOR_ISAS else []
         own = _FIXED | {
             "freezing": freeze,
             "cpp.cxx": (shlex.quote(compiler),),
             "cpp.march": cpu,
-            "cpp.simdlen": self._isa.bit_width() if self._isa else 0,
+            "cpp.simdlen": self._isas[0].bit_width() if self._isas else 0,
         }
         known = config.get_config_copy()
         for key in options:
@@ -109,7 +110,7 @@ class Generator:
 
     def _flags(self, *, min_optimize: bool) -> list[str]:
         build = cpp_builder.CppTorchDeviceOptions(
-            vec_isa=self._isa or cpu_vec_isa.invalid_vec_isa,
+            vec_isa=self._isas[0] if self._isas else cpu_vec_isa.invalid_vec_isa,
             device_type="cpu",
             aot_mode=True,
             compile_only=True,
@@ -128,7 +129,7 @@ class Generator:
         with (
             config.patch(self._config),
             mock.patch.object(
-                cpu_vec_isa, "valid_vec_isa_list", lambda: [] if self._isa is None else [self._isa]
+                cpu_vec_isa, "valid_vec_isa_list", lambda: self._isas
             ),
             mock.patch.object(cpu_vec_isa.VecAVX2, "__bool__", lambda _: True),
             mock.patch.object(cpu_vec_isa.VecAVX512, "__bool__", lambda _: True),
