@@ -23,6 +23,8 @@ class Awkward(nn.Module):
         self.table = nn.Embedding(10, 4)
         # Small enough for Inductor to write into the code, were it allowed to.
         self.gain = nn.Parameter(torch.randn(()))
+        self.slope = nn.PReLU()
+        self.register_buffer("steps", torch.tensor([3]))
         self.skewed = nn.Parameter(torch.randn(4, 3).T)
         self.unused = nn.Parameter(torch.randn(5))
 
@@ -42,6 +44,7 @@ class Awkward(nn.Module):
             "mask": ids > 4,
             "bytes": ids.to(torch.uint8),
             "double": dense.double() / 3,
+            "one element": self.slope(dense) * self.gain.exp() + (self.steps + 1),
             "version": 3,
         }
         return Result(-scores if negate else scores, Bounds(dense.min(), dense.max()), extras)

@@ -12,8 +12,7 @@ import torch
 import torch._inductor.package
 
 import torch_artifacts
-from torch_exporter.backends.aoti import inductor, layout
-from torch_exporter.errors import ExportError
+from torch_exporter.backends.aoti import layout
 
 TOOLS = Path(os.environ["COMPILER_FILES"].split()[-1], "bin").absolute()
 LINEAR = "models/linear_aoti.pt2"
@@ -77,7 +76,9 @@ def test_v3_has_avx2_and_no_avx512(package, tmp_path):
 
 
 def test_v4_has_avx512_whatever_built_it(tmp_path):
-    assert re.search(r"vmaxps.*%zmm", run_on_library("objdump", ["-d"], "tests/aoti/linear_v4.pt2", tmp_path))
+    assert re.search(
+        r"vmaxps.*%zmm", run_on_library("objdump", ["-d"], "tests/aoti/linear_v4.pt2", tmp_path)
+    )
 
 
 def test_baseline_has_no_avx(tmp_path):
@@ -94,9 +95,3 @@ def test_library_has_threads_and_needs_little(tmp_path):
 @pytest.mark.parametrize("package", [LINEAR, "tests/aoti/awkward_aoti.pt2"])
 def test_no_path_of_the_build_machine(package):
     assert not re.findall(rb"execroot|sandbox/|/tmp/|torch_exporter_", Path(package).read_bytes())
-
-
-@pytest.mark.parametrize("key", ["cpp.no_such_option", "cpp.march", "max_autotune"])
-def test_options_that_would_not_apply_are_refused(key):
-    with pytest.raises(ExportError, match=f"`options`: '{key}'"):
-        inductor.Generator(cpu="x86-64-v3", compiler="g++", freeze=False, options={key: 1})

@@ -25,6 +25,7 @@ class Workspace:
         shutil.copytree(CHECKOUT / "tests/end_to_end/consumer", self.root)
         module = self.root / "MODULE.bazel"
         module.write_text(module.read_text().replace('"../../.."', json.dumps(str(CHECKOUT))))
+        (self.root / ".bazelrc").write_text(f"build '--sandbox_add_mount_pair={CHECKOUT}'\n")
 
     def train(self, bias):
         weights = {"weight": torch.tensor([[1.0, 2.0]]), "bias": torch.tensor([bias])}

@@ -191,3 +191,65 @@ def test_assigning_to_a_buffer_changes_state(tmp_path, strict):
 def test_state_that_grows_is_refused(tmp_path):
     growing = DELAY.replace("self.newer, x", "self.newer, torch.cat([self.newer, x])")
     assert "'newer' of Delay is given another dtype or shape" in refusal(tmp_path, growing)
+
+
+IMAGE = {"h": (1, 8, 32), "w": (1, 8, 32)}
+
+
+@pytest.mark.parametrize(
+    ("condition", "expected"),
+    [
+        ("h * w > 500", "dim h, w in `dims`. It assumes h*w <= 500, which fails at"),
+        ("h > w", "dim h, w"),
+        ("h == w + 3", "dim h, w"),
+        ("h % 16 == 15", "fails at {'h': 15}"),
+        ("h == 1 and w > 1", "at {'h': 1, 'w': 2}"),
+    ],
+)
+@pytest.mark.parametrize("strict", [False, True])
+def test_branches_on_dims_are_refused(tmp_path, condition, expected, strict):
+    body = f"h, w = x.shape; return x * 2 if {condition} else x + 1"
+    source = with_forward(body, "torch.randn(h, w)", sizes="h, w")
+    assert expected in refusal(tmp_path, source, dims=IMAGE, strict=strict)
+
+
+@pytest.mark.parametrize(
+    ("layers", "side"),
+    [
+        ("*(nn.Conv2d(2, 2, 3, 2, 1) for _ in range(5))", 4),
+        ("nn.MaxPool2d(3, 2, ceil_mode=True)", 63),
+    ],
+)
+def test_what_holds_for_every_size_is_accepted(tmp_path, layers, side):
+    source = f"""
+        def Model(): return nn.Sequential({layers})
+        def get_inputs(h): return torch.randn(1, 2, h, h)
+    """
+    result = captured(tmp_path, source, dims={"h": (32, 64, 128)}, seed=0)
+    _, (output,) = result.graph.methods["forward"](result.tensors, [torch.randn(1, 2, 127, 127)])
+    assert output.shape == (1, 2, side, side)
+
+
+def test_a_lazy_cache_is_no_state(tmp_path):
+    source = """
+        class Model(nn.Module):
+            def __init__(self): super().__init__(); self.register_buffer("cache", None)
+            def forward(self, x):
+                if self.cache is None: self.cache = torch.arange(2.0)
+                return x + self.cache
+        def get_inputs(): return torch.randn(2)
+    """
+    method = captured(tmp_path, source).graph.methods["forward"]
+    assert not method.writes and method({}, [torch.ones(2)])[1][0].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("\ndef Model(): torch.manual_seed(42); return nn.Linear(4, 2)", "weight, bias"),
+        ("\nW = torch.randn(4)\nclass Model(nn.Module):\n def forward(self, x): return x * W", "W"),
+    ],
+)
+def test_random_values_are_found_wherever_they_are_made(tmp_path, source, expected):
+    message = refusal(tmp_path, source + "\ndef get_inputs(): return torch.randn(4)")
+    assert f"random values to {expected}." in message

@@ -83,3 +83,13 @@ def test_tied_weights_need_one_value(tmp_path):
     assert load(tmp_path, source, weights=["one.pt"]).module(torch.ones(1)).item() == 9
     torch.save({"0.weight": torch.ones(1, 1), "1.weight": torch.zeros(1, 1)}, tmp_path / "two.pt")
     assert "0.weight and 1.weight" in refusal(tmp_path, source, weights=["two.pt"])
+
+
+def test_eval_sees_the_checkpoint(tmp_path):
+    source = """
+        class Model(nn.Linear):
+            def __init__(self): super().__init__(2, 1)
+            def train(self, mode): self.cached = self.bias.detach() * 4
+    """
+    torch.save(WEIGHTS, tmp_path / "saved.pt")
+    assert load(tmp_path, source, weights=["saved.pt"]).module.cached == 1

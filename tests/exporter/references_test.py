@@ -104,3 +104,8 @@ def test_a_narrower_artifact_gets_its_own_sizes(tmp_path):
     file = for_tests(tmp_path, DOUBLE, narrowed={"batch": (4, 4, 8)})
     assert set(batches(file).values()) == {4, 8}
     assert list(file.skipped) == ["stored/forward/smallest"]
+
+
+def test_an_artifact_may_repeat_a_pinned_dim(tmp_path):
+    pinned = {"batch": (4, 4, 4)}
+    assert set(batches(for_tests(tmp_path, DOUBLE, dims=pinned, narrowed=pinned)).values()) == {4}

@@ -5,7 +5,7 @@ import textwrap
 import pytest
 
 from torch_artifacts.signature import Dim
-from torch_exporter import errors
+from torch_exporter import backends, errors
 from torch_exporter.capture.capture import capture
 from torch_exporter.model.spec import ModelSpec
 from torch_exporter.model.user_model import UserModel
@@ -22,6 +22,19 @@ def load(folder, source, *, dims=None, factory="Model", **attributes):
 
 def captured(folder, source, **attributes):
     return capture(load(folder, source, **attributes))
+
+
+def compile_request(folder, model, **fields):
+    """For a captured model."""
+    defaults = {
+        "weights": None,
+        "cpu": "x86-64-v3",
+        "compiler": "g++",
+        "settings": {},
+        "options": {},
+    }
+    folders = dict.fromkeys(["code", "debug_files", "scratch"], folder)
+    return backends.CompileRequest(model.graph, model.signature, **defaults | folders | fields)
 
 
 def with_forward(body, inputs="torch.randn(3, 4)", parameters="x", sizes=""):

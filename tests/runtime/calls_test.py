@@ -133,7 +133,10 @@ def test_threads_load_and_call_at_once(linear):
 
 
 def test_the_callers_autocast_changes_nothing():
-    model, image = torch_artifacts.load("tests/aoti/convolutions_aoti.pt2"), torch.randn(2, 1, 12, 16)
+    model, image = (
+        torch_artifacts.load("tests/aoti/convolutions_aoti.pt2"),
+        torch.randn(2, 1, 12, 16),
+    )
     with torch.autocast("cpu"):
         result, _ = model(image)
     assert result.equal(model(image)[0])

@@ -16,7 +16,7 @@ _ADVICE = {
     "FileNotFoundError": "Add the file to `data`, and find it relative to __file__.",
 }
 # Lines in torch's messages that are meant for its own developers.
-_NOISE = re.compile(r"TORCH_LOGS|TORCHDYNAMO_|draft_export|https://|^(User|Framework) stack")
+_NOISE = re.compile(r"TORCH_LOGS|TORCHDYNAMO_|draft_export|^(User|Framework) stack")
 
 
 class ExportError(Exception):
@@ -41,6 +41,7 @@ def explain(error: BaseException, source_root: Path | None) -> str:
     if cause is None:
         return lines[0]
     summary = f"{type(cause).__name__}: {cause}"
+    summary = re.sub(r"https://\S+", "PyTorch's documentation", summary)
     details = [line for line in summary.splitlines() if line.strip() and not _NOISE.search(line)]
     details = details[:_MOST_LINES] or [type(cause).__name__]
     if source_root:

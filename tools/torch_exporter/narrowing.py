@@ -17,7 +17,8 @@ def narrow(
             )
     for name, (low, _, high) in dims.items():
         dim = signature.dims.get(name)
-        if not dim or low < dim.min or high > dim.max:
+        # The signature leaves out a dim that the model has pinned already.
+        if (low < dim.min or high > dim.max) if dim else low < high:
             raise ExportError(f"`dims` can only narrow the model's, which '{name}' does not.")
     kept = {name: each for name, each in signature.methods.items() if name in (methods or [name])}
     used_dims = {name for method in kept.values() for name in method.dim_names()}

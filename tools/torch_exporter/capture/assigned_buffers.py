@@ -9,7 +9,7 @@ import torch
 
 from torch_exporter.errors import ExportError
 
-_Snapshot = list[tuple[torch.nn.Module, str, torch.Tensor]]
+_Snapshot = list[tuple[torch.nn.Module, str, torch.Tensor | None]]
 
 
 def snapshot(model: torch.nn.Module) -> _Snapshot:
@@ -17,7 +17,6 @@ def snapshot(model: torch.nn.Module) -> _Snapshot:
         (module, name, buffer)
         for module in model.modules()
         for name, buffer in module._buffers.items()
-        if buffer is not None
     ]
 
 
@@ -29,6 +28,8 @@ def write_back(before: _Snapshot, outputs: Sequence[torch.Tensor]) -> tuple[torc
         if new is old:
             continue
         module._buffers[name] = old
+        if old is None:
+            continue  # A cache, which the graph fills anew on each call.
         if new is None or (new.dtype, new.shape) != (old.dtype, old.shape):
             raise ExportError(
                 f"the buffer '{name}' of {type(module).__name__} is given another dtype or shape, "

@@ -16,9 +16,9 @@ from torch_exporter.model.user_model import UserModel
 
 
 def capture(model: UserModel) -> Capture:
-    model.refuse_random_weights()
     traces = [trace(model, method) for method in model.methods]
     tensors, methods = _share_tensors(model.module, traces)
+    model.refuse_random_weights(tensors.values())
 
     state = list(dict.fromkeys(name for method in methods.values() for name in method.writes))
     signatures = {

@@ -19,12 +19,27 @@ _ROUNDS = 2  # What the first round leaves behind shows in the second.
 def check_against_eager(
     model: UserModel, signature: Signature, graph: Graph, tensors: Mapping[str, torch.Tensor]
 ) -> None:
-    """Uses the smallest sizes, since tracing assumes without a word that no size is 1."""
+    """Uses each dim at its smallest, since tracing assumes without a word that no size is 1."""
     for name, method_graph in graph.methods.items():
         _refuse_randomness(name, method_graph.program)
 
     eager = Eager(model, signature)
-    sizes = {name: dim.min for name, dim in model.spec.dims.items()}
+    smallest = {name: dim.min for name, dim in model.spec.dims.items()}
+    larger = {name: min(dim.min + 1, dim.max) for name, dim in model.spec.dims.items()}
+    alone = [larger | {name: size} for name, size in smallest.items()] if len(smallest) > 1 else []
+    for sizes in (smallest, *alone):
+        _compare(model, eager, signature, graph, tensors, sizes)
+        eager.reset()
+
+
+def _compare(
+    model: UserModel,
+    eager: Eager,
+    signature: Signature,
+    graph: Graph,
+    tensors: Mapping[str, torch.Tensor],
+    sizes: Mapping[str, int],
+) -> None:
     held = {**tensors, **{spec.name: tensors[spec.name].clone() for spec in signature.state}}
     for call_number in range(1, _ROUNDS + 1):
         for name, method in signature.methods.items():
@@ -49,7 +64,6 @@ def check_against_eager(
                         "random numbers, or a branch on a size of 1. Register such state with "
                         "register_buffer; remove such a branch, or start the dim at 2."
                     )
-    eager.reset()
 
 
 def _breaks_signature(

@@ -1,13 +1,12 @@
 """Calls torch.export on a module that takes flat tensors, with the shapes of a signature."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from torch_artifacts.signature import DTYPES, Axis, Dim, TensorSpec
-from torch_exporter.errors import ExportError
+from torch_exporter.capture import guards
 
 
 def empty(spec: TensorSpec, sizes: Mapping[str, int]) -> torch.Tensor:
@@ -40,28 +39,13 @@ def export_flat(
                 axes[index] = scaled + axis.offset if axis.offset else scaled
         return axes
 
-    try:
-        with torch.no_grad():
-            return torch.export.export(
-                module,
-                tuple(empty(spec, sizes) for spec in specs),
-                dynamic_shapes=(tuple(map(dynamic_axes, specs)),) if specs else None,
-                strict=strict,
-            )
-    except Exception as error:
-        broken = re.search(r"Constraints violated \((.*?)\)!", str(error))
-        if not broken:
-            raise
-        reasons = re.findall(r"^ *- (.*)$", str(error), flags=re.MULTILINE)
-        suggested = str(error).partition("Suggested fixes:")[2].strip().partition("\n\n")[0]
-        raise ExportError(
-            "\n  ".join(
-                [f"the model's code does not allow every size of dim {broken[1]} in `dims`."]
-                + [re.sub(r" (Either remove|If you're using).*", "", each) for each in reasons]
-                + ([f"What it allows: {' '.join(suggested.split())}"] if suggested else [])
-            )
-            + "\nNarrow or remove the dim, or change the code that depends on its size."
-        ) from None
+    with torch.no_grad(), guards.judged_here(specs, dims):
+        return torch.export.export(
+            module,
+            tuple(empty(spec, sizes) for spec in specs),
+            dynamic_shapes=(tuple(map(dynamic_axes, specs)),) if specs else None,
+            strict=strict,
+        )
 
 
 def _tracing_sizes(specs: Sequence[TensorSpec], dims: Mapping[str, Dim]) -> dict[str, int]:

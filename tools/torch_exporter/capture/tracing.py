@@ -10,7 +10,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from torch_artifacts.nesting import Nest
 from torch_artifacts.signature import Axis, MethodSignature, TensorSpec
-from torch_exporter.capture import assigned_buffers
+from torch_exporter.capture import assigned_buffers, guards
 from torch_exporter.capture.flat_export import export_flat
 from torch_exporter.capture.input_shapes import infer_inputs, spec_of
 from torch_exporter.errors import ExportError, while_doing
@@ -74,6 +74,7 @@ def trace(model: UserModel, method: str) -> Traced:
             flat.flatten = lambda value: _leaves(result, value)
             program = export_flat(flat, inputs, dims, strict=True)
         program = program.run_decompositions({})
+    guards.require_whole_range(program.graph_module, inputs, dims, "the model's code")
     if not names:
         raise ExportError(f"'{method}' returns no tensor. Return one, such as its new state.")
     if result.keys:

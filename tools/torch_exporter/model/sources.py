@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -22,21 +23,40 @@ def stage(listing: Path, root: Path) -> Path:
     return root
 
 
+def import_roots(spec: ModelSpec, root: Path) -> list[str]:
+    roots = [os.path.normpath(root / each) for each in spec.imports]
+    if spec.runfiles:
+        roots += sorted(str(each) for each in root.iterdir() if each.is_dir())
+    return list(dict.fromkeys(roots))
+
+
 def import_main(spec: ModelSpec, root: Path) -> ModuleType:
     main = root / spec.main
-    roots = [str(main.parent), *(os.path.normpath(root / each) for each in spec.imports)]
     if spec.runfiles:
         os.environ["RUNFILES_DIR"] = str(root)
-        roots += sorted(str(each) for each in root.iterdir() if each.is_dir())
     # These go last, so that the SDK's torch is the only one whatever `deps` brings.
-    sys.path += [each for each in dict.fromkeys(roots) if each not in sys.path]
-    # A model in a top-level tokenize.py must not replace the standard module.
-    name = spec.module
-    if name in sys.modules or name in sys.stdlib_module_names:
-        name += "_model"
-    module_spec = importlib.util.spec_from_file_location(name, main)
-    assert module_spec and module_spec.loader, "the rule accepts only .py files"
-    module = sys.modules[name] = importlib.util.module_from_spec(module_spec)
+    sys.path += [each for each in import_roots(spec, root) if each not in sys.path]
     with while_doing(f"importing {main.name}"):
+        is_importable = spec.module not in sys.modules and _origin(spec.module) == str(main)
+        # Only now, or resnet/resnet.py would hide its own package.
+        sys.path.append(str(main.parent))
+        if is_importable:
+            return importlib.import_module(spec.module)
+        # Its name is taken, as by the standard tokenize.py, or is not a module's.
+        name = re.sub(r"\W", "_", spec.module) + "_model"
+        module_spec = importlib.util.spec_from_file_location(name, main)
+        assert module_spec and module_spec.loader, "the rule accepts only .py files"
+        module = sys.modules[name] = importlib.util.module_from_spec(module_spec)
         module_spec.loader.exec_module(module)
-    return module
+        return module
+
+
+def _origin(name: str) -> str | None:
+    """The file that `import name` would read. This imports the packages around it."""
+    try:
+        found = importlib.util.find_spec(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        return None
+    return found.origin if found else None

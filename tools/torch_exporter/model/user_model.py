@@ -2,9 +2,10 @@
 
 import inspect
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy
 import torch
@@ -28,11 +29,9 @@ class UserModel:
         self._main = sources.import_main(spec, root)
         self._import_was_random = not torch.equal(before, torch.get_rng_state())
         self.module = self._build(spec.seed or 0)
-        if spec.weights:
-            checkpoints.load_into(self.module, self._checkpoint)
         self.methods = self._method_names()
 
-    def refuse_random_weights(self) -> None:
+    def refuse_random_weights(self, used: Iterable[torch.Tensor]) -> None:
         """Forgetting the checkpoint must not ship noise with green tests."""
         if self.spec.seed is not None:
             return
@@ -40,14 +39,21 @@ class UserModel:
         if self.spec.weights:
             loaded = {id(each) for each in self.module.state_dict(keep_vars=True).values()}
             tensors = {name: each for name, each in tensors.items() if id(each) not in loaded}
-        if not tensors:
-            return
-        other = dict(named_tensors(self._build(seed=1)))
+        # A seed that the factory sets for itself makes its values no less random.
+        seed = torch.manual_seed
+        with mock.patch.object(torch, "manual_seed", lambda given: seed(given + 1)):
+            other = dict(named_tensors(self._build(seed=1))) if tensors else {}
         random_names = [
             name
             for name, each in tensors.items()
             if not _identical(each, other[name])
             or (self._import_was_random and each is other[name] and each.requires_grad)
+        ]
+        addresses = {each.data_ptr() for each in used} if self._import_was_random else set()
+        random_names += [
+            name
+            for name, each in vars(self._main).items()
+            if isinstance(each, torch.Tensor) and each.data_ptr() in addresses
         ]
         if random_names:
             raise ExportError(
@@ -116,10 +122,14 @@ class UserModel:
                 raise ExportError(
                     f"`factory` must give a torch.nn.Module, but gave {type(module).__name__}."
                 )
-            module.eval()
         for name, tensor in named_tensors(module):
             if tensor.device.type != "cpu" or torch.nn.parameter.is_lazy(tensor):
                 raise ExportError(f"`factory` must give '{name}' a value on the CPU.")
+        if self._checkpoint:
+            checkpoints.load_into(module, self._checkpoint)
+        # Only now, since eval() may merge an adapter or cache something made from the weights.
+        with while_doing("eval()"):
+            module.eval()
         return module
 
     def _method_names(self) -> list[str]:

@@ -2,11 +2,13 @@
 
 import dataclasses
 import json
+import math
 from typing import Any
 
 from torch_exporter.backends import CompileRequest, programs
 from torch_exporter.backends.aoti import convolutions
 from torch_exporter.backends.aoti.layout import BLOB_END, CONSTANTS, LAYOUT, aligned, library_name
+from torch_exporter.capture import guards
 from torch_exporter.errors import ExportError, while_doing
 
 
@@ -28,15 +30,18 @@ def compile(request: CompileRequest) -> None:
         if freeze and request.weights:
             tensor.copy_(request.weights[name])
         else:
-            tensor.zero_()
+            # Should the compiler still read a value, that will show.
+            tensor.fill_(math.nan if tensor.is_floating_point() else 0)
 
     models = []
     smallest = {name: dim.min for name, dim in signature.dims.items()}
     for index, name in enumerate(signature.methods):
-        shapes = [spec.shape_at(smallest) for spec in programs.arguments(signature, name)]
+        arguments = programs.arguments(signature, name)
+        shapes = [spec.shape_at(smallest) for spec in arguments]
         with while_doing(f"compiling '{name}' with Inductor"):
             program = programs.with_state_as_inputs(graph, signature, name, weights)
             source = generator.generate(program, shapes)
+        guards.require_whole_range(program.graph_module, arguments, signature.dims, "Inductor")
         blob_size = BLOB_END + sum(
             aligned(inductor.stored_size(each)) for each in generator.constants.values()
         )

@@ -67,6 +67,8 @@ class Generator:
         self._isas = [_VECTOR_ISAS[cpu]()] if cpu in _VECTOR_ISAS else []
         own = _FIXED | {
             "freezing": freeze,
+            # It would write the values of one-element weights into the code.
+            "joint_graph_constant_folding": freeze,
             "cpp.cxx": (shlex.quote(compiler),),
             "cpp.march": cpu,
             "cpp.simdlen": self._isas[0].bit_width() if self._isas else 0,
@@ -128,9 +130,7 @@ class Generator:
     def _targeting_our_cpu(self) -> Iterator[None]:
         with (
             config.patch(self._config),
-            mock.patch.object(
-                cpu_vec_isa, "valid_vec_isa_list", lambda: self._isas
-            ),
+            mock.patch.object(cpu_vec_isa, "valid_vec_isa_list", lambda: self._isas),
             mock.patch.object(cpu_vec_isa.VecAVX2, "__bool__", lambda _: True),
             mock.patch.object(cpu_vec_isa.VecAVX512, "__bool__", lambda _: True),
         ):
