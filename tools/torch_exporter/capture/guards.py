@@ -8,6 +8,7 @@ private to torch, and all use of them is here.
 import contextlib
 import itertools
 import math
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
@@ -22,6 +23,8 @@ from torch_artifacts.signature import Axis, Dim, TensorSpec
 from torch_exporter.errors import ExportError
 
 _MOST_POINTS = 2**16  # For one guard. Larger ranges are sampled.
+# These functions ask about a size only to choose among ways that are right for any size.
+_HEURISTICS = {("fake_impls.py", "conv"), ("cpp.py", "need_use_acc_helper")}
 
 
 def require_whole_range(
@@ -41,7 +44,7 @@ def require_whole_range(
                 axes[length.node._expr] = axis
     for guard in environment.guards if environment else ():
         # The others depend on a tensor's values, and are checked at run time.
-        if guard.expr.free_symbols <= axes.keys():
+        if guard.expr.free_symbols <= axes.keys() and _asker(guard) not in _HEURISTICS:
             _check(guard, axes, dims, who)
 
 
@@ -82,6 +85,11 @@ def _check(
                 ", ".join(names),
                 f"{assumption}, which fails at {sizes}" + (f"\n  {place}" if place else ""),
             )
+
+
+def _asker(guard: Any) -> tuple[str, str]:
+    frame = guard.sloc.framework_loc
+    return os.path.basename(getattr(frame, "filename", "")), getattr(frame, "name", "")
 
 
 def _excusing_length_one(guard: Any) -> Any:
