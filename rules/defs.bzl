@@ -1,13 +1,17 @@
 """Rules that compile PyTorch models into deployment artifacts, and test them."""
 
 load("//rules/private:cc_artifact_test.bzl", _cc_artifact_test = "cc_artifact_test")
+load("//rules/private:executorch_program.bzl", _executorch_program = "executorch_program")
 load("//rules/private:py_artifact_library.bzl", _py_artifact_library = "py_artifact_library")
 load("//rules/private:py_artifact_test.bzl", _py_artifact_test = "py_artifact_test")
 load("//rules/private:torch_aot_library.bzl", _torch_aot_library = "torch_aot_library")
 load("//rules/private:torch_model.bzl", _torch_model = "torch_model")
+load("//rules/private:torch_package.bzl", _torch_package = "torch_package")
 
 cc_artifact_test = _cc_artifact_test
+executorch_program = _executorch_program
 py_artifact_library = _py_artifact_library
 py_artifact_test = _py_artifact_test
 torch_aot_library = _torch_aot_library
 torch_model = _torch_model
+torch_package = _torch_package

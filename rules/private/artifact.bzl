@@ -3,10 +3,9 @@
 load("//rules:providers.bzl", "TorchArtifactInfo", "TorchModelInfo")
 load(":attributes.bzl", "decode_dict", "decode_dims")
 load(":exporter.bzl", "run_exporter")
-load(":model_actions.bzl", "MODEL_ACTION_ATTRS", "declare_cases")
-load(":target.bzl", "TARGET_ATTRS", "target_cpu")
+load(":model_actions.bzl", "MODEL_ACTION_ATTRS", "declare_cases", "declare_samples", "run_model")
 
-ARTIFACT_ATTRS = MODEL_ACTION_ATTRS | TARGET_ATTRS | {
+ARTIFACT_ATTRS = MODEL_ACTION_ATTRS | {
     "dims": attr.string(),
     "methods": attr.string_list(),
     "model": attr.label(mandatory = True, providers = [TorchModelInfo]),
@@ -16,15 +15,19 @@ ARTIFACT_ATTRS = MODEL_ACTION_ATTRS | TARGET_ATTRS | {
 def _compile_resources(_os, _input_count):
     return {"cpu": 1, "memory": 3072}
 
-def build_artifact(ctx, *, toolchain_type, suffixes, settings = {}, compile_needs_weights = False):
+def build_artifact(ctx, *, toolchain_type, suffixes, cpu = None, settings = {}, compile_needs = [], output_groups = {}, py_deps = []):
     """Compiles the rule's model and links its weights in.
 
     Args:
         ctx: The context of a rule with ARTIFACT_ATTRS.
         toolchain_type: The back end's toolchain type.
         suffixes: Those of the files to make, starting with the artifact's own.
+        cpu: The CPU to compile for, if the artifact holds machine code.
         settings: The rule's own attributes, for the exporter.
-        compile_needs_weights: Whether the compiler sees the weights, and so runs when they change.
+        compile_needs: What the compiler sees besides the graph, and so runs again for: any of
+            "weights", "examples", "calibration" and "model", which is the user's code.
+        output_groups: The suffix of one more file that the compiler writes, by output group.
+        py_deps: Python libraries that loading needs, besides the runtime.
 
     Returns:
         The rule's providers.
@@ -32,31 +35,39 @@ def build_artifact(ctx, *, toolchain_type, suffixes, settings = {}, compile_need
     backend = ctx.toolchains[toolchain_type]
     model = ctx.attr.model[TorchModelInfo]
     dims = decode_dims(ctx, model.dims)
+    is_narrowed = dims or ctx.attr.methods
     narrowing = ["--dims", json.encode(dims), "--methods", json.encode(ctx.attr.methods)]
     outputs = [ctx.actions.declare_file(ctx.label.name + suffix) for suffix in suffixes]
     manifest = ctx.actions.declare_file(ctx.label.name + ".manifest.json")
     code = ctx.actions.declare_directory(ctx.label.name + ".code")
     debug_files = ctx.actions.declare_directory(ctx.label.name + ".debug_files")
+    extras = {group: ctx.actions.declare_file(ctx.label.name + suffix) for group, suffix in output_groups.items()}
 
+    inputs = {name: getattr(model, name) for name in ["graph", "signature"] + compile_needs if name != "model"}
+    if "examples" in inputs and is_narrowed:
+        inputs["examples"] = declare_samples(ctx, model, "examples", narrowing)
     common = ctx.actions.args().add("--backend", backend.exporter_module).add("--code", code.path)
-    args = ctx.actions.args().add_all(narrowing).add("--debug-files", debug_files.path)
-    args.add("--graph", model.graph).add("--signature", model.signature)
-    args.add("--cpu", target_cpu(ctx))
+    args = ctx.actions.args().add_all(narrowing).add("--debug-files", debug_files.path).add_all("--cpu", [cpu] if cpu else [])
     args.add("--settings", json.encode(settings)).add("--options", json.encode(decode_dict(ctx, "options")))
-    weights = [model.weights] if compile_needs_weights else []
-    args.add_all("--weights", weights)
-    run_exporter(
-        ctx,
+    for name, file in inputs.items():
+        args.add("--" + name, file)
+    for group, file in extras.items():
+        args.add_all("--extra-output", [group, file])
+    compile_action = dict(
         exporter = backend.exporter,
         command = "compile",
         args = [common, args],
-        inputs = depset([model.graph, model.signature] + weights),
-        outputs = [code, debug_files],
+        inputs = inputs.values(),
+        outputs = [code, debug_files] + extras.values(),
         mnemonic = backend.compile_mnemonic,
         progress_message = "Compiling %{label}",
         resource_set = _compile_resources,
         toolchain = toolchain_type,
     )
+    if "model" in compile_needs:
+        run_model(ctx, model, **compile_action)
+    else:
+        run_exporter(ctx, **compile_action)
     run_exporter(
         ctx,
         exporter = backend.exporter,
@@ -72,16 +83,16 @@ def build_artifact(ctx, *, toolchain_type, suffixes, settings = {}, compile_need
     files = depset(outputs + [manifest])
     return [
         DefaultInfo(files = files, runfiles = ctx.runfiles(transitive_files = files)),
-        OutputGroupInfo(debug_files = depset([debug_files])),
+        OutputGroupInfo(debug_files = depset([debug_files]), **{group: depset([file]) for group, file in extras.items()}),
         TorchArtifactInfo(
             artifact = outputs[0],
             backend = backend.backend,
-            cases = declare_cases(ctx, model, narrowing) if dims or ctx.attr.methods else model.cases,
+            cases = declare_cases(ctx, model, narrowing) if is_narrowed else model.cases,
             cc_runtime = backend.cc_runtime,
             cc_test_runner = backend.cc_test_runner,
             files = files,
             manifest = manifest,
-            py_runtime = backend.py_runtime,
+            py_runtime = [backend.py_runtime] + py_deps,
             py_test_runner = backend.py_test_runner,
             update_command = model.update_command,
         ),

@@ -21,8 +21,8 @@ _with_sdk_cc = transition(
 def _torch_backend_toolchain_impl(ctx):
     return platform_common.ToolchainInfo(
         backend = ctx.attr.backend,
-        cc_runtime = ctx.attr.cc_runtime[0],
-        cc_test_runner = ctx.attr.cc_test_runner[0],
+        cc_runtime = ctx.attr.cc_runtime[0] if ctx.attr.cc_runtime else None,
+        cc_test_runner = ctx.attr.cc_test_runner[0] if ctx.attr.cc_test_runner else None,
         compile_mnemonic = ctx.attr.compile_mnemonic,
         exporter = ctx.attr.exporter[DefaultInfo].files_to_run,
         exporter_module = ctx.attr.exporter_module,
@@ -35,11 +35,11 @@ torch_backend_toolchain = rule(
     doc = "Describes a back end. The test and library rules know back ends only through this.",
     attrs = {
         "backend": attr.string(mandatory = True, doc = "Its name in manifests."),
-        "cc_runtime": attr.label(mandatory = True, providers = [CcInfo], cfg = _with_sdk_cc, doc = "The C++ runtime with this back end."),
-        "cc_test_runner": attr.label(mandatory = True, executable = True, cfg = _with_sdk_cc, doc = "What cc_artifact_test runs."),
+        "cc_runtime": attr.label(providers = [CcInfo], cfg = _with_sdk_cc, doc = "The C++ runtime with this back end, if there is one."),
+        "cc_test_runner": attr.label(executable = True, cfg = _with_sdk_cc, doc = "What cc_artifact_test runs."),
         "compile_mnemonic": attr.string(mandatory = True, doc = "The mnemonic of its compile action."),
         "exporter": attr.label(mandatory = True, executable = True, cfg = "exec", doc = "An exporter that can import `exporter_module`."),
-        "exporter_module": attr.string(mandatory = True, doc = "The Python module with `compile` and `link`."),
+        "exporter_module": attr.string(mandatory = True, doc = "The Python package with `compiling` and `linking`."),
         "py_runtime": attr.label(mandatory = True, providers = [PyInfo], doc = "The Python runtime with this back end."),
         "py_test_runner": attr.label(default = "//tools:artifact_checks", providers = [PyInfo], doc = "What py_artifact_test runs."),
     },

@@ -19,7 +19,7 @@ def _folder_staging_lines(folder):
 def _model_resources(_os, _input_count):
     return {"cpu": 1, "memory": 2048}
 
-def run_model(ctx, model, *, args, inputs = [], **kwargs):
+def run_model(ctx, model, *, args, inputs = [], exporter = None, resource_set = _model_resources, **kwargs):
     """Runs an exporter command on a model.
 
     The model's files are inputs and not part of the tool, so that one exporter serves all models.
@@ -27,8 +27,10 @@ def run_model(ctx, model, *, args, inputs = [], **kwargs):
     Args:
         ctx: The context of a rule with MODEL_ACTION_ATTRS.
         model: A struct with TorchModelInfo's spec, sources and sdk_folders.
-        args: The command's own Args.
+        args: A list of the command's own Args.
         inputs: A list of more inputs.
+        exporter: A back end's exporter, in place of the one for models.
+        resource_set: The function that gives its CPUs and memory.
         **kwargs: Passed to run_exporter.
     """
 
@@ -39,14 +41,13 @@ def run_model(ctx, model, *, args, inputs = [], **kwargs):
     listing.add_all(folders, map_each = _folder_staging_lines, format_each = ctx.workspace_name + "/%s")
     listing.set_param_file_format("multiline")
     listing.use_param_file("--files=%s", use_always = True)
-    args.add("--model", model.spec)
     run_exporter(
         ctx,
-        exporter = ctx.attr._exporter[DefaultInfo].files_to_run,
+        exporter = exporter or ctx.attr._exporter[DefaultInfo].files_to_run,
         tools = [folder.tool for folder in folders],
-        args = [args, listing],
+        args = args + [ctx.actions.args().add("--model", model.spec), listing],
         inputs = depset([model.spec] + inputs, transitive = [model.sources]),
-        resource_set = _model_resources,
+        resource_set = resource_set,
         **kwargs
     )
 
@@ -70,10 +71,35 @@ def declare_cases(ctx, model, narrowing = []):
         ctx,
         model,
         command = "cases",
-        args = args,
+        args = [args],
         inputs = [model.signature] + ([model.references] if model.references else []),
         outputs = [cases],
         mnemonic = "TorchReference",
         progress_message = "Computing test cases for %{label}",
     )
     return cases
+
+def declare_samples(ctx, model, kind, narrowing = []):
+    """Declares inputs for a compiler.
+
+    Args:
+        ctx: The context of a rule with MODEL_ACTION_ATTRS.
+        model: A struct with TorchModelInfo's fields that `run_model` and this read.
+        kind: "examples" or "calibration".
+        narrowing: For examples, an artifact's --dims and --methods.
+
+    Returns:
+        The file.
+    """
+    samples = ctx.actions.declare_file("{}.{}.safetensors".format(ctx.label.name, kind))
+    run_model(
+        ctx,
+        model,
+        command = kind,
+        args = [ctx.actions.args().add_all(narrowing).add("--signature", model.signature).add("--output", samples)],
+        inputs = [model.signature],
+        outputs = [samples],
+        mnemonic = "TorchReference",
+        progress_message = "Making " + kind + " for %{label}",
+    )
+    return samples

@@ -19,8 +19,12 @@ def _artifact_module_impl(ctx):
         output = module,
         substitutions = {'"{manifest}"': json.encode(manifest)},
     )
-    runfiles = ctx.runfiles(transitive_files = artifact.files).merge(artifact.py_runtime[DefaultInfo].default_runfiles)
-    return [DefaultInfo(files = depset([module]), runfiles = runfiles), artifact.py_runtime[PyInfo]]
+    runfiles = ctx.runfiles(transitive_files = artifact.files).merge_all([each[DefaultInfo].default_runfiles for each in artifact.py_runtime])
+    runtime = PyInfo(
+        transitive_sources = depset(transitive = [each[PyInfo].transitive_sources for each in artifact.py_runtime]),
+        imports = depset(transitive = [each[PyInfo].imports for each in artifact.py_runtime]),
+    )
+    return [DefaultInfo(files = depset([module]), runfiles = runfiles), runtime]
 
 # Its file is the module, and as a dependency it stands for the back end's runtime.
 _artifact_module = rule(

@@ -10,7 +10,7 @@ def _py_artifact_test_impl(ctx):
     return pytest_program(
         ctx,
         module = "artifact_test",
-        libraries = [artifact.py_test_runner, artifact.py_runtime],
+        libraries = [artifact.py_test_runner] + artifact.py_runtime,
         settings = settings,
         files = [files],
     )

@@ -2,6 +2,7 @@
 
 load("//rules:providers.bzl", "TorchArtifactInfo")
 load(":artifact.bzl", "ARTIFACT_ATTRS", "build_artifact")
+load(":target.bzl", "TARGET_ATTRS", "target_cpu")
 
 _TOOLCHAIN_TYPE = Label("//rules/toolchains:aoti_type")
 
@@ -10,13 +11,14 @@ def _torch_aot_library_impl(ctx):
         ctx,
         toolchain_type = _TOOLCHAIN_TYPE,
         suffixes = [".pt2"],
+        cpu = target_cpu(ctx),
         settings = {"freeze": ctx.attr.freeze},
-        compile_needs_weights = ctx.attr.freeze,
+        compile_needs = ["weights"] if ctx.attr.freeze else [],
     )
 
 _torch_aot_library = rule(
     implementation = _torch_aot_library_impl,
-    attrs = ARTIFACT_ATTRS | {"freeze": attr.bool()},
+    attrs = ARTIFACT_ATTRS | TARGET_ATTRS | {"freeze": attr.bool()},
     provides = [TorchArtifactInfo],
     toolchains = [_TOOLCHAIN_TYPE],
 )

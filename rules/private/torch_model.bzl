@@ -5,7 +5,7 @@ load("@rules_python//python:py_info.bzl", "PyInfo")
 load("//rules:providers.bzl", "TorchModelInfo")
 load("//rules/private/sdk:folder.bzl", "find_sdk_folders", "sdk_folders_of")
 load(":attributes.bzl", "decode_dims", "display_label", "inherited", "is_identifier")
-load(":model_actions.bzl", "MODEL_ACTION_ATTRS", "declare_cases", "run_model")
+load(":model_actions.bzl", "MODEL_ACTION_ATTRS", "declare_cases", "declare_samples", "run_model")
 load(":model_test.bzl", "model_test")
 load(":python.bzl", "library_files")
 load(":script.bzl", "runfiles_path")
@@ -25,11 +25,12 @@ def _main(ctx):
 def _checked_values(ctx):
     """The attributes that the exporter takes as they are."""
     values = {name: getattr(ctx.attr, name) for name in ["factory", "factory_args", "methods", "strict"]}
-    values |= {"cases": ctx.attr.cases or None, "dims": decode_dims(ctx)}
+    values |= {"calibration": ctx.attr.calibration or None, "cases": ctx.attr.cases or None, "dims": decode_dims(ctx)}
     values |= {name: json.decode(getattr(ctx.attr, name)) for name in ["inputs", "seed"]}
 
     inputs = values["inputs"]
     names = {
+        "calibration": [ctx.attr.calibration] if ctx.attr.calibration else [],
         "cases": [ctx.attr.cases] if ctx.attr.cases else [],
         "factory": [ctx.attr.factory],
         "inputs": inputs.values() if type(inputs) == "dict" and inputs else [inputs],
@@ -106,7 +107,7 @@ def _torch_model_impl(ctx):
         ctx,
         struct(**model),
         command = "capture",
-        args = ctx.actions.args().add("--graph", graph).add("--weights", weights).add("--signature", signature),
+        args = [ctx.actions.args().add("--graph", graph).add("--weights", weights).add("--signature", signature)],
         outputs = [graph, weights, signature],
         mnemonic = "TorchCapture",
         progress_message = "Capturing %{label}",
@@ -115,7 +116,7 @@ def _torch_model_impl(ctx):
         ctx,
         struct(**model),
         command = "references",
-        args = ctx.actions.args().add("--signature", signature).add("--output", fresh_references),
+        args = [ctx.actions.args().add("--signature", signature).add("--output", fresh_references)],
         inputs = [signature],
         outputs = [fresh_references],
         mnemonic = "TorchReference",
@@ -124,6 +125,8 @@ def _torch_model_impl(ctx):
     return [
         DefaultInfo(files = depset([graph, weights, signature])),
         TorchModelInfo(
+            calibration = declare_samples(ctx, struct(**model), "calibration"),
+            examples = declare_samples(ctx, struct(**model), "examples"),
             cases = declare_cases(ctx, struct(**model)),
             dims = decode_dims(ctx),
             fresh_references = fresh_references,
@@ -137,6 +140,7 @@ def _torch_model_impl(ctx):
 _torch_model = rule(
     implementation = _torch_model_impl,
     attrs = MODEL_ACTION_ATTRS | {
+        "calibration": attr.string(),
         "cases": attr.string(),
         "data": attr.label_list(allow_files = True, aspects = [find_sdk_folders]),
         "deps": attr.label_list(providers = [PyInfo], aspects = [find_sdk_folders]),
@@ -171,6 +175,7 @@ def torch_model(
         seed = None,
         references = None,
         cases = None,
+        calibration = None,
         strict = False,
         **kwargs):
     """Declares a PyTorch model, and captures it once for all back ends.
@@ -193,6 +198,7 @@ def torch_model(
         seed: Accepts random initial values, made from this seed.
         references: The `.safetensors` file in this package that holds inputs and eager outputs. It need not exist yet.
         cases: A function that yields `(name, [(method, inputs), ...])`: more cases to store and test.
+        calibration: A function that yields data to quantize on: inputs, or lists of `(method, inputs)`.
         strict: Whether to trace with TorchDynamo, as in `torch.export`.
         **kwargs: Common attributes, such as `visibility` and `tags`.
     """
@@ -212,6 +218,7 @@ def torch_model(
         references = native.glob([references.removeprefix(":")], allow_empty = True) if _is_local_file(references) else [],
         references_name = json.encode(references),
         cases = cases,
+        calibration = calibration,
         strict = strict,
         **kwargs
     )

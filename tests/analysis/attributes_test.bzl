@@ -1,13 +1,14 @@
 """A wrong attribute fails in analysis, by name."""
 
 load("@bazel_skylib//lib:unittest.bzl", "analysistest", "asserts")
-load("//rules:defs.bzl", "cc_artifact_test", "py_artifact_library", "py_artifact_test", "torch_aot_library", "torch_model")
+load("//rules:defs.bzl", "cc_artifact_test", "executorch_program", "py_artifact_library", "py_artifact_test", "torch_aot_library", "torch_model", "torch_package")
 
 _MODEL = {"factory": "make_model", "srcs": ["//models:linear.py"]}
 _ARTIFACT = {"model": "//models:linear"}
 _USER = {"artifact": "//models:linear_aoti"}
 
 _CASES = {
+    "cc_test_of_package": (cc_artifact_test, {"artifact": "//models:linear_package"}, "has no C++ loader. Test it with py_artifact_test"),
     "cpu": (torch_aot_library, _ARTIFACT | {"cpu": "native"}, "`cpu` must be one of"),
     "dims_falling": (torch_model, _MODEL | {"dims": {"batch": (8, 1)}}, '`dims`: "batch" must be'),
     "dims_float": (torch_model, _MODEL | {"dims": {"batch": (1, 2.5)}}, '`dims`: "batch" must be'),
@@ -15,6 +16,7 @@ _CASES = {
     "dims_name": (torch_model, _MODEL | {"dims": {"batch size": 2}}, "usable as a Python parameter"),
     "dims_unknown": (torch_aot_library, _ARTIFACT | {"dims": {"seq": 2}}, 'the model has no dim "seq"'),
     "dims_wider": (torch_aot_library, _ARTIFACT | {"dims": {"batch": (1, 2048)}}, "can only narrow"),
+    "extern": (torch_package, _ARTIFACT | {"extern": ["numpy"]}, "`extern` needs `preserve_structure = True`"),
     "factory": (torch_model, _MODEL | {"factory": "make_model()"}, "`factory` must hold the plain name"),
     "factory_args": (torch_model, _MODEL | {"factory_args": [6]}, "`factory_args` must be a dict"),
     "inputs": (torch_model, _MODEL | {"inputs": {"a": "f"}, "methods": ["b"]}, "`inputs` has the keys"),
@@ -22,6 +24,8 @@ _CASES = {
     "main": (torch_model, _MODEL | {"srcs": ["//models:linear.py", "//models/pretrained:resnet18.py"]}, "`main` must say"),
     "min_cosine": (cc_artifact_test, _USER | {"min_cosine": {"output": 2}}, "`min_cosine` must be a number from 0 to 1"),
     "options": (torch_aot_library, _ARTIFACT | {"options": ["fast"]}, "`options` must be a dict"),
+    "quantize": (executorch_program, _ARTIFACT | {"quantize": "int4"}, '`quantize` must be "int8"'),
+    "quantize_portable": (executorch_program, _ARTIFACT | {"quantize": "int8", "xnnpack": False}, "`quantize` needs `xnnpack`"),
     "references": (torch_model, _MODEL | {"references": "../linear.safetensors"}, "`references` must name"),
     "rtol": (py_artifact_test, _USER | {"rtol": "1e-3"}, "`rtol` must be a number"),
     "seed": (torch_model, _MODEL | {"seed": "0"}, "`seed` must be an integer"),

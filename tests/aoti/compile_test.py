@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from scratch_models import captured, compile_request, with_forward
 
-from torch_exporter.backends import aoti
+from torch_exporter.backends.aoti import compiling
 from torch_exporter.errors import ExportError
 
 COMPILER = Path(
@@ -19,11 +19,11 @@ def test_a_dim_that_inductor_fixes_is_refused(tmp_path, pool):
     source = with_forward(f"return nn.functional.{pool}", "torch.randn(1, 2, h, 28)", sizes="h")
     model = captured(tmp_path, source, dims={"h": (14, 28, 56)})
     with pytest.raises(ExportError, match="Inductor does not allow every size of dim h"):
-        aoti.compile(compile_request(tmp_path, model, compiler=str(COMPILER)))
+        compiling.compile(compile_request(tmp_path, model, cpu="x86-64-v3", compiler=str(COMPILER)))
 
 
 @pytest.mark.parametrize("key", ["cpp.no_such_option", "cpp.march", "max_autotune"])
 def test_options_that_would_not_apply_are_refused(tmp_path, key):
     model = captured(tmp_path, with_forward("return x + 1"))
     with pytest.raises(ExportError, match=f"`options`: '{key}'"):
-        aoti.compile(compile_request(tmp_path, model, options={key: 1}))
+        compiling.compile(compile_request(tmp_path, model, cpu="x86-64-v3", options={key: 1}))

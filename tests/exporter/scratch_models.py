@@ -1,5 +1,6 @@
 """Makes models from source text, in a test's temporary folder."""
 
+import sys
 import textwrap
 
 import pytest
@@ -10,6 +11,8 @@ from torch_exporter.capture.capture import capture
 from torch_exporter.model.spec import ModelSpec
 from torch_exporter.model.user_model import UserModel
 
+# A source that changes within a second would look unchanged to its bytecode.
+sys.dont_write_bytecode = True
 # One line, so that a model's own first line is line 2.
 _IMPORTS = "import collections, dataclasses, random, torch; from torch import nn"
 
@@ -26,15 +29,10 @@ def captured(folder, source, **attributes):
 
 def compile_request(folder, model, **fields):
     """For a captured model."""
-    defaults = {
-        "weights": None,
-        "cpu": "x86-64-v3",
-        "compiler": "g++",
-        "settings": {},
-        "options": {},
-    }
     folders = dict.fromkeys(["code", "debug_files", "scratch"], folder)
-    return backends.CompileRequest(model.graph, model.signature, **defaults | folders | fields)
+    return backends.CompileRequest(
+        model.graph, model.signature, model.signature, **folders | fields
+    )
 
 
 def with_forward(body, inputs="torch.randn(3, 4)", parameters="x", sizes=""):

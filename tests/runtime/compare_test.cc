@@ -31,9 +31,9 @@ TEST(Compare, Table) {
       return row.contains(key) ? std::optional(row.at(key).get<double>()) : std::nullopt;
     };
     const Tensor want = make(row.at("want"));
-    const auto problem =
-        mismatch(make(row.at("got")), {"output", want.shape(), want, {}},
-                 {"float32", setting("rtol"), setting("atol"), setting("min_cosine")});
+    const auto problem = mismatch(make(row.at("got")), {"output", want.shape(), want, {}},
+                                  {"float32", setting("rtol"), setting("atol"),
+                                   setting("min_cosine"), row.contains("quantized")});
     ASSERT_EQ(problem.has_value(), !row.at("problem").is_null());
     if (problem) {
       EXPECT_NE(problem->find(row.at("problem").get<std::string>()), std::string::npos) << *problem;

@@ -18,7 +18,9 @@ def test_table(row):
         torch.tensor(row[key]) if "dtype" in row else torch.tensor(list(map(float, row[key])))
         for key in ("got", "want")
     )
-    tolerances = Tolerances("float32", row.get("rtol"), row.get("atol"), row.get("min_cosine"))
+    tolerances = Tolerances(
+        "float32", row.get("rtol"), row.get("atol"), row.get("min_cosine"), "quantized" in row
+    )
     problem = mismatch(got, Expected.of("output", want), tolerances)
     assert row["problem"] in problem if row["problem"] else problem is None
 

@@ -16,7 +16,11 @@ def artifact() -> torch_artifacts.Artifact:
 
 @pytest.fixture(scope="module")
 def tolerances(artifact: torch_artifacts.Artifact) -> Tolerances:
-    given = Tolerances(artifact.manifest.precision, **suite.SETTINGS["tolerances"])
+    given = Tolerances(
+        artifact.manifest.precision,
+        **suite.SETTINGS["tolerances"],
+        is_quantized=bool(artifact.manifest.quantize),
+    )
     methods = artifact.manifest.signature.methods.values()
     outputs = {spec.name for method in methods for spec in method.outputs}
     if unknown := given.named_outputs() - outputs:

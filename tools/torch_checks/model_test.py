@@ -36,4 +36,4 @@ def test_references_are_current() -> None:
 def test_case(case: Case, eager: Eager) -> None:
     precision = json.loads(Path(suite.SETTINGS["graph"]).read_bytes())["precision"]
     eager.reset()
-    suite.report(case, replay(case, SIGNATURE, eager, Tolerances(precision)))
+    suite.report(case, replay(case, SIGNATURE, eager, Tolerances(precision), layouts=False))

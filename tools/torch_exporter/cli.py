@@ -10,14 +10,15 @@ import tempfile
 import traceback
 from pathlib import Path
 
+from torch_artifacts.testing.cases import CaseFile
 from torch_exporter import backends, errors, quiet
-from torch_exporter.capture.capture import capture
-from torch_exporter.capture.files import Weights, read_graph, read_signature
+from torch_exporter.capture.files import Weights, read_signature
 from torch_exporter.model import sources
 from torch_exporter.model.spec import ModelSpec
 from torch_exporter.model.user_model import UserModel
 from torch_exporter.narrowing import narrow
 from torch_exporter.references import files as references
+from torch_exporter.references import samples
 
 _VERBOSE_HINT = "--@rules_torch_export//rules/settings:verbose shows the full log."
 
@@ -36,7 +37,9 @@ def main() -> None:
         except Exception as error:
             if options.verbose:
                 traceback.print_exc()
-            message = errors.explain(error, getattr(options, "root", None))
+            message = errors.explain(
+                error, options.root if getattr(options, "model", None) else None
+            )
             is_explained = isinstance(error, errors.ExportError) and not error.__cause__
             hint = "" if options.verbose or is_explained else f"\n{_VERBOSE_HINT}"
             sys.exit(f"{options.label}: {message}{hint}")
@@ -50,6 +53,9 @@ def _model(options: argparse.Namespace) -> UserModel:
 
 
 def _capture(options: argparse.Namespace) -> None:
+    # Here, since the commands that handle no graph would spend half of their time on it.
+    from torch_exporter.capture.capture import capture
+
     capture(_model(options)).write(options.graph, options.weights, options.signature)
 
 
@@ -66,18 +72,36 @@ def _cases(options: argparse.Namespace) -> None:
     )
 
 
+def _examples(options: argparse.Namespace) -> None:
+    signature = read_signature(options.signature)
+    narrowed = narrow(signature, options.dims, options.methods)
+    samples.examples(_model(options), signature, narrowed).write(options.output)
+
+
+def _calibration(options: argparse.Namespace) -> None:
+    samples.calibration(_model(options), read_signature(options.signature)).write(options.output)
+
+
 def _compile(options: argparse.Namespace) -> None:
+    from torch_exporter.capture import graph_json
+
+    signature = read_signature(options.signature)
     request = backends.CompileRequest(
-        graph=read_graph(options.graph),
-        signature=narrow(read_signature(options.signature), options.dims, options.methods),
-        weights=Weights(options.weights) if options.weights else None,
+        graph=graph_json.loads(options.graph.read_text()),
+        signature=narrow(signature, options.dims, options.methods),
+        model_signature=signature,
+        code=options.code,
+        debug_files=options.debug_files or options.scratch / "debug",
+        scratch=options.scratch,
         cpu=options.cpu,
         compiler=os.path.abspath(shutil.which(options.compiler) or options.compiler),
         settings=options.settings,
         options=options.options,
-        code=options.code,
-        debug_files=options.debug_files or options.scratch / "debug",
-        scratch=options.scratch,
+        extra_outputs={group: Path(path) for group, path in options.extra_output},
+        weights=Weights(options.weights) if options.weights else None,
+        examples=CaseFile.read(options.examples).cases if options.examples else (),
+        calibration=CaseFile.read(options.calibration).cases if options.calibration else (),
+        model=_model(options) if options.model else None,
     )
     backends.compile(options.backend, request)
 
@@ -98,15 +122,16 @@ def _parser() -> argparse.ArgumentParser:
     common = group()
     common.add_argument("--label", default="error", help="starts each error message")
     common.add_argument("--verbose", action="store_true", help="show the full log")
-    model = group()
+    tree = group()
+    tree.add_argument("--root", type=Path, default=Path(), help="where its paths start")
+    tree.add_argument("--files", type=Path, help="lines of 'path under a new root<TAB>file'")
+    model = argparse.ArgumentParser(add_help=False, parents=[tree])
     paths(model, model="JSON with the attributes of torch_model")
-    model.add_argument("--root", type=Path, default=Path(), help="where its paths start")
-    model.add_argument("--files", type=Path, help="lines of 'path under a new root<TAB>file'")
     narrowing = group()
     narrowing.add_argument("--dims", type=json.loads, default={}, help="JSON: narrower ranges")
     narrowing.add_argument("--methods", type=json.loads, default=[], help="JSON: fewer methods")
     backend = group()
-    backend.add_argument("--backend", required=True, help="the back end's Python module")
+    backend.add_argument("--backend", required=True, help="the back end's Python package")
 
     parser = argparse.ArgumentParser(prog="python -m torch_exporter")
     commands = parser.add_subparsers(required=True)
@@ -124,10 +149,30 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--references", type=Path, help="the committed cases; need not exist")
     command.set_defaults(run=_cases)
 
-    command = commands.add_parser("compile", parents=[common, backend, narrowing], help="make code")
+    command = commands.add_parser(
+        "examples", parents=[common, model, narrowing], help="inputs to pack"
+    )
+    paths(command, signature="from capture", output="to write")
+    command.set_defaults(run=_examples)
+
+    command = commands.add_parser(
+        "calibration", parents=[common, model], help="data to quantize on"
+    )
+    paths(command, signature="from capture", output="to write")
+    command.set_defaults(run=_calibration)
+
+    command = commands.add_parser(
+        "compile", parents=[common, tree, backend, narrowing], help="make code"
+    )
     paths(command, graph="from capture", signature="from capture", code="the folder to write")
     command.add_argument("--weights", type=Path, help="from capture, to build them into the code")
-    command.add_argument("--cpu", default="x86-64-v3")
+    for name in ("examples", "calibration"):
+        command.add_argument(f"--{name}", type=Path, help="from the command of that name")
+    command.add_argument("--model", type=Path, help="as for capture, to package the model's code")
+    command.add_argument(
+        "--extra-output", nargs=2, action="append", default=[], metavar=("GROUP", "FILE")
+    )
+    command.add_argument("--cpu", help="for a back end that makes machine code")
     command.add_argument("--compiler", default=os.environ.get("CXX", "g++"), help="a g++")
     command.add_argument("--settings", type=json.loads, default={}, help="JSON: rule attributes")
     command.add_argument("--options", type=json.loads, default={}, help="JSON: rule `options`")

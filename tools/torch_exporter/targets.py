@@ -1,6 +1,6 @@
 """The CPUs that can be targeted. Nothing here comes from the build host."""
 
-from torch_artifacts.manifest import Target
+from torch_artifacts.manifest import ANY, Target
 from torch_exporter.errors import ExportError
 
 # The x86-64 psABI's levels, in the names of /proc/cpuinfo. Keep rules/private/target.bzl in step.
@@ -10,7 +10,9 @@ _V4 = [*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"]
 _FEATURES = {"x86-64": [], "x86-64-v2": _V2, "x86-64-v3": _V3, "x86-64-v4": _V4}
 
 
-def cpu_target(cpu: str) -> Target:
+def cpu_target(cpu: str | None) -> Target:
+    if cpu is None:
+        return Target("cpu", ANY, ANY, [])
     if cpu not in _FEATURES:
         raise ExportError(f"`cpu` is '{cpu}', but must be one of {', '.join(_FEATURES)}.")
     return Target("cpu", "x86_64", cpu, _FEATURES[cpu])

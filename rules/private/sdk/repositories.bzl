@@ -4,7 +4,8 @@ load(":hub.bzl", "sdk_hub")
 load(":part.bzl", "sdk_part")
 
 # Each group has a lock in tools/locks/wheels. The others add to the first, and never repeat it.
-_WHEEL_GROUPS = ["torch", "pytest", "timm"]
+_WHEEL_GROUPS = ["torch", "pytest", "timm", "executorch"]
+_WITH_CC_LIBRARIES = ["executorch", "torch"]
 
 def _wheel_lock(group):
     return Label("//tools:locks/wheels/{}.lock".format(group))
@@ -24,7 +25,7 @@ def sdk_repositories():
             name = "torch_sdk_wheels_" + group,
             kind = "wheels",
             lock = _wheel_lock(group),
-            build_file = Label(":torch.BUILD.bazel" if group == "torch" else ":wheels.BUILD.bazel"),
+            build_file = Label(":{}.BUILD.bazel".format(group if group in _WITH_CC_LIBRARIES else "wheels")),
         )
     sdk_hub(
         name = "torch_sdk",

@@ -83,6 +83,7 @@ Manifest Manifest::read(const std::filesystem::path& path) {
         {target.at("device"), target.at("architecture"), target.at("cpu"),
          target.at("cpu_features")},
         root.at("precision"),
+        root.at("quantize").is_null() ? "" : root.at("quantize"),
         root.at("files"),
         {signature.at("dims"), signature.at("state"), signature.at("methods")},
         root.at("details").dump(),

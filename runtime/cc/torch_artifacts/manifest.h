@@ -72,6 +72,7 @@ struct Manifest {
   std::map<std::string, std::string> versions;
   Target target;
   std::string precision;    // The coarsest float type that it computes in.
+  std::string quantize;     // Empty if it is not quantized.
   std::vector<File> files;  // The artifact itself comes first.
   Signature signature;
   std::string details_json;  // The back end's own.

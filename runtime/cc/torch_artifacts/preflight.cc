@@ -27,8 +27,8 @@ std::set<std::string> cpu_features() {
   return {};
 }
 
-std::string major_and_minor(const std::string& version) {
-  return version.substr(0, version.find('.', version.find('.') + 1));
+std::pair<int, int> major_and_minor(const std::string& version) {
+  return {std::stoi(version), std::stoi(version.substr(version.find('.') + 1))};
 }
 
 }  // namespace
@@ -63,7 +63,7 @@ void check_hardware(const Target& target, const std::string& device) {
   }
   utsname system{};
   uname(&system);
-  if (target.architecture != system.machine) {
+  if (target.architecture != "any" && target.architecture != system.machine) {
     throw LoadError(
         concat("The artifact was built for ", target.architecture, ", not ", system.machine, "."));
   }
@@ -78,10 +78,11 @@ void check_hardware(const Target& target, const std::string& device) {
   }
 }
 
-void check_version(const Manifest& manifest, const std::string& library,
-                   const std::string& running) {
+void check_version(const Manifest& manifest, const std::string& library, const std::string& running,
+                   bool later_will_do) {
   const std::string& built = manifest.versions.at(library);
-  if (major_and_minor(built) != major_and_minor(running)) {
+  const auto needed = major_and_minor(built), present = major_and_minor(running);
+  if (present < needed || (present > needed && !later_will_do)) {
     throw LoadError(concat("The artifact was built with ", library, " ", built,
                            ", but this process has ", running, ". Run it with ", library, " ",
                            built, ", or build it again."));

@@ -14,9 +14,9 @@ void check_files(const Manifest& manifest, const std::filesystem::path& folder, 
 // An empty `device` accepts the artifact's own.
 void check_hardware(const Target& target, const std::string& device);
 
-// Patch releases keep their binary interface; others may not.
-void check_version(const Manifest& manifest, const std::string& library,
-                   const std::string& running);
+// Patch releases keep their binary interface; others may not, unless the format promises so.
+void check_version(const Manifest& manifest, const std::string& library, const std::string& running,
+                   bool later_will_do = false);
 
 }  // namespace torch_artifacts
 

@@ -32,6 +32,19 @@ def flatten_arguments(
     return leaves
 
 
+def flatten_result(method: MethodSignature, result: Any) -> list[torch.Tensor]:
+    leaves: list[Any] = []
+    method.result.flatten(result, "output", leaves)
+    return list(map(_as_tensor, leaves))
+
+
+def _as_tensor(leaf: Any) -> torch.Tensor:
+    """A number that depends on the inputs travels as a tensor of its full precision."""
+    if isinstance(leaf, torch.Tensor):
+        return leaf
+    return torch.tensor(leaf, dtype=torch.float64 if isinstance(leaf, float) else None)
+
+
 def check_tensors(
     method: MethodSignature, dims: Mapping[str, Dim], leaves: Sequence[Any], device: str = "cpu"
 ) -> None:

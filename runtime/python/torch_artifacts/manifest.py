@@ -12,6 +12,7 @@ from torch_artifacts.signature import Signature
 
 FORMAT_VERSION = 1
 SUFFIX = ".manifest.json"
+ANY = "any"  # The architecture and CPU of an artifact that holds no machine code.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Manifest:
     versions: Mapping[str, str]  # Of the libraries that built the artifact.
     target: Target
     precision: str  # The coarsest float type that it computes in.
+    quantize: str | None
     weights: Mapping[str, Any]  # Where they came from.
     files: tuple[File, ...]  # The artifact itself comes first.
     signature: Signature
@@ -75,6 +77,7 @@ class Manifest:
                 versions=content["versions"],
                 target=Target(**content["target"]),
                 precision=content["precision"],
+                quantize=content["quantize"],
                 weights=content["weights"],
                 files=files,
                 signature=Signature.from_json(content["signature"]),

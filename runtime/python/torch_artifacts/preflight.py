@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from torch_artifacts.errors import LoadError
-from torch_artifacts.manifest import File, Manifest, Target
+from torch_artifacts.manifest import ANY, File, Manifest, Target
 
 _COPY_AGAIN = "It is damaged, or from another build. Copy the artifact and its manifest together."
 
@@ -30,7 +30,7 @@ def check_files(manifest: Manifest, folder: Path, *, digests: bool) -> None:
 def check_hardware(target: Target, device: str | None) -> None:
     if device is not None and device != target.device:
         raise LoadError(f"The artifact was built for device '{target.device}', not '{device}'.")
-    if platform.machine() != target.architecture:
+    if target.architecture not in (ANY, platform.machine()):
         raise LoadError(
             f"The artifact was built for {target.architecture}, not {platform.machine()}."
         )
@@ -44,10 +44,13 @@ def check_hardware(target: Target, device: str | None) -> None:
         )
 
 
-def check_version(manifest: Manifest, library: str, running: str) -> None:
-    """Patch releases keep their binary interface; others may not."""
+def check_version(
+    manifest: Manifest, library: str, running: str, *, later_will_do: bool = False
+) -> None:
+    """Patch releases keep their binary interface; others may not, unless the format promises so."""
     built = manifest.versions[library]
-    if built.split(".")[:2] != running.split(".")[:2]:
+    needed, present = (list(map(int, re.findall(r"\d+", each)[:2])) for each in (built, running))
+    if present < needed or (present > needed and not later_will_do):
         raise LoadError(
             f"The artifact was built with {library} {built}, but this process has {running}. "
             f"Run it with {library} {built}, or build it again."

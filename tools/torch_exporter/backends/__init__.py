@@ -1,6 +1,7 @@
 """The interface of a back end's exporter, and the steps that all back ends share.
 
-A back end is a module with `compile` and `link`. Its toolchain names it; nothing here does.
+A back end is a package with the modules `compiling` and `linking`, which are imported apart so that
+linking does not wait for a compiler's imports. Its toolchain names it; nothing here does.
 """
 
 import dataclasses
@@ -12,8 +13,10 @@ from typing import Any, Protocol, cast
 
 from torch_artifacts.manifest import File, Manifest
 from torch_artifacts.signature import Signature
+from torch_artifacts.testing.cases import Case
 from torch_exporter.capture.files import Weights
 from torch_exporter.capture.graph import Graph
+from torch_exporter.model.user_model import UserModel
 from torch_exporter.targets import cpu_target
 
 _BUILD_RECORD = "build.json"
@@ -23,14 +26,21 @@ _BUILD_RECORD = "build.json"
 class CompileRequest:
     graph: Graph
     signature: Signature  # Already narrowed.
-    weights: Weights | None  # Given only to a build that cannot do without them.
-    cpu: str
-    compiler: str
-    settings: Mapping[str, Any]  # The rule's own attributes.
-    options: Mapping[str, Any]  # The user's, for the underlying compiler.
+    model_signature: Signature
     code: Path  # The folder to fill. It is all that `link` sees of this step.
     debug_files: Path  # The folder for what helps a person, such as generated source.
     scratch: Path
+    cpu: str | None = None  # None if the artifact holds no machine code.
+    compiler: str = "g++"
+    # The rule's own attributes, and the user's settings for the underlying compiler.
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    extra_outputs: Mapping[str, Path] = dataclasses.field(default_factory=dict)  # By output group.
+    # Each of these makes the action run more often, so a rule asks only for what it needs.
+    weights: Weights | None = None
+    examples: Sequence[Case] = ()
+    calibration: Sequence[Case] = ()
+    model: UserModel | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,9 +53,11 @@ class Linked:
     details: Mapping[str, Any]
 
 
-class Backend(Protocol):
+class Compiling(Protocol):
     def compile(self, request: CompileRequest) -> None: ...
 
+
+class Linking(Protocol):
     def link(
         self, code: Path, signature: Signature, weights: Weights, outputs: Sequence[Path]
     ) -> Linked: ...
@@ -55,10 +67,11 @@ def compile(backend: str, request: CompileRequest) -> None:
     cpu_target(request.cpu)
     request.code.mkdir(parents=True, exist_ok=True)
     request.debug_files.mkdir(parents=True, exist_ok=True)
-    _import(backend).compile(request)
+    cast(Compiling, importlib.import_module(f"{backend}.compiling")).compile(request)
     record = {
         "cpu": request.cpu,
         "precision": request.graph.precision,
+        "quantize": request.settings.get("quantize") or None,
         "signature": request.signature.to_json(),
     }
     (request.code / _BUILD_RECORD).write_text(json.dumps(record))
@@ -69,16 +82,14 @@ def link(
 ) -> None:
     record = json.loads((code / _BUILD_RECORD).read_bytes())
     signature = Signature.from_json(record["signature"])
-    linked = _import(backend).link(code, signature, weights, outputs)
+    linking = cast(Linking, importlib.import_module(f"{backend}.linking"))
+    linked = linking.link(code, signature, weights, outputs)
     Manifest(
         **vars(linked),
         target=cpu_target(record["cpu"]),
         precision=record["precision"],
+        quantize=record["quantize"],
         weights=weights.source,
         files=tuple(map(File.of, outputs)),
         signature=signature,
     ).write(manifest)
-
-
-def _import(backend: str) -> Backend:
-    return cast(Backend, importlib.import_module(backend))

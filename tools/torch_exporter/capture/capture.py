@@ -1,18 +1,36 @@
 """The TorchCapture action."""
 
 import dataclasses
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
 
 import torch
 
 from torch_artifacts.signature import PRECISIONS, Signature, dtype_name
+from torch_exporter.capture import graph_json
 from torch_exporter.capture.faithfulness import check_against_eager
-from torch_exporter.capture.files import Capture
+from torch_exporter.capture.files import write_weights
 from torch_exporter.capture.graph import Graph, MethodGraph, WeightSpec
 from torch_exporter.capture.input_shapes import spec_of
 from torch_exporter.capture.tracing import Traced, trace
 from torch_exporter.errors import ExportError
 from torch_exporter.model.user_model import UserModel
+
+
+@dataclasses.dataclass(frozen=True)
+class Capture:
+    graph: Graph
+    signature: Signature
+    tensors: Mapping[str, torch.Tensor]
+    weights_source: Mapping[str, Any]
+
+    def write(self, graph: Path, weights: Path, signature: Path) -> None:
+        """Three files, so that each action sees only what it needs."""
+        graph.write_text(graph_json.dumps(self.graph))
+        signature.write_text(json.dumps(self.signature.to_json(), indent=2) + "\n")
+        write_weights(weights, self.tensors, self.weights_source)
 
 
 def capture(model: UserModel) -> Capture:

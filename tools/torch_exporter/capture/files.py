@@ -1,7 +1,6 @@
-"""The three outputs of a capture. They are separate so that each action sees only what it needs."""
+"""A capture's weights and signature. Its graph is apart, in a module that is slow to import."""
 
 import collections
-import dataclasses
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,27 +11,14 @@ import safetensors.torch
 import torch
 
 from torch_artifacts.signature import Signature
-from torch_exporter.capture import graph_json
-from torch_exporter.capture.graph import Graph
 
 _SOURCE_KEY = "source"
 
 
-@dataclasses.dataclass(frozen=True)
-class Capture:
-    graph: Graph
-    signature: Signature
-    tensors: Mapping[str, torch.Tensor]
-    weights_source: Mapping[str, Any]
-
-    def write(self, graph: Path, weights: Path, signature: Path) -> None:
-        graph.write_text(graph_json.dumps(self.graph))
-        signature.write_text(json.dumps(self.signature.to_json(), indent=2) + "\n")
-        safetensors.torch.save_file(
-            _unshared(self.tensors),
-            weights,
-            {_SOURCE_KEY: json.dumps(self.weights_source)},
-        )
+def write_weights(
+    path: Path, tensors: Mapping[str, torch.Tensor], source: Mapping[str, Any]
+) -> None:
+    safetensors.torch.save_file(_unshared(tensors), path, {_SOURCE_KEY: json.dumps(source)})
 
 
 class Weights:
@@ -45,10 +31,6 @@ class Weights:
     def __getitem__(self, name: str) -> torch.Tensor:
         tensor: torch.Tensor = self._file.get_tensor(name)
         return tensor
-
-
-def read_graph(path: Path) -> Graph:
-    return graph_json.loads(path.read_text())
 
 
 def read_signature(path: Path) -> Signature:

@@ -25,11 +25,16 @@ class MethodGraph:
     writes: Sequence[str]
 
     def __call__(
-        self, tensors: Mapping[str, torch.Tensor], inputs: Sequence[torch.Tensor]
+        self,
+        tensors: Mapping[str, torch.Tensor],
+        inputs: Sequence[torch.Tensor],
+        interpreter: type[torch.fx.Interpreter] = torch.fx.Interpreter,
     ) -> tuple[dict[str, torch.Tensor], list[torch.Tensor]]:
         """The new state, and the outputs."""
         held = [tensors[name] if name else None for name in self.reads]
-        results = self.program.graph_module(*held, *inputs)
+        results = interpreter(self.program.graph_module).run(
+            *held, *inputs, enable_io_processing=False
+        )
         return dict(zip(self.writes, results, strict=False)), list(results[len(self.writes) :])
 
 

@@ -8,7 +8,6 @@ private to torch, and all use of them is here.
 import contextlib
 import itertools
 import math
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
@@ -16,15 +15,13 @@ from unittest import mock
 import sympy
 import torch
 from torch.export import _trace
-from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, ConstraintViolationError
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, ConstraintViolationError, ShapeEnv
 from torch.utils._sympy.printers import PythonPrinter
 
 from torch_artifacts.signature import Axis, Dim, TensorSpec
 from torch_exporter.errors import ExportError
 
 _MOST_POINTS = 2**16  # For one guard. Larger ranges are sampled.
-# These functions ask about a size only to choose among ways that are right for any size.
-_HEURISTICS = {("fake_impls.py", "conv"), ("cpp.py", "need_use_acc_helper")}
 
 
 def require_whole_range(
@@ -44,7 +41,7 @@ def require_whole_range(
                 axes[length.node._expr] = axis
     for guard in environment.guards if environment else ():
         # The others depend on a tensor's values, and are checked at run time.
-        if guard.expr.free_symbols <= axes.keys() and _asker(guard) not in _HEURISTICS:
+        if guard.expr.free_symbols <= axes.keys():
             _check(guard, axes, dims, who)
 
 
@@ -60,6 +57,27 @@ def judged_here(specs: Sequence[TensorSpec], dims: Mapping[str, Dim]) -> Iterato
 
     with mock.patch.object(_trace, "produce_guards_and_solve_constraints", check_then_solve):
         yield
+
+
+@contextlib.contextmanager
+def not_from(owner: object, function: str) -> Iterator[None]:
+    """For a function that asks about a size only to choose among ways that suit any size.
+
+    Its guard would narrow the dim, and later steps would rely on the narrower range.
+    """
+    original = getattr(owner, function)
+
+    def unguarded(*args: Any, **kwargs: Any) -> Any:
+        with ShapeEnv().suppress_guards():
+            return original(*args, **kwargs)
+
+    with mock.patch.object(owner, function, unguarded):
+        yield
+
+
+def not_from_convolutions() -> contextlib.AbstractContextManager[None]:
+    """ATen picks another library for batches from 16."""
+    return not_from(torch._C, "_select_conv_backend")
 
 
 def _check(
@@ -85,11 +103,6 @@ def _check(
                 ", ".join(names),
                 f"{assumption}, which fails at {sizes}" + (f"\n  {place}" if place else ""),
             )
-
-
-def _asker(guard: Any) -> tuple[str, str]:
-    frame = guard.sloc.framework_loc
-    return os.path.basename(getattr(frame, "filename", "")), getattr(frame, "name", "")
 
 
 def _excusing_length_one(guard: Any) -> Any:

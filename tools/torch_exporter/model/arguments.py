@@ -1,6 +1,5 @@
 """Nested values in the model's own classes: describing them, and swapping their tensors."""
 
-import copy
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterable, Mapping
@@ -8,6 +7,7 @@ from typing import Any, Self
 
 import torch
 
+from torch_artifacts.containers import map_tensors, parts_of
 from torch_artifacts.nesting import Nest
 from torch_artifacts.signature import Parameter
 from torch_exporter.errors import ExportError
@@ -62,7 +62,7 @@ class Arguments:
         return self._mapped(lambda tensor: tensor.detach().clone())
 
     def _mapped(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Arguments":
-        return Arguments(_map_tensors(self.args, change), _map_tensors(self.kwargs, change))
+        return Arguments(map_tensors(self.args, change), map_tensors(self.kwargs, change))
 
 
 def describe(value: Any, path: str, leaves: dict[str, Any]) -> Nest:
@@ -74,7 +74,7 @@ def describe(value: Any, path: str, leaves: dict[str, Any]) -> Nest:
         return Nest("tensor" if isinstance(value, torch.Tensor) else "number")
     if value is None or type(value) in (bool, int, float, str):
         return Nest("constant", value=value)
-    kind, parts = _parts(value)
+    kind, parts = parts_of(value)
     if kind is None or not all(type(key) in (int, str) for key in parts):
         raise ExportError(
             f"'{path}' is a {type(value).__name__}. Inputs and outputs may hold tensors, numbers, "
@@ -84,39 +84,3 @@ def describe(value: Any, path: str, leaves: dict[str, Any]) -> Nest:
     if kind in ("tuple", "list"):
         return Nest(kind, items)
     return Nest(kind, items, tuple(parts), "" if kind == "dict" else type(value).__name__)
-
-
-def _parts(value: Any) -> tuple[str | None, dict[Any, Any]]:
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        return "record" if isinstance(value, Mapping) else "dataclass", fields
-    if isinstance(value, Mapping):
-        return "dict", dict(value)
-    if isinstance(value, tuple):
-        # Results such as torch.topk's have field names without being named tuples.
-        names = getattr(value, "_fields", None) or getattr(value, "__match_args__", None)
-        if names:
-            return "namedtuple", dict(zip(names, value, strict=True))
-        return "tuple", dict(enumerate(value))
-    return ("list", dict(enumerate(value))) if isinstance(value, list) else (None, {})
-
-
-def _map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    if isinstance(value, torch.Tensor):
-        return change(value)
-    kind, parts = _parts(value)
-    parts = {key: _map_tensors(part, change) for key, part in parts.items()}
-    if kind == "namedtuple" and hasattr(value, "_fields"):
-        return type(value)(**parts)
-    if kind in ("tuple", "list", "namedtuple"):
-        return type(value)(list(parts.values()))
-    if kind == "record":
-        return type(value)(**parts)
-    if kind == "dict":
-        return parts
-    if kind == "dataclass":
-        # Not built anew, since __post_init__ has run on these values already.
-        value = copy.copy(value)
-        for key, part in parts.items():
-            object.__setattr__(value, key, part)
-    return value

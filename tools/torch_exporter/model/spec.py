@@ -26,6 +26,7 @@ class ModelSpec:
     seed: int | None = None
     strict: bool = False
     cases: str | None = None
+    calibration: str | None = None
 
     @classmethod
     def read(cls, path: Path) -> Self:

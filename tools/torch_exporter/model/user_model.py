@@ -27,6 +27,8 @@ class UserModel:
         _seed_everything(spec.seed or 0)
         before = torch.get_rng_state()
         self._main = sources.import_main(spec, root)
+        self.module_name = self._main.__name__
+        self.import_roots = [*sources.import_roots(spec, root), str((root / spec.main).parent)]
         self._import_was_random = not torch.equal(before, torch.get_rng_state())
         self.module = self._build(spec.seed or 0)
         self.methods = self._method_names()
@@ -110,6 +112,20 @@ class UserModel:
                     raise ExportError(f"`cases`: {name!r} needs a name of its own, and a call.")
                 cases[name] = steps
         return cases
+
+    def calibration_data(self, seed: int) -> list[list[tuple[str, Arguments]]]:
+        """The sequences of calls that the `calibration` function yields."""
+        assert self.spec.calibration
+        function = self._function("calibration", self.spec.calibration)
+        default = self.methods[0] if len(self.methods) == 1 else "forward"
+        _seed_everything(seed)
+        with while_doing("`calibration`, which must yield inputs or [(method, inputs), ...],"):
+            sequences = (
+                item if isinstance(item, list) else [(default, item)] for item in function()
+            )
+            return [
+                [(name, Arguments.of(each).copy()) for name, each in calls] for calls in sequences
+            ]
 
     def _build(self, seed: int) -> torch.nn.Module:
         factory = getattr(self._main, self.spec.factory, None)

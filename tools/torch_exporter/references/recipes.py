@@ -28,7 +28,7 @@ class InputMaker:
         """The flat inputs, by name."""
         if "case" in recipe:
             _, arguments = self.user_cases(recipe["seed"])[recipe["case"]][recipe["call"]]
-            return self._flatten(method, arguments, f"case '{recipe['case']}' of `cases`")
+            return self.flatten(method, arguments, f"case '{recipe['case']}' of `cases`")
         inputs = self._generate(method, recipe["sizes"], recipe["seed"])
         if recipe["vary"]:
             noise = torch.Generator().manual_seed(recipe["seed"])
@@ -56,9 +56,9 @@ class InputMaker:
     ) -> dict[str, torch.Tensor]:
         smallest = {name: dim.min for name, dim in self._model.spec.dims.items()}
         arguments = self._model.inputs(method, smallest | dict(sizes), seed)
-        return self._flatten(method, arguments, f"the inputs function at {dict(sizes)}")
+        return self.flatten(method, arguments, f"the inputs function at {dict(sizes)}")
 
-    def _flatten(self, name: str, arguments: Arguments, origin: str) -> dict[str, torch.Tensor]:
+    def flatten(self, name: str, arguments: Arguments, origin: str) -> dict[str, torch.Tensor]:
         method = self._signature.methods.get(name)
         if not method:
             raise ExportError(f"{origin} calls '{name}', which is not in `methods`.")

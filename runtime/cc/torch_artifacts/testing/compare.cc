@@ -17,6 +17,8 @@ namespace {
 using Number = long double;
 static_assert(std::numeric_limits<Number>::digits >= 64);
 
+constexpr double kQuantizedMinCosine = 0.99;
+
 double default_rtol(const std::string& precision) {
   static const std::map<std::string, double> defaults = {
       {"float64", 1e-9}, {"float32", 1e-4}, {"float16", 1e-2}, {"bfloat16", 5e-2}};
@@ -141,11 +143,14 @@ std::optional<std::string> mismatch(const Tensor& actual, const Expected& expect
   }
   if (!wrong.empty())
     return report(expected, wrong.size(), wrong.front()) + " (must match exactly)";
-  if (!tolerance.min_cosine) return outside_tolerance(approximate, expected, tolerance);
+  const bool is_default = !tolerance.rtol && !tolerance.atol;
+  if (!tolerance.min_cosine && !(tolerance.is_quantized && is_default))
+    return outside_tolerance(approximate, expected, tolerance);
 
+  const double min_cosine = tolerance.min_cosine.value_or(kQuantizedMinCosine);
   const double similarity = cosine(approximate);
-  if (similarity >= *tolerance.min_cosine) return std::nullopt;
-  return concat(std::setprecision(9), "cosine is ", similarity, ", below ", *tolerance.min_cosine);
+  if (similarity >= min_cosine) return std::nullopt;
+  return concat(std::setprecision(9), "cosine is ", similarity, ", below ", min_cosine);
 }
 
 }  // namespace torch_artifacts::testing

@@ -16,6 +16,7 @@ struct Tolerance {
   std::optional<double> rtol;
   std::optional<double> atol;
   std::optional<double> min_cosine;
+  bool is_quantized = false;
 };
 
 // What is wrong with the output, if anything.

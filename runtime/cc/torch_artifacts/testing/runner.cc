@@ -44,14 +44,23 @@ std::string replay(const Case& test_case, const Artifact& artifact, const json& 
   int number = 0;
   for (const Call& call : test_case.calls) {
     ++number;
-    const std::map<std::string, Tensor> outputs =
-        artifact.method(call.method).call_named(call.inputs);
-    for (const Expected& expected : call.outputs) {
+    const Method method = artifact.method(call.method);
+    const std::map<std::string, Tensor> outputs = method.call_named(call.inputs);
+    for (size_t index = 0; index < call.outputs.size(); ++index) {
+      const Expected& expected = call.outputs[index];
       const Tolerance tolerance{artifact.manifest().precision,
                                 for_output(tolerances.at("rtol"), expected.name),
                                 for_output(tolerances.at("atol"), expected.name),
-                                for_output(tolerances.at("min_cosine"), expected.name)};
-      if (const auto problem = mismatch(outputs.at(expected.name), expected, tolerance)) {
+                                for_output(tolerances.at("min_cosine"), expected.name),
+                                !artifact.manifest().quantize.empty()};
+      const Tensor& actual = outputs.at(expected.name);
+      const Layout layout = method.signature().outputs.at(index).layout;
+      std::optional<std::string> problem = mismatch(actual, expected, tolerance);
+      if (!problem && actual.numel() && actual.in_layout(layout).raw_data() != actual.raw_data()) {
+        problem = layout == Layout::kContiguous ? "layout is not contiguous"
+                                                : "layout is not channels_last";
+      }
+      if (problem) {
         failures += concat("case '", test_case.name, "', call ", number, " (", call.method,
                            "), output '", expected.name, "': ", *problem, "\n");
       }

@@ -5,8 +5,6 @@ CPU, and gives each method its own copy of the weights.
 """
 
 import contextlib
-import ctypes
-import functools
 import tempfile
 import weakref
 import zipfile
@@ -18,6 +16,7 @@ import safetensors.torch
 import torch
 
 from torch_artifacts import preflight
+from torch_artifacts.backends.libtorch import thread_count
 from torch_artifacts.errors import LoadError
 from torch_artifacts.manifest import Manifest
 
@@ -72,7 +71,7 @@ class _Program:
             blob = package.extract(details["weights"]["name"], scratch)
             self._weights_owner.update_constant_buffer_from_blob(blob)
             constants = self._weights_owner.extract_constants_map(False)
-            with _thread_count(threads):
+            with thread_count(threads):
                 self.models = {
                     model["method"]: _Model(library, constants, model["packing"])
                     for model, library in zip(details["models"], libraries, strict=True)
@@ -93,7 +92,7 @@ class _Session:
     def run(self, method: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         program = self._program
         state = [self._state[name] for name in program.signature.methods[method].state]
-        with _thread_count(program.threads):
+        with thread_count(program.threads):
             return program.models[method].run(state + inputs)
 
 
@@ -126,25 +125,3 @@ def _scratch() -> Iterator[str]:
             f"Cannot unpack and start the artifact: {error}\n"
             "TMPDIR must name a writable folder that allows execution and has room for it."
         ) from error
-
-
-@contextlib.contextmanager
-def _thread_count(threads: int | None) -> Iterator[None]:
-    """Affects this thread alone. torch.set_num_threads would also drop oneDNN's cached kernels."""
-    if not threads:
-        yield
-        return
-    library = _libtorch()
-    before = torch.get_num_threads()
-    library.omp_set_num_threads(threads)
-    mkl_before = library.MKL_Set_Num_Threads_Local(threads)
-    try:
-        yield
-    finally:
-        library.omp_set_num_threads(before)
-        library.MKL_Set_Num_Threads_Local(mkl_before)
-
-
-@functools.cache
-def _libtorch() -> ctypes.CDLL:
-    return ctypes.CDLL("libtorch_cpu.so")

@@ -11,6 +11,8 @@ from torch_artifacts.testing.cases import Expected
 # Reordered sums in a deep network cost float32 about 1e-5. The half types lose a few units in the
 # last place, since eager rounds after each operator and compilers do not.
 DEFAULT_RTOL = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
+# Rounding to int8 moves single elements a long way, but barely turns the output as a whole.
+QUANTIZED_MIN_COSINE = 0.99
 
 _Setting = float | Mapping[str, float] | None
 
@@ -23,6 +25,7 @@ class Tolerances:
     rtol: _Setting = None
     atol: _Setting = None
     min_cosine: _Setting = None
+    is_quantized: bool = False
 
     def named_outputs(self) -> set[str]:
         settings = (self.rtol, self.atol, self.min_cosine)
@@ -58,15 +61,18 @@ def mismatch(actual: torch.Tensor, expected: Expected, tolerances: Tolerances) -
         return None
     got64, want64 = (torch.where(approximate, each.double(), 0) for each in (got, want))
 
-    min_cosine = _for_output(tolerances.min_cosine, expected.name)
+    rtol, atol, min_cosine = (
+        _for_output(each, expected.name)
+        for each in (tolerances.rtol, tolerances.atol, tolerances.min_cosine)
+    )
+    if tolerances.is_quantized and (rtol, atol, min_cosine) == (None, None, None):
+        min_cosine = QUANTIZED_MIN_COSINE
     if min_cosine is not None:
         cosine = _cosine(got64, want64)
         return None if cosine >= min_cosine else f"cosine is {cosine:.9g}, below {min_cosine:.9g}"
 
     default = DEFAULT_RTOL[tolerances.precision]
-    rtol = _for_output(tolerances.rtol, expected.name)
     rtol = default if rtol is None else rtol
-    atol = _for_output(tolerances.atol, expected.name)
     atol = default * _scale(want64) if atol is None else atol
     error = (got64 - want64).abs()
     allowed = atol + rtol * want64.abs()

@@ -1,10 +1,10 @@
 """Makes a case's calls on an artifact, or on anything else that has its signature."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
+from torch_artifacts.arguments import flatten_result, in_layout
 from torch_artifacts.artifact import Artifact
 from torch_artifacts.signature import MethodSignature, Signature
 from torch_artifacts.testing.cases import Case
@@ -14,15 +14,25 @@ from torch_artifacts.testing.compare import Tolerances, mismatch
 FlatCaller = Callable[[MethodSignature, Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 
 
-def replay(case: Case, signature: Signature, call: FlatCaller, tolerances: Tolerances) -> list[str]:
+def replay(
+    case: Case,
+    signature: Signature,
+    call: FlatCaller,
+    tolerances: Tolerances,
+    *,
+    layouts: bool = True,
+) -> list[str]:
     """A line for each wrong output. The callee must be in its initial state."""
     failures = []
     for number, step in enumerate(case.calls, 1):
         assert step.inputs is not None, "inputs that were not stored must be made again first"
         method = signature.methods[step.method]
         outputs = call(method, [step.inputs[spec.name] for spec in method.inputs])
-        for actual, expected in zip(outputs, step.outputs, strict=True):
-            if problem := mismatch(actual, expected, tolerances):
+        for spec, actual, expected in zip(method.outputs, outputs, step.outputs, strict=True):
+            problem = mismatch(actual, expected, tolerances)
+            if not problem and layouts and in_layout(spec, actual).data_ptr() != actual.data_ptr():
+                problem = f"layout is not {spec.layout}"
+            if problem:
                 failures.append(
                     f"case '{case.name}', call {number} ({step.method}), "
                     f"output '{expected.name}': {problem}"
@@ -39,16 +49,3 @@ def flat_caller(artifact: Artifact) -> FlatCaller:
         return flatten_result(method, artifact.method(method.name)(**kwargs))
 
     return call
-
-
-def flatten_result(method: MethodSignature, result: Any) -> list[torch.Tensor]:
-    leaves: list[Any] = []
-    method.result.flatten(result, "output", leaves)
-    return list(map(as_tensor, leaves))
-
-
-def as_tensor(leaf: Any) -> torch.Tensor:
-    """A number that depends on the inputs travels as a tensor of its full precision."""
-    if isinstance(leaf, torch.Tensor):
-        return leaf
-    return torch.tensor(leaf, dtype=torch.float64 if isinstance(leaf, float) else None)

@@ -6,20 +6,19 @@ import math
 from typing import Any
 
 from torch_exporter.backends import CompileRequest, programs
-from torch_exporter.backends.aoti import convolutions
+from torch_exporter.backends.aoti import convolutions, inductor, native
 from torch_exporter.backends.aoti.layout import BLOB_END, CONSTANTS, LAYOUT, aligned, library_name
 from torch_exporter.capture import guards
 from torch_exporter.errors import ExportError, while_doing
 
 
 def compile(request: CompileRequest) -> None:
-    # Linking shares this package, and has no use for a second of imports.
-    from torch_exporter.backends.aoti import inductor, native
-
     graph, signature = request.graph, request.signature
     freeze = bool(request.settings.get("freeze"))
     if freeze and not request.weights:
         raise ExportError("`freeze` needs --weights.")
+    if not request.cpu:
+        raise ExportError("AOTInductor needs --cpu.")
     generator = inductor.Generator(
         cpu=request.cpu, compiler=request.compiler, freeze=freeze, options=request.options
     )
@@ -39,7 +38,8 @@ def compile(request: CompileRequest) -> None:
         arguments = programs.arguments(signature, name)
         shapes = [spec.shape_at(smallest) for spec in arguments]
         with while_doing(f"compiling '{name}' with Inductor"):
-            program = programs.with_state_as_inputs(graph, signature, name, weights)
+            module = programs.module_for(graph, signature, name, weights, in_place=True)
+            program = programs.export(module, signature, name)
             source = generator.generate(program, shapes)
         guards.require_whole_range(program.graph_module, arguments, signature.dims, "Inductor")
         blob_size = BLOB_END + sum(

@@ -17,10 +17,12 @@ from unittest import mock
 import torch
 import torch._inductor
 from torch._inductor import codecache, config, cpp_builder, cpu_vec_isa
+from torch._inductor.codegen.cpp import CppKernel
 from torch._inductor.graph import GraphLowering
 from torch.utils._python_dispatch import _disable_current_modes
 
 from torch_exporter.backends.aoti import filters, parallel_checks
+from torch_exporter.capture import guards
 from torch_exporter.errors import ExportError
 
 _VECTOR_ISAS = {"x86-64-v3": cpu_vec_isa.VecAVX2, "x86-64-v4": cpu_vec_isa.VecAVX512}
@@ -102,6 +104,8 @@ class Generator:
             self._targeting_our_cpu(),
             self._sharing_constants(set(program.state_dict)) as graphs,
             filters.left_plain(),
+            guards.not_from_convolutions(),
+            guards.not_from(CppKernel, "need_use_acc_helper"),
             mock.patch.object(codecache.AotCodeCompiler, "compile", keep_source),
             torch.no_grad(),
         ):

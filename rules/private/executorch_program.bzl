@@ -1,0 +1,58 @@
+"""executorch_program"""
+
+load("//rules:providers.bzl", "TorchArtifactInfo")
+load(":artifact.bzl", "ARTIFACT_ATTRS", "build_artifact")
+
+_TOOLCHAIN_TYPE = Label("//rules/toolchains:executorch_type")
+
+def _executorch_program_impl(ctx):
+    if ctx.attr.quantize not in ("", "int8"):
+        fail('`quantize` must be "int8" or None, got {}'.format(repr(ctx.attr.quantize)))
+    if ctx.attr.quantize and not ctx.attr.xnnpack:
+        fail("`quantize` needs `xnnpack`: the portable kernels would still compute in float")
+    return build_artifact(
+        ctx,
+        toolchain_type = _TOOLCHAIN_TYPE,
+        suffixes = [".pte"] + ([".ptd"] if ctx.attr.separate_weights else []),
+        settings = {name: getattr(ctx.attr, name) for name in ["quantize", "separate_weights", "xnnpack"]},
+        compile_needs = ["examples", "weights"] + (["calibration"] if ctx.attr.quantize else []),
+    )
+
+_executorch_program = rule(
+    implementation = _executorch_program_impl,
+    attrs = ARTIFACT_ATTRS | {
+        "quantize": attr.string(),
+        "separate_weights": attr.bool(),
+        "xnnpack": attr.bool(),
+    },
+    provides = [TorchArtifactInfo],
+    toolchains = [_TOOLCHAIN_TYPE],
+)
+
+def executorch_program(name, model, dims = {}, methods = [], xnnpack = True, quantize = None, separate_weights = False, options = {}, **kwargs):
+    """Lowers a model to ExecuTorch, into `<name>.pte` and `<name>.manifest.json`.
+
+    The output group `debug_files` holds a readable dump of the program.
+
+    Args:
+        name: The target's name.
+        model: A `torch_model`.
+        dims: Narrower ranges for the model's dims. Memory is planned for their maxima.
+        methods: Those of the model's methods to keep. By default, all.
+        xnnpack: Whether XNNPACK takes the operators that it can. The rest run on portable kernels.
+        quantize: `"int8"` quantizes weights and activations, calibrated on the model's `calibration` or else its `inputs`.
+        separate_weights: Puts the weights in `<name>.ptd`.
+        options: Fields of `ExecutorchBackendConfig`, such as `{"segment_alignment": 4096}`. An unknown key is an error.
+        **kwargs: Common attributes, such as `visibility` and `tags`.
+    """
+    _executorch_program(
+        name = name,
+        model = model,
+        dims = json.encode(dims),
+        methods = methods,
+        xnnpack = xnnpack,
+        quantize = quantize,
+        separate_weights = separate_weights,
+        options = json.encode(options),
+        **kwargs
+    )

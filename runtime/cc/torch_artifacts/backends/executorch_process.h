@@ -1,0 +1,78 @@
+// What ExecuTorch has only one of in a process: its pool of threads, and its log.
+#ifndef TORCH_ARTIFACTS_BACKENDS_EXECUTORCH_PROCESS_H_
+#define TORCH_ARTIFACTS_BACKENDS_EXECUTORCH_PROCESS_H_
+
+#include <executorch/runtime/core/error.h>
+#include <executorch/runtime/platform/platform.h>
+#include <executorch/runtime/platform/runtime.h>
+
+#include <mutex>
+#include <stdexcept>
+#include <string>
+
+#include "torch_artifacts/text.h"
+
+// From libexecutorch_threadpool, whose wheel has no headers for them.
+struct pthreadpool;
+extern "C" size_t pthreadpool_get_threads_count(pthreadpool* pool);
+extern "C" size_t pthreadpool_set_threads_count(pthreadpool* pool, size_t threads);
+namespace executorch::extension::threadpool {
+pthreadpool* get_pthreadpool();
+}
+
+namespace torch_artifacts {
+
+// Sole use of the pool. Meanwhile this thread's log is kept for exceptions, and not printed.
+class ExecutorchTurn {
+ public:
+  // 0 leaves the pool as it is. ExecuTorch's own setter would free it under every loaded program.
+  explicit ExecutorchTurn(int threads) : lock_(mutex_) {
+    if (!print_) {
+      executorch::runtime::runtime_init();
+      executorch::runtime::PalImpl platform = *executorch::runtime::get_pal_impl();
+      print_ = platform.emit_log_message;
+      platform.emit_log_message = keep;
+      log_ = &errors_;
+      executorch::runtime::register_pal(platform);
+    }
+    log_ = &errors_;
+    if (threads) pool_ = executorch::extension::threadpool::get_pthreadpool();
+    if (!pool_) return;
+    threads_before_ = pthreadpool_get_threads_count(pool_);
+    pthreadpool_set_threads_count(pool_, threads);
+  }
+
+  ~ExecutorchTurn() {
+    if (pool_) pthreadpool_set_threads_count(pool_, threads_before_);
+    log_ = nullptr;
+  }
+
+  void check(executorch::runtime::Error error, const std::string& method) const {
+    if (error == executorch::runtime::Error::Ok) return;
+    throw std::runtime_error(
+        concat(method, ": ExecuTorch error ", static_cast<int>(error), errors_));
+  }
+
+ private:
+  static void keep(et_timestamp_t time, et_pal_log_level_t level, const char* file,
+                   const char* function, size_t line, const char* message, size_t length) {
+    if (!log_ || level == kFatal) {
+      print_(time, level, file, function, line, message, length);
+    } else if (level == kError) {
+      log_->append("\n").append(message, length);
+    }
+  }
+
+  static inline std::mutex mutex_;
+  static inline pal_emit_log_message_method print_ = nullptr;
+  static inline thread_local std::string* log_ = nullptr;
+
+  const std::lock_guard<std::mutex> lock_;
+  mutable std::string errors_;
+  pthreadpool* pool_ = nullptr;
+  size_t threads_before_ = 0;
+};
+
+}  // namespace torch_artifacts
+
+#endif  // TORCH_ARTIFACTS_BACKENDS_EXECUTORCH_PROCESS_H_

@@ -1,0 +1,91 @@
+"""Runs ExecuTorch programs. A method takes its state before its inputs, and returns it last."""
+
+import contextlib
+import ctypes
+import functools
+import importlib.metadata
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from executorch.extension.pybindings import portable_lib
+from executorch.runtime import Runtime
+
+from torch_artifacts import preflight
+from torch_artifacts.arguments import in_layout
+from torch_artifacts.manifest import Manifest
+
+# The process has one pool of threads, and a program's methods share their working memory.
+_LOCK = threading.Lock()
+
+
+class _Program:
+    def __init__(self, manifest: Manifest, folder: Path, threads: int | None) -> None:
+        self.signature = manifest.signature
+        self.threads = threads
+        path, *data = (folder / file.name for file in manifest.files)
+        with _LOCK:
+            self._program = Runtime.get().load_program(path, data_path=data[0] if data else None)
+            self.methods = {
+                name: self._program.load_method(name) for name in self.signature.methods
+            }
+            getter = manifest.details["initial_state"]
+            values = self._program.load_method(getter).execute([]) if getter else []
+        self.state_specs = {spec.name: spec for spec in self.signature.state}
+        self.initial_state = dict(zip(self.state_specs, values, strict=True))
+
+    def new_session(self) -> "_Session":
+        return _Session(self)
+
+
+class _Session:
+    def __init__(self, program: _Program) -> None:
+        self._program = program
+        self.reset()
+
+    def reset(self) -> None:
+        self._state = dict(self._program.initial_state)
+
+    def run(self, method: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        program = self._program
+        signature = program.signature.methods[method]
+        state = [
+            in_layout(program.state_specs[name], self._state[name]) for name in signature.state
+        ]
+        with _LOCK, _thread_count(program.threads):
+            results = program.methods[method].execute(state + inputs)
+        count = len(signature.outputs)
+        self._state.update(zip(signature.state, results[count:], strict=True))
+        return list(results[:count])
+
+
+def load(manifest: Manifest, folder: Path, threads: int | None) -> _Program:
+    running = importlib.metadata.version("executorch")
+    preflight.check_version(manifest, "executorch", running, later_will_do=True)
+    _library("kernels_quantized")
+    return _Program(manifest, folder, threads)
+
+
+@contextlib.contextmanager
+def _thread_count(threads: int | None) -> Iterator[None]:
+    """ExecuTorch's own setter would free the pool under every program that is loaded."""
+    if not threads:
+        yield
+        return
+    library = _library("threadpool")
+    get_pool = library["_ZN10executorch9extension10threadpool15get_pthreadpoolEv"]
+    get_pool.restype = ctypes.c_void_p
+    pool = ctypes.c_void_p(get_pool())
+    before = library.pthreadpool_get_threads_count(pool)
+    library.pthreadpool_set_threads_count(pool, ctypes.c_size_t(threads))
+    try:
+        yield
+    finally:
+        library.pthreadpool_set_threads_count(pool, ctypes.c_size_t(before))
+
+
+@functools.cache
+def _library(name: str) -> ctypes.CDLL:
+    folder = Path(portable_lib.__file__).parents[2] / "lib"
+    return ctypes.CDLL(str(folder / f"libexecutorch_{name}.so"))

@@ -1,0 +1,69 @@
+"""Runs torch.package archives, flattened or with the model's own classes."""
+
+import copy
+import itertools
+from pathlib import Path
+
+import torch
+import torch.package
+
+from torch_artifacts import containers, preflight
+from torch_artifacts.arguments import flatten_result, in_layout
+from torch_artifacts.backends.libtorch import thread_count
+from torch_artifacts.manifest import Manifest
+
+
+class _Program:
+    def __init__(self, manifest: Manifest, folder: Path, threads: int | None) -> None:
+        self.signature = manifest.signature
+        self.threads = threads
+        self.is_preserved = manifest.details["preserve_structure"]
+        importer = torch.package.PackageImporter(str(folder / manifest.files[0].name))
+        self._initial: torch.nn.Module = importer.load_pickle("model", "model.pkl")
+        # These supply the model's own classes around the tensors.
+        self.examples = importer.load_pickle("model", "example_inputs.pkl")
+        tensors = dict(
+            itertools.chain(self._initial.named_parameters(), self._initial.named_buffers())
+        )
+        state = {id(tensors[name]) for name in manifest.details["state"]}
+        self._shared = {id(each): each for each in tensors.values() if id(each) not in state}
+
+    def new_session(self) -> "_Session":
+        return _Session(self)
+
+    def new_module(self) -> torch.nn.Module:
+        if not self.signature.state:
+            return self._initial
+        return copy.deepcopy(self._initial, memo=dict(self._shared))
+
+
+class _Session:
+    def __init__(self, program: _Program) -> None:
+        self._program = program
+        self.reset()
+
+    def reset(self) -> None:
+        self._module = self._program.new_module()
+
+    def run(self, method: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        program = self._program
+        # Through the module, so that its hooks run.
+        function = self._module if method == "forward" else getattr(self._module, method)
+        with torch.no_grad(), thread_count(program.threads):
+            if not program.is_preserved:
+                result = function(*inputs)
+                return list(result) if isinstance(result, tuple) else [result]
+            # The model's own code may keep an input as state, or return a weight.
+            copies = iter([each.clone() for each in inputs] if program.signature.state else inputs)
+            args, kwargs = containers.map_tensors(program.examples[method], lambda _: next(copies))
+            signature = program.signature.methods[method]
+            outputs = flatten_result(signature, function(*args, **kwargs))
+            return [
+                in_layout(spec, each.clone())
+                for spec, each in zip(signature.outputs, outputs, strict=True)
+            ]
+
+
+def load(manifest: Manifest, folder: Path, threads: int | None) -> _Program:
+    preflight.check_version(manifest, "torch", torch.__version__, later_will_do=True)
+    return _Program(manifest, folder, threads)

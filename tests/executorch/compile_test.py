@@ -1,0 +1,92 @@
+import pytest
+import torch
+from scratch_artifacts import Built
+from scratch_models import with_forward
+
+from torch_exporter.errors import ExportError
+
+BATCH = {"batch": (1, 2, 20)}
+INT8 = {"settings": {"quantize": "int8"}}
+WIDE = """
+    def Model(): return nn.Linear(32, 32)
+    def get_inputs(batch): return torch.randn(batch, 32)
+    def get_data():
+        yield torch.randn(20, 32) * 100
+        yield [("forward", torch.randn(3, 32) * 100)]
+    def get_wrong_data(): yield torch.randn(2, 5)
+    def get_no_data(): return []
+"""
+
+
+def build(folder, source, **fields):
+    return Built(folder, source, "executorch", ["model.pte"], **fields)
+
+
+def test_channels_last_through_portable_kernels_up_to_a_large_batch(tmp_path):
+    source = """
+        def Model(): return nn.Sequential(nn.Conv2d(3, 8, 3), nn.GroupNorm(2, 8), nn.Softmax(1))
+        def get_inputs(batch):
+            return torch.randn(batch, 3, 6, 7).to(memory_format=torch.channels_last)
+    """
+    assert not build(tmp_path, source, dims=BATCH, seed=0).failures()
+
+
+@pytest.mark.parametrize(
+    ("body", "operator"),
+    [("x.sort()[0]", "aten::sort.values"), ("x.inverse()", "aten::linalg_inv_ex")],
+)
+def test_an_operator_without_a_kernel_is_named(tmp_path, body, operator):
+    source = f"""
+        class Part(nn.Module):
+            def forward(self, x): return {body}
+        def Model(): return nn.Sequential(collections.OrderedDict(head=Part()))
+        def get_inputs(): return torch.randn(4, 4)
+    """
+    with pytest.raises(ExportError, match=f"{operator}, in submodule 'head'"):
+        build(tmp_path, source)
+
+
+def test_outputs_that_are_copies_or_views_of_each_other(tmp_path):
+    body = "y = x + x; return x, y, y.clone(), y.cos(), y.permute(0, 3, 1, 2)"
+    assert not build(tmp_path, with_forward(body, "torch.randn(2, 3, 4, 5)")).failures()
+
+
+def test_a_kernel_that_lacks_a_case_fails_the_build(tmp_path):
+    source = with_forward("return nn.functional.conv3d(x, x)", "torch.ones(1, 1, 2, 2, 2)")
+    with pytest.raises(ExportError, match="aten::convolution"):
+        build(tmp_path, source)
+
+
+def test_an_unknown_option_is_refused(tmp_path):
+    with pytest.raises(ExportError, match="`options`: 'fast'"):
+        build(tmp_path, with_forward("return x + 1"), request={"options": {"fast": True}})
+
+
+@pytest.mark.parametrize(("calibration", "fits_large_inputs"), [(None, False), ("get_data", True)])
+def test_calibration_sets_the_range(tmp_path, calibration, fits_large_inputs):
+    narrowed = {"batch": (2, 2, 2)}
+    built = build(
+        tmp_path, WIDE, dims=BATCH, narrowed=narrowed, seed=0, calibration=calibration, request=INT8
+    )
+    x = torch.linspace(-200, 200, 64).reshape(2, 32)
+    expected = built.model.module(x)
+    assert ((built.artifact(x) - expected).norm() < 0.05 * expected.norm()) == fits_large_inputs
+    # The tests' own inputs are small, and each range suits only one of the two.
+    assert bool(built.failures()) == fits_large_inputs
+
+
+@pytest.mark.parametrize(
+    ("calibration", "message"),
+    [
+        ("get_wrong_data", "item 1 of `calibration` does not fit"),
+        ("get_no_data", "no data for forward"),
+    ],
+)
+def test_bad_calibration_data_is_refused(tmp_path, calibration, message):
+    with pytest.raises(ExportError, match=message):
+        build(tmp_path, WIDE, dims=BATCH, seed=0, calibration=calibration, request=INT8)
+
+
+def test_nothing_to_quantize_is_refused(tmp_path):
+    with pytest.raises(ExportError, match="can quantize no operator"):
+        build(tmp_path, with_forward("return x.cos()"), request=INT8)

@@ -1,0 +1,33 @@
+import pytest
+from scratch_artifacts import Built
+from scratch_models import with_forward
+
+from torch_exporter.errors import ExportError
+
+WITH_NUMPY = "\n        import numpy.linalg" + with_forward(
+    "return x * float(numpy.linalg.norm([3, 4]))"
+)
+
+
+def preserve(folder, source, **settings):
+    request = {"settings": {"preserve_structure": True, **settings}}
+    return Built(folder, source, "package", ["model.pt"], request=request)
+
+
+def test_a_module_that_cannot_be_bundled_is_named(tmp_path):
+    with pytest.raises(ExportError, match=r"(?s)numpy.* is not in `deps`.*`mock`.*`extern`"):
+        preserve(tmp_path, WITH_NUMPY)
+
+
+def test_extern_takes_submodules_along(tmp_path):
+    assert not preserve(tmp_path, WITH_NUMPY, extern=["numpy"]).failures()
+
+
+def test_mocking_what_the_model_needs_fails_the_build(tmp_path):
+    with pytest.raises(ExportError, match=r"(?s)does not run on its own.*mocked"):
+        preserve(tmp_path, WITH_NUMPY, mock=["numpy"])
+
+
+def test_flattening_needs_no_library(tmp_path):
+    built = Built(tmp_path, WITH_NUMPY, "package", ["model.pt"])
+    assert not built.failures() and b"numpy" not in built.path.read_bytes()

@@ -1,0 +1,5 @@
+"""The files that compiling hands to linking."""
+
+PROGRAM = "program.pte"
+WEIGHTS = "weights.ptd"
+DETAILS = "details.json"

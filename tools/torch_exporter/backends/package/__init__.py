@@ -1,0 +1,1 @@
+"""torch.package: Python source and tensors, which load with PyTorch alone."""

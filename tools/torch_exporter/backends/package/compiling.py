@@ -1,0 +1,34 @@
+"""The PackageCompile action. Unless it preserves the structure, it never sees the weights."""
+
+import dataclasses
+import json
+
+from torch_artifacts.testing.cases import CaseFile
+from torch_exporter.backends import CompileRequest
+from torch_exporter.backends.package import preserving, repro, source
+from torch_exporter.backends.package.layout import EXAMPLES, PRESERVED, SOURCE, TENSORS
+from torch_exporter.errors import ExportError
+
+
+def compile(request: CompileRequest) -> None:
+    for key in request.options:
+        raise ExportError(f"`options`: torch.package has no settings, but '{key}' is given.")
+    graph, signature = request.graph, request.signature
+    if path := request.extra_outputs.get("repro"):
+        path.write_text(repro.repro(graph, signature), encoding="utf-8")
+    if request.settings.get("preserve_structure"):
+        preserving.write(request, request.code / PRESERVED)
+        return
+
+    flattened = source.flatten(graph, signature, {name: name for name in signature.methods})
+    (request.code / SOURCE).write_text(flattened.text, encoding="utf-8")
+    (request.debug_files / SOURCE).write_text(flattened.text, encoding="utf-8")
+    tensors = {
+        kind: {
+            attribute: {"name": name, "spec": dataclasses.asdict(graph.weights[name])}
+            for attribute, name in names.items()
+        }
+        for kind, names in (("weights", flattened.weights), ("state", flattened.state))
+    }
+    (request.code / TENSORS).write_text(json.dumps(tensors))
+    CaseFile(list(request.examples)).write(request.code / EXAMPLES)

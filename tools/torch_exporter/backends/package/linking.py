@@ -1,0 +1,77 @@
+"""Writes the archive of a flattened model: its source, its tensors and example inputs."""
+
+import json
+import shutil
+import sys
+import types
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+import torch.package
+
+from torch_artifacts.arguments import in_layout
+from torch_artifacts.signature import MethodSignature, Signature
+from torch_artifacts.testing.cases import CaseFile
+from torch_exporter.backends import Linked
+from torch_exporter.backends.package.layout import EXAMPLES, PRESERVED, SOURCE, TENSORS
+from torch_exporter.capture.files import Weights
+from torch_exporter.capture.graph import WeightSpec
+
+_MODULE = "flattened_model"
+_LOAD = "torch.package.PackageImporter(path).load_pickle('model', 'model.pkl')"
+
+
+def link(code: Path, signature: Signature, weights: Weights, outputs: Sequence[Path]) -> Linked:
+    preserved = (code / PRESERVED).exists()
+    if preserved:
+        shutil.copyfile(code / PRESERVED, outputs[0])
+        state = [spec.name for spec in signature.state]
+    else:
+        state = _write_flattened(code, signature, weights, outputs[0])
+    return Linked(
+        backend="torch_package",
+        versions={"torch": str(torch.__version__)},
+        stock_loader={
+            name: _stock_call(each, preserved) for name, each in signature.methods.items()
+        },
+        details={"preserve_structure": preserved, "state": state},
+    )
+
+
+def _write_flattened(code: Path, signature: Signature, weights: Weights, output: Path) -> list[str]:
+    """Returns the attributes that hold state."""
+    text = (code / SOURCE).read_text(encoding="utf-8")
+    # Pickling finds a class by the name of its module.
+    module = sys.modules[_MODULE] = types.ModuleType(_MODULE)
+    exec(text, vars(module))
+    tensors = {
+        kind: {
+            attribute: WeightSpec(**each["spec"]).empty().copy_(weights[each["name"]])
+            for attribute, each in attributes.items()
+        }
+        for kind, attributes in json.loads((code / TENSORS).read_bytes()).items()
+    }
+    examples = {}
+    for call in (call for case in CaseFile.read(code / EXAMPLES).cases for call in case.calls):
+        assert call.inputs is not None
+        inputs = map(in_layout, signature.methods[call.method].inputs, call.inputs.values())
+        examples[call.method] = tuple(inputs), dict[str, object]()
+
+    # Given a path, it would write the file's name into the archive.
+    with output.open("wb") as stream, torch.package.PackageExporter(stream) as exporter:
+        exporter.save_source_string(_MODULE, text)
+        exporter.save_pickle("model", "model.pkl", module.Model(**tensors).eval())
+        exporter.save_pickle("model", "example_inputs.pkl", examples)
+    return list(tensors["state"])
+
+
+def _stock_call(method: MethodSignature, preserved: bool) -> str:
+    if preserved:
+        return (
+            f"{_LOAD}.{method.name}({', '.join(f'{each.name}=...' for each in method.parameters)})"
+        )
+    outputs, inputs = (
+        ", ".join(spec.name for spec in each) for each in (method.outputs, method.inputs)
+    )
+    return f"{outputs} = {_LOAD}.{method.name}({inputs})"

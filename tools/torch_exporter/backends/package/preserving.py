@@ -1,0 +1,114 @@
+"""Packages the model's own classes, with the source of all that its Bazel deps provide."""
+
+import importlib.metadata
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from types import ModuleType
+
+import torch
+import torch.package
+
+from torch_artifacts.arguments import in_layout
+from torch_exporter.backends import CompileRequest
+from torch_exporter.errors import ExportError, while_doing
+
+_MOST_MODULES_SHOWN = 15
+_TRIAL = """
+import sys, torch.package
+importer = torch.package.PackageImporter(sys.argv[1])
+model = importer.load_pickle("model", "model.pkl")
+for name, (args, kwargs) in importer.load_pickle("model", "example_inputs.pkl").items():
+    with torch.no_grad():
+        (model if name == "forward" else getattr(model, name))(*args, **kwargs)
+"""
+
+
+class _Exporter(torch.package.PackageExporter):
+    def _get_source_of_module(self, module: ModuleType) -> str | None:
+        # Under Bazel, most packages are folders without an __init__.py.
+        is_namespace = hasattr(module, "__path__") and not getattr(module, "__file__", None)
+        return "" if is_namespace else super()._get_source_of_module(module)
+
+
+def write(request: CompileRequest, output: Path) -> None:
+    model = request.model
+    if not model:
+        raise ExportError("`preserve_structure` needs --model.")
+    examples = {}
+    smallest = {name: dim.min for name, dim in model.spec.dims.items()}
+    for call in (call for case in request.examples for call in case.calls):
+        assert call.inputs is not None
+        inputs = map(in_layout, request.signature.methods[call.method].inputs, call.inputs.values())
+        arguments = model.inputs(call.method, smallest, 0).with_tensors(inputs)
+        examples[call.method] = arguments.args, dict(arguments.kwargs)
+
+    extern, mock = (request.settings.get(key, []) for key in ("extern", "mock"))
+    with (
+        while_doing("packaging the model's classes"),
+        output.open("wb") as stream,
+        _Exporter(stream) as exporter,
+    ):
+        exporter.mock(_with_submodules(mock))
+        exporter.extern(_with_submodules([*extern, *_needed_by_torch()]))
+        exporter.intern(_with_submodules(_provided_by(model.import_roots, model.module_name)))
+        exporter.save_pickle("model", "model.pkl", model.module)
+        exporter.save_pickle("model", "example_inputs.pkl", examples)
+        _refuse_unhandled(exporter)
+    _try_alone(output, model.import_roots if extern else [], request.scratch)
+
+
+def _with_submodules(patterns: Iterable[str]) -> list[str]:
+    """An external package without its submodules would fail only when the archive is loaded."""
+    return [f"{pattern}.**" for pattern in patterns]
+
+
+def _needed_by_torch() -> list[str]:
+    requirements = importlib.metadata.requires("torch") or []
+    names = (re.split(r"[^\w-]", each)[0] for each in requirements if "extra ==" not in each)
+    return [name.replace("-", "_") for name in names]
+
+
+def _provided_by(roots: Iterable[str], main: str) -> set[str]:
+    entries = (entry for root in roots if os.path.isdir(root) for entry in os.listdir(root))
+    return {
+        name for name in (entry.removesuffix(".py") for entry in entries) if name.isidentifier()
+    } | {main.partition(".")[0]}
+
+
+def _refuse_unhandled(exporter: torch.package.PackageExporter) -> None:
+    graph = exporter.dependency_graph
+    problems: dict[str, str] = {}
+    for name, facts in graph.nodes.items():
+        if "error" in facts:
+            importer = next(iter(graph.predecessors(name)), "the model")
+            why = "is native code" if "EXTENSION" in facts["error"].name else "is not in `deps`"
+            problems.setdefault(name.partition(".")[0], f"  {name} {why}; {importer} imports it")
+    if problems:
+        shown = list(problems.values())[:_MOST_MODULES_SHOWN]
+        raise ExportError(
+            "\n".join(["these modules cannot be bundled:", *shown])
+            + f"\nOf {sorted(problems)}, put in `mock` those that running the model does not "
+            "need, and in `extern` those that will be installed beside it."
+        )
+
+
+def _try_alone(archive: Path, import_roots: Iterable[str], scratch: Path) -> None:
+    """What was mocked, or read from a data file, is missed only when the archive runs."""
+    path = os.pathsep.join([os.environ.get("PYTHONPATH", ""), *import_roots])
+    result = subprocess.run(
+        [sys.executable, "-c", _TRIAL, archive.absolute()],
+        cwd=scratch,
+        env={**os.environ, "PYTHONPATH": path},
+        capture_output=True,
+        text=True,
+    )
+    if result.returncode:
+        raise ExportError(
+            "\n".join(["the archive does not run on its own:", *result.stderr.splitlines()[-6:]])
+            + "\nIt holds no data files and nothing in `mock`. Move what it needs to `extern`, or "
+            "leave `preserve_structure` off."
+        )
