@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -30,6 +31,7 @@ def run_examples(
 
         def run() -> None:
             os.dup2(log.fileno(), 2)
+            sys.stderr = sys.__stderr__
             loaded = Runtime.get().load_program(program, data_path=data)
             for call in (call for case in examples for call in case.calls):
                 assert call.inputs is not None
