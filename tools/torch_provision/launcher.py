@@ -20,8 +20,11 @@ def main(arguments: Sequence[str]) -> None:
         (install_base,) = prefix.glob("share/bazel/install/*/")
         command += [f"--install_base={install_base}", f"--server_javabase={prefix / 'lib/jvm'}"]
         command += _trust_options(prefix)
-        if use_debian:
-            command.append(f"--bazelrc={_bazelrc(debian_modules.bazel_options())}")
+        options = debian_modules.bazel_options() if use_debian else []
+        if cache.root().resolve().is_relative_to("/tmp"):
+            # Sandboxes have a /tmp of their own, and would miss Bazel's helper scripts.
+            options.append(f"--sandbox_add_mount_pair={cache.root().resolve()}")
+        command.append(f"--bazelrc={_bazelrc(options)}")
     os.execv(command[0], [*command, *arguments])
 
 
