@@ -3,6 +3,7 @@ import torch
 from scratch_artifacts import Built
 from scratch_models import with_forward
 
+from torch_exporter.backends.executorch import xnnpack
 from torch_exporter.errors import ExportError
 
 BATCH = {"batch": (1, 2, 20)}
@@ -12,6 +13,7 @@ WIDE = """
     def get_inputs(batch): return torch.randn(batch, 32)
     def get_data():
         yield torch.randn(20, 32) * 100
+        yield [torch.randn(2, 32)]
         yield [("forward", torch.randn(3, 32) * 100)]
     def get_wrong_data(): yield torch.randn(2, 5)
     def get_no_data(): return []
@@ -90,3 +92,71 @@ def test_bad_calibration_data_is_refused(tmp_path, calibration, message):
 def test_nothing_to_quantize_is_refused(tmp_path):
     with pytest.raises(ExportError, match="can quantize no operator"):
         build(tmp_path, with_forward("return x.cos()"), request=INT8)
+
+
+def with_layers(layers, body, inputs, sizes=""):
+    return f"""
+        from torch.nn import functional as F
+        class Model(nn.Module):
+            def __init__(self): super().__init__(); {layers}
+            def forward(self, x): {body}
+        def get_inputs({sizes}): return {inputs}
+    """
+
+
+def test_what_xnnpack_miscomputes_stays_portable(tmp_path):
+    source = with_layers(
+        "self.w, self.b = nn.Parameter(torch.randn(7, 3)), nn.Parameter(torch.randn(3))",
+        "return F.gelu(x, approximate='tanh'), F.interpolate(x, scale_factor=1.5, mode='bilinear'),"
+        " torch.addmm(self.b, x[0, 0], self.w, beta=0.5, alpha=2)",
+        "torch.randn(1, 2, 7, 7)",
+    )
+    assert not build(tmp_path, source, seed=0).failures()
+
+
+@pytest.mark.parametrize(
+    ("layers", "shape"),
+    [
+        ("nn.Conv1d(4, 4, 3), nn.BatchNorm1d(4)", "batch, 4, length"),
+        ("nn.ConvTranspose2d(4, 4, 2, groups=2), nn.BatchNorm2d(4)", "batch, 4, length, 3"),
+    ],
+)
+def test_what_xnnpack_fails_on_stays_portable(tmp_path, layers, shape):
+    source = with_layers(
+        f"self.f = nn.Sequential({layers})",
+        "return self.f(x)",
+        f"torch.randn({shape})",
+        "batch, length",
+    )
+    assert not build(tmp_path, source, dims=BATCH | {"length": (4, 6, 12)}, seed=0).failures()
+
+
+def test_a_wrong_result_fails_the_build(tmp_path, monkeypatch):
+    monkeypatch.setattr(xnnpack, "_goes_wrong", lambda node: False)
+    body = "return F.interpolate(x, scale_factor=1.5, mode='bilinear')"
+    with pytest.raises(ExportError, match="'output' of 'forward' is wrong"):
+        build(tmp_path, with_layers("pass", body, "torch.randn(1, 2, 7, 7)"))
+
+
+def test_as_strided_on_a_slice_is_refused(tmp_path):
+    with pytest.raises(ExportError, match="as_strided"):
+        build(tmp_path, with_forward("return (x + 1)[1:].as_strided((2, 2), (4, 1), 4)"))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "self.step += 1; return self.f(x), self.step * 2",
+        "self.h.copy_((self.f(x) + 3 * self.g(self.h)).tanh()); return self.h.clone()",
+        "return (self.f(x) @ x.T + torch.full((8, 8), -1e9).triu(1)).softmax(1) @ x",
+        "return (self.f(x) @ x.T + torch.full((8, 8), -torch.inf).triu(1)).softmax(1) @ x",
+    ],
+)
+def test_int8_keeps_integers_state_and_masks(tmp_path, body):
+    layers = (
+        "self.f, self.g = nn.Linear(16, 16), nn.Linear(16, 16);"
+        " self.register_buffer('step', torch.tensor(0));"
+        " self.register_buffer('h', torch.zeros(8, 16))"
+    )
+    source = with_layers(layers, body, "torch.randn(8, 16)")
+    assert not build(tmp_path, source, seed=0, request=INT8).failures()

@@ -1,4 +1,5 @@
 import pytest
+import torch
 from scratch_artifacts import Built
 from scratch_models import with_forward
 
@@ -31,3 +32,20 @@ def test_mocking_what_the_model_needs_fails_the_build(tmp_path):
 def test_flattening_needs_no_library(tmp_path):
     built = Built(tmp_path, WITH_NUMPY, "package", ["model.pt"])
     assert not built.failures() and b"numpy" not in built.path.read_bytes()
+
+
+def test_padding_is_treated_as_in_the_references(tmp_path):
+    source = """
+        def Model():
+            layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+            return nn.TransformerEncoder(layer, 1)
+        def get_inputs():
+            padding = torch.arange(5) >= torch.tensor([[3], [5]])
+            return {"src": torch.randn(2, 5, 8), "src_key_padding_mask": padding}
+    """
+    request = {"settings": {"preserve_structure": True}}
+    built = Built(tmp_path, source, "package", ["model.pt"], request=request, seed=0)
+    inputs = built.model.inputs("forward", {}, 5).kwargs
+    expected = built.model.module(**inputs)
+    torch.backends.mha.set_fastpath_enabled(True)  # As in a service's process.
+    torch.testing.assert_close(built.artifact(**inputs), expected)

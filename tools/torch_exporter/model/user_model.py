@@ -120,9 +120,7 @@ class UserModel:
         default = self.methods[0] if len(self.methods) == 1 else "forward"
         _seed_everything(seed)
         with while_doing("`calibration`, which must yield inputs or [(method, inputs), ...],"):
-            sequences = (
-                item if isinstance(item, list) else [(default, item)] for item in function()
-            )
+            sequences = (_as_calls(item, default) for item in function())
             return [
                 [(name, Arguments.of(each).copy()) for name, each in calls] for calls in sequences
             ]
@@ -191,6 +189,14 @@ def named_tensors(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
             for path, leaf in torch.utils._pytree.tree_leaves_with_path(value):
                 if isinstance(leaf, torch.Tensor):
                     yield f"{prefix}.{name}{''.join(map(str, path))}".removeprefix("."), leaf
+
+
+def _as_calls(item: Any, default_method: str) -> Any:
+    if not isinstance(item, list):
+        return [(default_method, item)]
+    if all(isinstance(each, tuple) and each and isinstance(each[0], str) for each in item):
+        return item
+    return [(default_method, tuple(item))]  # A DataLoader yields its arguments in a list.
 
 
 def _identical(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -2,6 +2,8 @@
 
 from torch_artifacts.signature import Signature
 from torch_artifacts.testing.cases import Call, Case, CaseFile
+from torch_exporter.errors import ExportError
+from torch_exporter.model.eager import Eager
 from torch_exporter.model.user_model import UserModel
 from torch_exporter.references.recipes import InputMaker
 
@@ -20,13 +22,31 @@ def calibration(model: UserModel, signature: Signature) -> CaseFile:
     maker = InputMaker(model, signature)
     if not model.spec.calibration:
         seeds = range(_CALIBRATION_SEED, _CALIBRATION_SEED + _CALIBRATION_ROUNDS)
-        return CaseFile([_typical_calls(maker, signature, seed) for seed in seeds])
+        rounds = [_typical_calls(maker, signature, seed) for seed in seeds]
+        return CaseFile(_chained(rounds, model, signature) if signature.state else rounds)
     cases = []
     for number, steps in enumerate(model.calibration_data(_CALIBRATION_SEED), 1):
         origin = f"item {number} of `calibration`"
         calls = [Call(name, maker.flatten(name, each, origin), []) for name, each in steps]
         cases.append(Case(origin, calls))
     return CaseFile(cases)
+
+
+def _chained(rounds: list[Case], model: UserModel, signature: Signature) -> list[Case]:
+    """Joins rounds for as long as the model accepts them, so that state leaves its first value."""
+    eager, chains = Eager(model, signature), [Case("0", [])]
+    for each in rounds:
+        try:
+            for call in each.calls:
+                assert call.inputs is not None
+                eager(signature.methods[call.method], list(call.inputs.values()))
+        except ExportError:
+            eager.reset()
+            chains += [each, Case(each.name, [])]
+        else:
+            chains[-1].calls.extend(each.calls)
+    eager.reset()
+    return chains
 
 
 def _typical_calls(maker: InputMaker, signature: Signature, seed: int) -> Case:

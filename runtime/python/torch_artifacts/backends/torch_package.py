@@ -1,5 +1,6 @@
 """Runs torch.package archives, flattened or with the model's own classes."""
 
+import contextlib
 import copy
 import itertools
 from pathlib import Path
@@ -26,6 +27,8 @@ class _Program:
             itertools.chain(self._initial.named_parameters(), self._initial.named_buffers())
         )
         state = {id(tensors[name]) for name in manifest.details["state"]}
+        modules = self._initial.modules()
+        self.has_attention = any(isinstance(each, torch.nn.MultiheadAttention) for each in modules)
         self._shared = {id(each): each for each in tensors.values() if id(each) not in state}
 
     def new_session(self) -> "_Session":
@@ -49,7 +52,10 @@ class _Session:
         program = self._program
         # Through the module, so that its hooks run.
         function = self._module if method == "forward" else getattr(self._module, method)
-        with torch.no_grad(), thread_count(program.threads):
+        # nn.Transformer's fused path zeroes padding, unlike the references and the other back ends.
+        # It stands aside for any mode of this thread, such as a default device.
+        unfused = torch.device("cpu") if program.has_attention else contextlib.nullcontext()
+        with torch.no_grad(), unfused, thread_count(program.threads):
             if not program.is_preserved:
                 result = function(*inputs)
                 return list(result) if isinstance(result, tuple) else [result]

@@ -43,7 +43,7 @@ def compile(request: CompileRequest) -> None:
     details = {"initial_state": initial_state, "operators": lowered.operators}
     (request.code / DETAILS).write_text(json.dumps(details))
     data = request.code / WEIGHTS if settings.get("separate_weights") else None
-    trial.run_examples(request.code / PROGRAM, data, signature, weights, request.examples)
+    trial.run_examples(request, request.code / PROGRAM, data, weights)
 
 
 def _unused_method_name(signature: Signature) -> str:

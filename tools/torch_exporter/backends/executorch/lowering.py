@@ -8,14 +8,13 @@ from typing import Any
 
 import torch
 from executorch import exir
-from executorch.backends.xnnpack.partition.config import ALL_PARTITIONER_CONFIGS, PreluConfig
-from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir.backend.utils import format_delegated_graph
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 
 from torch_artifacts.signature import Signature
 from torch_exporter.backends.executorch import kernels
 from torch_exporter.backends.executorch.layout import PROGRAM, WEIGHTS
+from torch_exporter.backends.executorch.xnnpack import partitioner
 from torch_exporter.backends.programs import arguments
 from torch_exporter.capture import guards
 from torch_exporter.errors import ExportError, while_doing
@@ -66,9 +65,7 @@ def lower(
         with while_doing(f"lowering to ExecuTorch{hint}"), guards.not_from_convolutions():
             edge = exir.to_edge_transform_and_lower(
                 programs,
-                partitioner={name: [_xnnpack(each)] for name, each in programs.items()}
-                if xnnpack
-                else [],
+                partitioner=[partitioner()] if xnnpack else [],
                 constant_methods=constant_methods,
                 # That check refuses operators which have kernels. Ours asks the runtime.
                 compile_config=exir.EdgeCompileConfig(_check_ir_validity=False),
@@ -94,13 +91,6 @@ def lower(
             program.graph_module, arguments(signature, name), signature.dims, "ExecuTorch"
         )
     return Lowered(lowered, operators, "".join(graphs))
-
-
-def _xnnpack(program: torch.export.ExportedProgram) -> XnnpackPartitioner:
-    """It takes any PReLU, but then fails on all but those of images."""
-    prelus = program.graph.find_nodes(op="call_function", target=torch.ops.aten.prelu.default)
-    refused = [] if all(node.meta["val"].dim() == 4 for node in prelus) else [PreluConfig]
-    return XnnpackPartitioner([each for each in ALL_PARTITIONER_CONFIGS if each not in refused])
 
 
 def _count_operators(module: torch.fx.GraphModule) -> dict[str, dict[str, int]]:

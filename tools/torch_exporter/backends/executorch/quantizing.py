@@ -13,6 +13,23 @@ from torch_exporter.backends import CompileRequest, programs
 from torch_exporter.backends.executorch import row_major
 from torch_exporter.errors import ExportError, while_doing
 
+_aten = torch.ops.aten
+_WITH_NUMBER = {_aten.add.Tensor: _aten.add.Scalar, _aten.mul.Tensor: _aten.mul.Scalar}
+_MASK_VALUE = -1e4  # The mildest that is in common use.
+
+
+class _MaskFinder(torch.fx.Interpreter):
+    def __init__(self, module: torch.fx.GraphModule) -> None:
+        super().__init__(module)
+        self.masks: set[str] = set()
+
+    def run_node(self, node: torch.fx.Node) -> object:
+        value = super().run_node(node)
+        is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
+        if is_float and (value <= _MASK_VALUE).any():
+            self.masks.add(node.name)
+        return value
+
 
 class _Flat(torch.nn.Module):
     """Takes `*tensors`, as export_flat expects."""
@@ -35,9 +52,11 @@ def to_int8(
         with while_doing(f"preparing '{name}' for quantization"):
             module = row_major.module_for(graph, signature, name, weights)
             program = programs.export(module, signature, name)
-            config = get_symmetric_quantization_config(is_per_channel=True)
-            quantizer = XNNPACKQuantizer().set_global(config)
-            observed[name] = prepare_pt2e(program.module(check_guards=False), quantizer)
+            samples = (call for case in request.calibration for call in case.calls)
+            sample = next((call.inputs for call in samples if call.method == name), None)
+            state_values = [weights[each] for each in signature.methods[name].state]
+            arguments = None if sample is None else [*state_values, *sample.values()]
+            observed[name] = _with_observers(program.module(check_guards=False), arguments)
 
     uncalibrated = set(request.signature.methods)
     with while_doing("calibrating"), torch.no_grad():
@@ -59,3 +78,26 @@ def to_int8(
     if not any("quantized_decomposed" in str(node.target) for node in nodes):
         raise ExportError("`quantize`: XNNPACK can quantize no operator of this model.")
     return {name: _Flat(module) for name, module in converted.items()}
+
+
+def _with_observers(
+    module: torch.fx.GraphModule, sample: list[torch.Tensor] | None
+) -> torch.nn.Module:
+    """Integers stay as they are, and so do masks, whose range would leave no steps for the rest."""
+    for node in module.graph.nodes:
+        has_number = node.target in _WITH_NUMBER and not isinstance(node.args[1], torch.fx.Node)
+        if has_number and node.meta["val"].dtype != torch.float32:
+            # The quantizer would make the number a float32 tensor, and with it the result.
+            node.target = _WITH_NUMBER[node.target]
+    module.recompile()
+    finder = _MaskFinder(module)
+    if sample is not None:
+        finder.run(*sample, enable_io_processing=False)
+    quantizer = XNNPACKQuantizer().set_global(
+        get_symmetric_quantization_config(is_per_channel=True)
+    )
+    quantizer.set_filter_function(
+        lambda node: finder.masks.isdisjoint(each.name for each in (node, *node.all_input_nodes))
+    )
+    prepared: torch.nn.Module = prepare_pt2e(module, quantizer)
+    return prepared

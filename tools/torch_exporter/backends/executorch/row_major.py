@@ -30,8 +30,8 @@ class _RowMajor(torch.fx.Interpreter):
 
     def run_node(self, node: torch.fx.Node) -> Any:
         is_strided = node.target is _aten.as_strided.default
-        if is_strided and not node.all_input_nodes[0].meta["val"].is_contiguous():
-            raise ExportError("ExecuTorch runs as_strided only on a contiguous tensor.")
+        if is_strided and not _is_whole(node.all_input_nodes[0].meta["val"]):
+            raise ExportError("ExecuTorch runs as_strided only on a whole, contiguous tensor.")
         paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
         self._submodule = paths[-1].partition(".")[2] if paths else ""
         return super().run_node(node)
@@ -46,6 +46,13 @@ class _RowMajor(torch.fx.Interpreter):
             kwargs = {**kwargs, "memory_format": torch.contiguous_format}
         with traceback.preserve_node_meta(), traceback.annotate({SUBMODULE: self._submodule}):
             return super().call_function(target, args, kwargs)
+
+
+def _is_whole(tensor: torch.Tensor) -> bool:
+    return (
+        tensor.is_contiguous()
+        and tensor.untyped_storage().nbytes() == tensor.numel() * tensor.itemsize
+    )
 
 
 def module_for(

@@ -7,9 +7,9 @@ from torch_exporter.capture.graph import Graph
 _MAIN = '''
 
 def random_tensor(dtype, shape, strides):
-    """Integers stay valid as indices, and vectors positive, since one may be a variance."""
+    """Integers stay valid as indices and divisors, and vectors as variances."""
     if not dtype.is_floating_point:
-        values = torch.randint(2, shape)
+        values = torch.randint(2, shape) if dtype == torch.bool else torch.ones(shape)
     elif len(shape) < 2:
         values = torch.rand(shape) + 0.5
     else:

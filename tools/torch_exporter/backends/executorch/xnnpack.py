@@ -1,0 +1,46 @@
+"""XNNPACK's partitioner, less the nodes that it takes and then miscomputes or fails on."""
+
+from typing import Any
+
+import torch
+from executorch.backends.xnnpack.partition.config import ALL_PARTITIONER_CONFIGS
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+
+
+def partitioner() -> XnnpackPartitioner:
+    return XnnpackPartitioner([_careful(config) for config in ALL_PARTITIONER_CONFIGS])
+
+
+def _careful(config: Any) -> type:
+    def check_constraints(self: Any, node: torch.fx.Node, program: Any) -> bool:
+        return not _goes_wrong(node) and config.check_constraints(self, node, program)
+
+    return type(config.__name__, (config,), {"check_constraints": check_constraints})
+
+
+def _goes_wrong(node: Any) -> bool:
+    match _name(node):
+        case "aten::gelu":
+            return bool(node.kwargs.get("approximate") == "tanh")
+        case "aten::addmm":
+            return any(node.kwargs.get(factor, 1) != 1 for factor in ("alpha", "beta"))
+        case "aten::upsample_bilinear2d":
+            # It derives the scale from the sizes, which differs once they are rounded.
+            return any(scale % 1 for scale in node.args[3] or ())
+        case "aten::prelu":
+            return bool(node.meta["val"].dim() != 4)
+        case "aten::convolution":
+            # In one dimension it adds a reshape, which allows one dynamic axis.
+            shape = node.meta["val"].shape
+            return len(shape) == 3 and sum(not isinstance(length, int) for length in shape) > 1
+        case "aten::_native_batch_norm_legit_no_training":
+            before = node.args[0]
+            if _name(before) != "aten::convolution":
+                return False
+            *_, transposed, _, groups = before.args
+            return _goes_wrong(before) or bool(transposed and groups > 1)
+    return False
+
+
+def _name(node: Any) -> str:
+    return str(node.target._schema.name) if hasattr(node.target, "_schema") else ""
