@@ -1,6 +1,6 @@
 """Runs the program beside its graph.
 
-A kernel that lacks a dtype or a rank says so only when it is called, and a delegate that misreads an
+A kernel that lacks a dtype or a rank says so only when called, and a delegate that misreads an
 operator never does. This catches gross faults; the tests hold the program to its tolerances.
 """
 
