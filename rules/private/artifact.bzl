@@ -15,7 +15,12 @@ ARTIFACT_ATTRS = MODEL_ACTION_ATTRS | {
 def _compile_resources(_os, _input_count):
     return {"cpu": 1, "memory": 3072}
 
-def build_artifact(ctx, *, toolchain_type, suffixes, cpu = None, settings = {}, compile_needs = [], output_groups = {}, py_deps = []):
+def narrowing_args(ctx):
+    """The exporter's arguments for the rule's `dims` and `methods`."""
+    dims = decode_dims(ctx, ctx.attr.model[TorchModelInfo].dims)
+    return ["--dims", json.encode(dims), "--methods", json.encode(ctx.attr.methods)]
+
+def build_artifact(ctx, *, toolchain_type, suffixes, cpu = None, settings = {}, compile_needs = [], extra_inputs = {}, output_groups = {}, py_deps = []):
     """Compiles the rule's model and links its weights in.
 
     Args:
@@ -26,6 +31,7 @@ def build_artifact(ctx, *, toolchain_type, suffixes, cpu = None, settings = {}, 
         settings: The rule's own attributes, for the exporter.
         compile_needs: What the compiler sees besides the graph, and so runs again for: any of
             "weights", "examples", "calibration" and "model", which is the user's code.
+        extra_inputs: More files for the compiler, by a name that its back end knows.
         output_groups: The suffix of one more file that the compiler writes, by output group.
         py_deps: Python libraries that loading needs, besides the runtime.
 
@@ -34,9 +40,8 @@ def build_artifact(ctx, *, toolchain_type, suffixes, cpu = None, settings = {}, 
     """
     backend = ctx.toolchains[toolchain_type]
     model = ctx.attr.model[TorchModelInfo]
-    dims = decode_dims(ctx, model.dims)
-    is_narrowed = dims or ctx.attr.methods
-    narrowing = ["--dims", json.encode(dims), "--methods", json.encode(ctx.attr.methods)]
+    narrowing = narrowing_args(ctx)
+    is_narrowed = decode_dict(ctx, "dims") or ctx.attr.methods
     outputs = [ctx.actions.declare_file(ctx.label.name + suffix) for suffix in suffixes]
     manifest = ctx.actions.declare_file(ctx.label.name + ".manifest.json")
     code = ctx.actions.declare_directory(ctx.label.name + ".code")
@@ -51,13 +56,15 @@ def build_artifact(ctx, *, toolchain_type, suffixes, cpu = None, settings = {}, 
     args.add("--settings", json.encode(settings)).add("--options", json.encode(decode_dict(ctx, "options")))
     for name, file in inputs.items():
         args.add("--" + name, file)
+    for name, file in extra_inputs.items():
+        args.add_all("--extra-input", [name, file])
     for group, file in extras.items():
         args.add_all("--extra-output", [group, file])
     compile_action = dict(
         exporter = backend.exporter,
         command = "compile",
         args = [common, args],
-        inputs = inputs.values(),
+        inputs = inputs.values() + extra_inputs.values(),
         outputs = [code, debug_files] + extras.values(),
         mnemonic = backend.compile_mnemonic,
         progress_message = "Compiling %{label}",

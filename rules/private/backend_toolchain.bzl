@@ -2,6 +2,9 @@
 
 load("@rules_cc//cc/common:cc_info.bzl", "CcInfo")
 load("@rules_python//python:py_info.bzl", "PyInfo")
+load(":exporter.bzl", "exporter_program")
+
+LINUX_X86_64 = [Label("@platforms//cpu:x86_64"), Label("@platforms//os:linux")]
 
 _EXTRA_TOOLCHAINS = "//command_line_option:extra_toolchains"
 _SDK_CC = str(Label("//rules/toolchains:sdk_cc"))
@@ -44,3 +47,29 @@ torch_backend_toolchain = rule(
         "py_test_runner": attr.label(default = "//tools:artifact_checks", providers = [PyInfo], doc = "What py_artifact_test runs."),
     },
 )
+
+def backend(name, compiler = None, name_in_manifests = None, **kwargs):
+    """Declares the toolchain `<name>` and its type `<name>_type`, from `//tools:<name>_exporter`.
+
+    Args:
+        name: That of the back end's package in the exporter.
+        compiler: As for exporter_program.
+        name_in_manifests: If it is another.
+        **kwargs: Passed to torch_backend_toolchain.
+    """
+    native.toolchain_type(name = name + "_type")
+    exporter_program(name = name + "_exporter", compiler = compiler, library = "//tools:{}_exporter".format(name))
+    torch_backend_toolchain(
+        name = name + "_backend",
+        backend = name_in_manifests or name,
+        exporter = name + "_exporter",
+        exporter_module = "torch_exporter.backends." + name,
+        **kwargs
+    )
+    native.toolchain(
+        name = name,
+        exec_compatible_with = LINUX_X86_64,
+        target_compatible_with = LINUX_X86_64,
+        toolchain = name + "_backend",
+        toolchain_type = name + "_type",
+    )

@@ -8,13 +8,16 @@ load(":script.bzl", "in_runfiles")
 
 EXPORTER_ATTRS = {"_verbose": attr.label(default = "//rules/settings:verbose")}
 
+def compiler_env(ctx, compiler):
+    """For `python_program`, given the files of the SDK's compiler."""
+    return {"CXX": in_runfiles(ctx, file) + "/bin/x86_64-conda-linux-gnu-g++" for file in compiler if file.basename == "root"}
+
 def _exporter_program_impl(ctx):
-    roots = [file for file in ctx.files.compiler if file.basename == "root"]
     return python_program(
         ctx,
         libraries = [ctx.attr.library],
         arguments = ["-m", "torch_exporter"],
-        env = {"CXX": in_runfiles(ctx, root) + "/bin/x86_64-conda-linux-gnu-g++" for root in roots},
+        env = compiler_env(ctx, ctx.files.compiler),
         files = [depset(ctx.files.compiler)],
     )
 

@@ -29,7 +29,7 @@ def python_program(ctx, *, libraries, arguments, env = {}, files = []):
     Args:
         ctx: The context of a rule with PYTHON_ATTRS.
         libraries: The py_library targets that it can import.
-        arguments: The interpreter's arguments.
+        arguments: The interpreter's arguments: strings, and Files among the runfiles.
         env: More environment variables, as shell words.
         files: A list of depsets of more runfiles.
 
@@ -39,6 +39,7 @@ def python_program(ctx, *, libraries, arguments, env = {}, files = []):
     roots = depset(transitive = [library[PyInfo].imports for library in libraries]).to_list()
     variables = _ENV | env | {"PYTHONPATH": ":".join([in_runfiles(ctx, root) for root in roots])}
     lines = ["unset PYTHONHOME"] + ["export {}={}".format(name, value) for name, value in variables.items()]
-    lines.append('exec {} {} "$@"'.format(in_runfiles(ctx, ctx.file._python), " ".join([shell.quote(word) for word in arguments])))
+    words = [in_runfiles(ctx, word) if type(word) == "File" else shell.quote(word) for word in arguments]
+    lines.append('exec {} {} "$@"'.format(in_runfiles(ctx, ctx.file._python), " ".join(words)))
     needed = files + [ctx.attr._python_files[DefaultInfo].files] + [library_files(library) for library in libraries]
     return runfiles_script(ctx, lines, ctx.runfiles(transitive_files = depset(transitive = needed)))

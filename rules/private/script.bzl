@@ -32,3 +32,7 @@ def runfiles_script(ctx, lines, runfiles):
     script = ctx.actions.declare_file(ctx.label.name + ".sh")
     ctx.actions.write(script, "\n".join([_START] + lines + [""]), is_executable = True)
     return DefaultInfo(executable = script, runfiles = runfiles)
+
+def failing_script(ctx, message):
+    """Makes an executable that says why it cannot do its job. Building it still succeeds."""
+    return runfiles_script(ctx, ["echo {} >&2".format(shell.quote(message)), "exit 1"], ctx.runfiles())

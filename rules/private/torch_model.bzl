@@ -9,6 +9,7 @@ load(":model_actions.bzl", "MODEL_ACTION_ATTRS", "declare_cases", "declare_sampl
 load(":model_test.bzl", "model_test")
 load(":python.bzl", "library_files")
 load(":script.bzl", "runfiles_path")
+load(":source_file.bzl", "if_present", "is_local_file")
 load(":update_references.bzl", "update_references")
 
 def _main(ctx):
@@ -52,17 +53,11 @@ def _references_path(ctx):
     name = json.decode(ctx.attr.references_name)
     if name == None:
         return ""
-    if not _is_local_file(name) or not name.endswith(".safetensors"):
+    if not is_local_file(name) or not name.endswith(".safetensors"):
         fail("`references` must name a .safetensors file in this package, got {}".format(repr(name)))
     if name.removeprefix(":") in [file.owner.name for file in ctx.files.weights if file.owner.package == ctx.label.package]:
         fail("`references` names a file in `weights`, which .update would overwrite")
     return paths.join(ctx.label.package, name.removeprefix(":"))
-
-def _is_local_file(name):
-    if type(name) != "string":
-        return False
-    path = name.removeprefix(":")
-    return all([part not in ("", ".", "..") for part in path.split("/")]) and not any([sign in path for sign in "*?:@".elems()])
 
 def _write_spec(ctx):
     main = runfiles_path(ctx, _main(ctx))
@@ -215,7 +210,7 @@ def torch_model(
         methods = methods,
         weights = weights,
         seed = json.encode(seed),
-        references = native.glob([references.removeprefix(":")], allow_empty = True) if _is_local_file(references) else [],
+        references = if_present(references),
         references_name = json.encode(references),
         cases = cases,
         calibration = calibration,

@@ -2,7 +2,7 @@
 
 load("@bazel_skylib//lib:shell.bzl", "shell")
 load("//rules:providers.bzl", "TorchModelInfo")
-load(":script.bzl", "in_runfiles", "runfiles_script")
+load(":script.bzl", "failing_script", "in_runfiles", "runfiles_script")
 
 # A build action has made the new file already, so all that is left is to swap it in at one stroke.
 _REPLACE = """\
@@ -19,13 +19,10 @@ printf 'Wrote %s\\n' "$path"\
 
 def _update_references_impl(ctx):
     model = ctx.attr.model[TorchModelInfo]
-    problem = None
     if not model.references_path:
-        problem = 'First give the model `references = "{}.references.safetensors"`.'.format(ctx.attr.model.label.name)
-    elif ctx.label.workspace_name:
-        problem = "The model belongs to another repository. Update its references there."
-    if problem:
-        return runfiles_script(ctx, ["echo {} >&2".format(shell.quote(problem)), "exit 1"], ctx.runfiles())
+        return failing_script(ctx, 'First give the model `references = "{}.references.safetensors"`.'.format(ctx.attr.model.label.name))
+    if ctx.label.workspace_name:
+        return failing_script(ctx, "The model belongs to another repository. Update its references there.")
     lines = [
         "path=" + shell.quote(model.references_path),
         "fresh=" + in_runfiles(ctx, model.fresh_references),

@@ -93,3 +93,17 @@ def test_eval_sees_the_checkpoint(tmp_path):
     """
     torch.save(WEIGHTS, tmp_path / "saved.pt")
     assert load(tmp_path, source, weights=["saved.pt"]).module.cached == 1
+
+
+def test_a_saved_copy_of_a_computed_buffer_must_equal_it(tmp_path):
+    source = """
+        def Model():
+            layer = nn.Linear(2, 1)
+            layer.register_buffer("positions", torch.arange(3), persistent=False)
+            return layer
+        def get_inputs(): return torch.randn(2)
+    """
+    torch.save(WEIGHTS | {"positions": torch.arange(3)}, tmp_path / "same.pt")
+    assert load(tmp_path, source, weights=["same.pt"]).module.bias.item() == 0.25
+    torch.save(WEIGHTS | {"positions": torch.arange(1, 4)}, tmp_path / "other.pt")
+    assert "model lacks:\n  positions" in refusal(tmp_path, source, weights=["other.pt"])

@@ -97,6 +97,7 @@ def _compile(options: argparse.Namespace) -> None:
         compiler=os.path.abspath(shutil.which(options.compiler) or options.compiler),
         settings=options.settings,
         options=options.options,
+        extra_inputs={name: Path(path) for name, path in options.extra_input},
         extra_outputs={group: Path(path) for group, path in options.extra_output},
         weights=Weights(options.weights) if options.weights else None,
         examples=CaseFile.read(options.examples).cases if options.examples else (),
@@ -169,9 +170,8 @@ def _parser() -> argparse.ArgumentParser:
     for name in ("examples", "calibration"):
         command.add_argument(f"--{name}", type=Path, help="from the command of that name")
     command.add_argument("--model", type=Path, help="as for capture, to package the model's code")
-    command.add_argument(
-        "--extra-output", nargs=2, action="append", default=[], metavar=("GROUP", "FILE")
-    )
+    for name in ("--extra-input", "--extra-output"):
+        command.add_argument(name, nargs=2, action="append", default=[], metavar=("NAME", "FILE"))
     command.add_argument("--cpu", help="for a back end that makes machine code")
     command.add_argument("--compiler", default=os.environ.get("CXX", "g++"), help="a g++")
     command.add_argument("--settings", type=json.loads, default={}, help="JSON: rule attributes")

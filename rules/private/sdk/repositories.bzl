@@ -4,8 +4,8 @@ load(":hub.bzl", "sdk_hub")
 load(":part.bzl", "sdk_part")
 
 # Each group has a lock in tools/locks/wheels. The others add to the first, and never repeat it.
-_WHEEL_GROUPS = ["torch", "pytest", "timm", "executorch"]
-_WITH_CC_LIBRARIES = ["executorch", "torch"]
+_WHEEL_GROUPS = ["torch", "pytest", "timm", "transformers", "executorch", "tvm", "tuning"]
+_WITH_CC_LIBRARIES = ["executorch", "torch", "tvm"]
 
 def _wheel_lock(group):
     return Label("//tools:locks/wheels/{}.lock".format(group))

@@ -35,6 +35,7 @@ class CompileRequest:
     # The rule's own attributes, and the user's settings for the underlying compiler.
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    extra_inputs: Mapping[str, Path] = dataclasses.field(default_factory=dict)
     extra_outputs: Mapping[str, Path] = dataclasses.field(default_factory=dict)  # By output group.
     # Each of these makes the action run more often, so a rule asks only for what it needs.
     weights: Weights | None = None

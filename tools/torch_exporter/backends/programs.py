@@ -80,6 +80,12 @@ def arguments(signature: Signature, name: str) -> list[TensorSpec]:
     return [*(state[each] for each in method.state), *method.inputs]
 
 
+def submodule_of(node: torch.fx.Node) -> str:
+    """Where in the model a node of the graph comes from."""
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    return str(paths[-1].partition(".")[2]) if paths else ""
+
+
 def memory_format(spec: TensorSpec) -> torch.memory_format:
     if spec.layout == "contiguous":
         return torch.contiguous_format

@@ -20,6 +20,10 @@ _MOST_KEYS_SHOWN = 12
 def load_into(model: torch.nn.Module, files: Sequence[Path]) -> None:
     wanted = model.state_dict(keep_vars=True)
     saved = _unwrapped(_read_all(files), wanted)
+    # Older transformers saved buffers that are now computed. Equal values lose nothing.
+    for key, buffer in model.named_buffers(remove_duplicate=False):
+        if key in saved and key not in wanted and torch.equal(saved[key], buffer):
+            del saved[key]
     shared = [key for key in saved if isinstance(wanted.get(key), torch.Tensor)]
     problems = {
         "has another shape": [

@@ -32,8 +32,7 @@ class _RowMajor(torch.fx.Interpreter):
         is_strided = node.target is _aten.as_strided.default
         if is_strided and not _is_whole(node.all_input_nodes[0].meta["val"]):
             raise ExportError("ExecuTorch runs as_strided only on a whole, contiguous tensor.")
-        paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-        self._submodule = paths[-1].partition(".")[2] if paths else ""
+        self._submodule = programs.submodule_of(node)
         return super().run_node(node)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:

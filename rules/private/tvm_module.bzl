@@ -1,0 +1,108 @@
+"""tvm_module, and its `.tune` target."""
+
+load("@bazel_skylib//lib:paths.bzl", "paths")
+load("//rules:providers.bzl", "TorchArtifactInfo", "TorchModelInfo")
+load(":artifact.bzl", "ARTIFACT_ATTRS", "build_artifact", "narrowing_args")
+load(":attributes.bzl", "decode_dict", "display_label", "inherited")
+load(":exporter.bzl", "compiler_env")
+load(":model_actions.bzl", "declare_samples")
+load(":python.bzl", "PYTHON_ATTRS", "python_program")
+load(":script.bzl", "failing_script")
+load(":source_file.bzl", "if_present", "is_local_file")
+load(":target.bzl", "DEFAULT_CPU", "TARGET_ATTRS", "target_cpu")
+
+_TOOLCHAIN_TYPE = Label("//rules/toolchains:tvm_type")
+_ATTRS = ARTIFACT_ATTRS | TARGET_ATTRS | {"tuning_log_name": attr.string()}
+
+def _log_path(ctx):
+    name = json.decode(ctx.attr.tuning_log_name)
+    if name == None:
+        return ""
+    if not is_local_file(name) or not name.endswith(".json"):
+        fail("`tuning_log` must name a .json file in this package, got {}".format(repr(name)))
+    return paths.join(ctx.label.package, name.removeprefix(":"))
+
+def _tune_command(ctx, label):
+    """With the flag that chose the CPU, since a log is for one CPU."""
+    is_from_flag = target_cpu(ctx) != DEFAULT_CPU and not ctx.attr.cpu
+    flag = " --@rules_torch_export//rules/settings:cpu=" + target_cpu(ctx) if is_from_flag else ""
+    return "bazel run{} {}".format(flag, label)
+
+def _tvm_module_impl(ctx):
+    path = _log_path(ctx)
+    command = _tune_command(ctx, display_label(ctx.label) + ".tune")
+    return build_artifact(
+        ctx,
+        toolchain_type = _TOOLCHAIN_TYPE,
+        suffixes = [".so", ".weights.safetensors"],
+        cpu = target_cpu(ctx),
+        settings = {"tune_command": command, "tuning_log": path} if path else {},
+        extra_inputs = {"tuning_log": file for file in ctx.files.tuning_log},
+    )
+
+_tvm_module = rule(
+    implementation = _tvm_module_impl,
+    attrs = _ATTRS | {"tuning_log": attr.label_list(allow_files = True)},
+    provides = [TorchArtifactInfo],
+    toolchains = [_TOOLCHAIN_TYPE],
+)
+
+def _tune_impl(ctx):
+    path = _log_path(ctx)
+    if not path:
+        name = ctx.label.name.removesuffix(".tune")
+        return failing_script(ctx, 'First give the module `tuning_log = "{}.tuning.json"`.'.format(name))
+    if ctx.label.workspace_name:
+        return failing_script(ctx, "The module belongs to another repository. Tune it there.")
+    model, narrowing = ctx.attr.model[TorchModelInfo], narrowing_args(ctx)
+    files = {
+        "--examples": declare_samples(ctx, model, "examples", narrowing),
+        "--graph": model.graph,
+        "--signature": model.signature,
+        "--weights": model.weights,
+    }
+    settings = ["--cpu", target_cpu(ctx), "--options", json.encode(decode_dict(ctx, "options")), "--log", path]
+    return python_program(
+        ctx,
+        libraries = [ctx.attr._tuner],
+        arguments = ["-m", "torch_exporter.backends.tvm.tuning"] + narrowing + settings + [word for pair in files.items() for word in pair],
+        env = compiler_env(ctx, ctx.files._compiler),
+        files = [depset(files.values() + ctx.files._compiler)],
+    )
+
+# It does not depend on the module, which a stale log keeps from building.
+_tune = rule(
+    implementation = _tune_impl,
+    attrs = _ATTRS | PYTHON_ATTRS | {
+        "_compiler": attr.label(default = "@torch_sdk_compiler//:folder"),
+        "_tuner": attr.label(default = "//tools:tvm_tuner"),
+    },
+    executable = True,
+)
+
+def tvm_module(name, model, dims = {}, methods = [], cpu = None, tuning_log = None, options = {}, **kwargs):
+    """Compiles a model with TVM, into `<name>.so`, `<name>.weights.safetensors` and `<name>.manifest.json`.
+
+    `bazel run :<name>.tune -- --trials N` writes `tuning_log`. The output group `debug_files` holds
+    the Relax module and its kernels.
+
+    Args:
+        name: The target's name.
+        model: A `torch_model`.
+        dims: Narrower ranges for the model's dims. One size pins a dim.
+        methods: Those of the model's methods to keep. By default, all.
+        cpu: `x86-64`, `x86-64-v2`, `x86-64-v3` or `x86-64-v4`. It overrides `--@rules_torch_export//rules/settings:cpu`.
+        tuning_log: The `.json` file in this package that holds tuned schedules. It need not exist yet. Every dim must be pinned.
+        options: `{"winograd": N}` sets the largest tile of Winograd convolution: 0 for none, 2 or 4. An unknown key is an error.
+        **kwargs: Common attributes, such as `visibility` and `tags`.
+    """
+    shared = dict(
+        model = model,
+        dims = json.encode(dims),
+        methods = methods,
+        cpu = cpu,
+        options = json.encode(options),
+        tuning_log_name = json.encode(tuning_log),
+    )
+    _tvm_module(name = name, tuning_log = if_present(tuning_log), **(shared | kwargs))
+    _tune(name = name + ".tune", **(shared | inherited(kwargs, manual = True)))

@@ -1,0 +1,1 @@
+"""Apache TVM: a library with a Relax function for each method, and a file of weights beside it."""

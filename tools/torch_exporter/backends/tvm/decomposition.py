@@ -1,0 +1,56 @@
+"""Has torch rewrite a method in the operators that we can translate.
+
+`torch._decomp` is private, but only it reaches beyond the core operator set.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch.fx import traceback
+
+from torch_artifacts.signature import Signature
+from torch_exporter.backends import programs
+from torch_exporter.backends.tvm.operators.registry import lowering_of
+from torch_exporter.capture import guards
+from torch_exporter.capture.graph import Graph
+
+_ORIGIN = "origin"
+
+
+class _NotingOrigins(torch.fx.Interpreter):
+    def run_node(self, node: torch.fx.Node) -> Any:
+        origin = (str(node.target), programs.submodule_of(node))
+        with traceback.preserve_node_meta(), traceback.annotate({_ORIGIN: origin}):
+            return super().run_node(node)
+
+
+def origin_of(node: torch.fx.Node) -> tuple[str, str]:
+    """For a message: the model's operator that the node comes from, and where that is."""
+    name, submodule = node.meta.get("custom", {}).get(_ORIGIN, (str(node.target), ""))
+    return name, f" (in submodule '{submodule}')" if submodule else ""
+
+
+@functools.cache
+def _table() -> Mapping[Any, Callable[..., Any]]:
+    more = {
+        operator: function
+        for operator, function in decomposition_table.items()
+        if isinstance(operator, torch._ops.OpOverload) and operator.namespace == "aten"
+    }
+    table = more | torch.export.default_decompositions().materialize()
+    return {operator: function for operator, function in table.items() if not lowering_of(operator)}
+
+
+def decomposed(graph: Graph, signature: Signature, name: str) -> torch.export.ExportedProgram:
+    """It takes weights, state and inputs, and returns the outputs and all of that state."""
+    # Never read, and so never given memory.
+    weights = {each: spec.empty() for each, spec in graph.weights.items()}
+    module = programs.module_for(graph, signature, name, weights, interpreter=_NotingOrigins)
+    with guards.not_from_convolutions():
+        program = programs.export(module, signature, name).run_decompositions(dict(_table()))
+    arguments = programs.arguments(signature, name)
+    guards.require_whole_range(program.graph_module, arguments, signature.dims, "TVM")
+    return program

@@ -1,0 +1,18 @@
+"""How each ATen operator becomes kernels. torch decomposes the others into these.
+
+TVM's own importer is not used: it ignores some arguments, loses NaN, and checks no index.
+"""
+
+from torch_exporter.backends.tvm.operators import (  # noqa: F401 - each registers its operators
+    attention,
+    convolution,
+    creation,
+    indexing,
+    matmul,
+    normalization,
+    pointwise,
+    pooling,
+    reductions,
+    scans,
+    views,
+)

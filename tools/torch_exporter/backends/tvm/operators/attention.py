@@ -1,0 +1,122 @@
+"""Attention, a few queries at a time, so that the scores never leave the cache."""
+
+import math
+
+import torch
+
+from torch_exporter.backends.tvm.codegen import functions, tiles
+from torch_exporter.backends.tvm.codegen.elements import Element, computed_as
+from torch_exporter.backends.tvm.codegen.kernel import Kernel
+from torch_exporter.backends.tvm.codegen.loops import Row
+from torch_exporter.backends.tvm.codegen.method import Method
+from torch_exporter.backends.tvm.codegen.sizes import Index, Size, chunks, product, quotient
+from torch_exporter.backends.tvm.codegen.tiles import Place
+from torch_exporter.backends.tvm.codegen.values import Value, Yield, broadcast_index
+from torch_exporter.backends.tvm.operators.creation import filled
+from torch_exporter.backends.tvm.operators.registry import Result, Unsupported, aten, lowers
+
+
+@lowers(aten.scaled_dot_product_attention.default)
+def _attention(
+    method: Method,
+    out: Result,
+    queries: Value,
+    keys: Value,
+    values: Value,
+    mask: Value | None = None,
+    dropout: float = 0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Value:
+    if dropout:
+        raise Unsupported("with dropout")
+    if keys.shape[-2] == 0 or product(out.shape) == 0:
+        return filled(method, out, 0)
+    machine, dtype = method.scheduler.machine, computed_as(out.dtype)
+    *batch, rows, columns = out.shape
+    length, depth = keys.shape[-2:]
+    default = {"vectors": 2, "fewer_rows": 0, "unroll": 4}
+    knobs = {knob: each for knob, each in tiles.choices(machine).items() if knob in default}
+    schedule = {"block_kb": 0, "prefetch": 0, **method.scheduler.choose(knobs, default)}
+    tiling, lanes = tiles.Tiling.of(schedule, machine), tiles.lanes_of(machine, dtype)
+    height, width = min(tiling.rows, method.ranges.bound(rows)), lanes * tiling.vectors
+    key_panels, value_panels = chunks(length, width), chunks(columns, width)
+
+    queries = method.store(method.cast(queries, dtype)).expand([*batch, rows, depth])
+    swapped = keys.permute([*range(keys.rank - 2), keys.rank - 1, keys.rank - 2])
+    keys, values = (tiles.panels(method, each, each.rank - 2, width) for each in (swapped, values))
+    mask = mask and method.store(mask).expand([*batch, rows, length])
+
+    def panel_of(packed: Value, item: Index, panel: Size) -> Place:
+        assert packed.buffer
+        if enable_gqa:
+            item = [*item[:-1], quotient(item[-1], batch[-1] // packed.shape[-4])]
+        own = broadcast_index(packed.shape[:-3], item)
+        return Place(packed.buffer, packed.address([*own, panel, 0, 0]))
+
+    def masked(kernel: Kernel, score: Element, index: Index) -> Element:
+        factor = 1 / kernel.number(depth, dtype).llvm("sqrt") if scale is None else kernel.number(scale, dtype)
+        score = score * factor
+        if mask and mask.dtype is torch.bool:
+            score = mask.at(kernel, index).pick(score, score - math.inf)
+        elif mask:
+            score = score + mask.at(kernel, index).to(dtype)
+        if is_causal:
+            score = (kernel.number(index[-1]) <= kernel.number(index[-2])).pick(score, -math.inf)
+        return score
+
+    def weigh(kernel: Kernel, scores: Place, query: Index) -> Element:
+        """Turns a row of scores into weights, and returns what to scale their sum by."""
+
+        def mask_score(at: Index) -> Element:
+            score = masked(kernel, kernel.load(scores.buffer, scores.offset + at[0]), [*query, *at])
+            kernel.store(scores.buffer, scores.offset + at[0], score)
+            return score
+
+        row = Row(kernel, [length], [0], [0], 1)
+        peak = row.reduce(mask_score, Element.maximum, dtype, -math.inf)
+        # As in PyTorch, a query that sees no key gives zeros.
+        sees_none = peak.equals(-math.inf)
+        peak = sees_none.pick(0, peak)
+
+        def exponentiate(at: Index) -> Element:
+            weight = functions.exp(kernel.load(scores.buffer, scores.offset + at[0]) - peak)
+            kernel.store(scores.buffer, scores.offset + at[0], weight)
+            return weight
+
+        return sees_none.pick(0, 1 / row.sum(exponentiate, dtype))
+
+    def nest(kernel: Kernel, give: Yield) -> None:
+        assert queries.buffer
+        work = product(batch) * rows * length * (depth + columns)
+        shape = {"lanes": lanes, "vectors": tiling.vectors, "unroll": tiling.unroll}
+        with kernel.tasks([*batch, chunks(rows, height)], work) as (*item, tile):
+            first, stride = tile * height, key_panels * width
+            present = kernel.at_most(rows - first, height)
+            scores = kernel.scratch(dtype, height * stride)
+            factors, sums = kernel.scratch(dtype, height), kernel.scratch(dtype, height * width)
+            # Rows past the end repeat the last one.
+            numbers = [kernel.at_most(row, present - 1) for row in range(height)]
+            starts = [Place(queries.buffer, queries.address([*item, first + n, 0])) for n in numbers]
+            with kernel.loop(key_panels) as panel:
+                terms, result = [(depth, queries.strides()[-1])], Place(scores, panel * width)
+                tiles.multiply_tile(
+                    kernel, starts, terms, panel_of(keys, item, panel), result, result_stride=stride, **shape
+                )
+            with kernel.loop(present) as row:
+                kernel.store(factors, row, weigh(kernel, Place(scores, row * stride), [*item, first + row]))
+            starts = [Place(scores, number * stride) for number in numbers]
+            with kernel.loop(value_panels) as panel:
+                tiles.multiply_tile(
+                    kernel, starts, [(length, 1)], panel_of(values, item, panel), Place(sums, 0), result_stride=width, **shape
+                )
+                count = tiles.columns_from(kernel, panel * width, columns, width)
+                with kernel.loop(present) as row:
+                    for column, _ in kernel.vectors(count, lanes):
+                        element = kernel.load(sums, row * width + column) * kernel.load(factors, row)
+                        give([*item, first + row, panel * width + column], element)
+
+    # Heads lie side by side, since the next step is nearly always to join them.
+    order = [0, 2, 1, 3] if len(out.shape) == 4 else []
+    return method.nest(out.shape, out.dtype, nest, order)

@@ -1,0 +1,99 @@
+"""How linking turns a checkpoint into the weights that kernels read.
+
+What depends on weights alone is not compiled. It is noted here as steps, without any value, and
+PyTorch runs them at link time. So new weights need no compiler.
+"""
+
+import dataclasses
+import functools
+import json
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from torch_exporter.backends.tvm import packing
+from torch_exporter.capture.files import Weights
+
+_NAMED_IN_TORCH = (torch.dtype, torch.layout, torch.memory_format)
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    number: int
+
+
+class Recipe:
+    def __init__(self) -> None:
+        self.steps: list[dict[str, Any]] = []
+        self._examples: list[Any] = []  # On the meta device.
+        self._numbers: dict[str, int] = {}
+
+    def read(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Step:
+        return self._add({"weight": name}, torch.empty(shape, dtype=dtype, device="meta"))
+
+    def apply(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Step:
+        """`function` is an ATen operator, `operator.getitem`, or in the module `packing`."""
+        is_aten = isinstance(function, torch._ops.OpOverload)
+        step = {
+            "function": str(function) if is_aten else function.__name__,
+            "arguments": pytree.tree_map(_encode, [args, kwargs]),
+        }
+        args, kwargs = pytree.tree_map_only(Step, self.example, (args, kwargs))
+        kwargs |= {"device": "meta"} if "device" in kwargs else {}
+        return self._add(step, _row_major(function(*args, **kwargs)))
+
+    def example(self, step: Step) -> Any:
+        return self._examples[step.number]
+
+    def _add(self, step: dict[str, Any], example: Any) -> Step:
+        number = self._numbers.setdefault(json.dumps(step), len(self.steps))
+        if number == len(self.steps):
+            self.steps.append(step)
+            self._examples.append(example)
+        return Step(number)
+
+
+def follow(steps: Sequence[Mapping[str, Any]], number: int, weights: Weights) -> torch.Tensor:
+    """The result of one step."""
+
+    @functools.cache
+    def result(number: int) -> Any:
+        step = steps[number]
+        if "weight" in step:
+            return weights[step["weight"]]
+        args, kwargs = step["arguments"]
+        named = {name: decode(each) for name, each in kwargs.items()}
+        return _row_major(_function(step["function"])(*decode(args), **named))
+
+    def decode(argument: Any) -> Any:
+        if isinstance(argument, list | tuple):
+            return [decode(each) for each in argument]
+        if not isinstance(argument, dict):
+            return argument
+        return result(argument["step"]) if "step" in argument else getattr(torch, argument["torch"])
+
+    tensor: torch.Tensor = result(number)
+    result.cache_clear()
+    return tensor
+
+
+def _row_major(result: Any) -> Any:
+    """So that any view of it is possible."""
+    return result.contiguous() if isinstance(result, torch.Tensor) else result
+
+
+def _encode(argument: Any) -> Any:
+    if isinstance(argument, Step):
+        return {"step": argument.number}
+    if isinstance(argument, _NAMED_IN_TORCH):
+        return {"torch": str(argument).removeprefix("torch.")}
+    return str(argument) if isinstance(argument, torch.device) else argument
+
+
+def _function(name: str) -> Any:
+    if name.startswith(("aten.", "prims.")):
+        return operator.attrgetter(name)(torch.ops)
+    return operator.getitem if name == "getitem" else getattr(packing, name)

@@ -1,0 +1,83 @@
+"""What can be chosen about a kernel, and who chooses: a rule of thumb, or a tuning log."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch_exporter.errors import ExportError
+
+Schedule = Mapping[str, int]  # A value for each knob.
+
+
+@dataclasses.dataclass(frozen=True)
+class Machine:
+    lanes: int  # Of float32, in a vector register.
+    registers: int
+
+
+MACHINES = {
+    "x86-64": Machine(4, 16),
+    "x86-64-v2": Machine(4, 16),
+    "x86-64-v3": Machine(8, 16),
+    "x86-64-v4": Machine(16, 32),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The rule's `options`."""
+
+    winograd: int = 2  # The largest tile.
+
+    @classmethod
+    def parse(cls, options: Mapping[str, Any]) -> "Options":
+        for key, value in options.items():
+            if key != "winograd":
+                raise ExportError(f"`options` has '{key}', but tvm_module knows only 'winograd'.")
+            if value not in (0, 2, 4):
+                raise ExportError(f"`options` has winograd = {value!r}. It must be 0, 2 or 4.")
+        return cls(**{key: int(value) for key, value in options.items()})
+
+
+@dataclasses.dataclass
+class Task:
+    """An operator at one size. Every use of it in a model shares one schedule."""
+
+    operator: Any
+    result: Any
+    args: Sequence[Any]  # Descriptions stand in for tensors.
+    kwargs: Mapping[str, Any]
+    choices: Mapping[str, Sequence[int]] = dataclasses.field(default_factory=dict)
+    default: Schedule = dataclasses.field(default_factory=dict)
+    uses: int = 0
+
+    @property
+    def name(self) -> str:
+        named = [f"{name}={value}" for name, value in self.kwargs.items()]
+        return f"{self.operator}({', '.join([*map(str, self.args), *named])})"
+
+    def allows(self, schedule: Schedule) -> bool:
+        return schedule.keys() == self.choices.keys() and all(
+            value in self.choices[knob] for knob, value in schedule.items()
+        )
+
+
+class Scheduler:
+    def __init__(self, cpu: str, options: Options, tuned: Mapping[str, Schedule]) -> None:
+        self.machine, self.options = MACHINES[cpu], options
+        self.tasks: dict[str, Task] = {}
+        self.at_hand: Callable[[], Task] | None = None  # Set for each operator that is translated.
+        self._tuned = tuned
+
+    def choose(self, choices: Mapping[str, Sequence[int]], default: Schedule) -> Schedule:
+        """For the operator at hand, which may ask once."""
+        assert self.at_hand
+        task = self.at_hand()
+        task = self.tasks.setdefault(task.name, task)
+        task.choices = {knob: sorted({*each, default[knob]}) for knob, each in choices.items()}
+        task.default = default
+        task.uses += 1
+        self.at_hand = None
+        tuned = self._tuned.get(task.name)
+        # The log's reader reports one that is not allowed, once all tasks are known.
+        return tuned if tuned and task.allows(tuned) else default

@@ -1,0 +1,1 @@
+"""The `.tune` target: searches for schedules that beat the default ones."""
