@@ -35,10 +35,14 @@ class _Program:
             name: tvm_ffi.from_dlpack(tensor.clone())
             for name, tensor in safetensors.torch.load_file(weights).items()
         }
-        self.initial_state = {spec.name: tensors[f"state.{spec.name}"] for spec in self.signature.state}
+        self.initial_state = {
+            spec.name: tensors[f"state.{spec.name}"] for spec in self.signature.state
+        }
         methods = manifest.details["methods"]
         self._functions = {name: each["function"] for name, each in methods.items()}
-        self._weights = {name: [tensors[x] for x in each["weights"]] for name, each in methods.items()}
+        self._weights = {
+            name: [tensors[x] for x in each["weights"]] for name, each in methods.items()
+        }
         self._idle = [self._new_machine()]
 
     def _new_machine(self) -> dict[str, Any]:

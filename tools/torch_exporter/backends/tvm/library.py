@@ -82,12 +82,18 @@ class Library:
         for spec in program.graph_signature.input_specs:
             if spec.target in names:
                 weight = self._graph.weights[names[spec.target]]
-                steps.append(method.recipe.read(names[spec.target], weight.shape, getattr(torch, weight.dtype)))
+                steps.append(
+                    method.recipe.read(
+                        names[spec.target], weight.shape, getattr(torch, weight.dtype)
+                    )
+                )
             elif spec.kind is not InputKind.USER_INPUT:
                 # A decomposition made this one.
                 constant = program.constants[spec.target or ""]
                 assert isinstance(constant, torch.Tensor)
-                steps.append(method.recipe.apply(packing.literal, constant.tolist(), constant.dtype))
+                steps.append(
+                    method.recipe.apply(packing.literal, constant.tolist(), constant.dtype)
+                )
         return list(map(method.weight, steps))
 
 
@@ -102,7 +108,9 @@ def _at_boundary(value: Value, spec: TensorSpec) -> Tensor:
     return value.buffer, [value.shape[axis] for axis in _order(spec)]
 
 
-def _on_its_own(method: Method, value: Value, order: Sequence[int], taken: set[Buffer | None]) -> Value:
+def _on_its_own(
+    method: Method, value: Value, order: Sequence[int], taken: set[Buffer | None]
+) -> Value:
     """In memory that nothing else holds, since the caller may change it."""
     buffer = value.buffer
     if (

@@ -33,7 +33,9 @@ def link(code: Path, signature: Signature, weights: Weights, outputs: Sequence[P
     safetensors.torch.save_file(tensors, weights_file)
     return Linked(
         backend="tvm",
-        versions={name: importlib.metadata.version(f"apache-{name}") for name in ("tvm", "tvm-ffi")},
+        versions={
+            name: importlib.metadata.version(f"apache-{name}") for name in ("tvm", "tvm-ffi")
+        },
         stock_loader={
             name: _stock_call(method, details["methods"][name], weights_file.name)
             for name, method in signature.methods.items()

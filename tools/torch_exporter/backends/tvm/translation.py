@@ -12,13 +12,13 @@ from torch.utils import _pytree as pytree
 
 import torch_exporter.backends.tvm.operators  # noqa: F401 - fills the registry
 from torch_artifacts.signature import DTYPES
-from torch_exporter.backends.tvm.operators.views import reshape
 from torch_exporter.backends.tvm.codegen.elements import Element
 from torch_exporter.backends.tvm.codegen.method import Method
 from torch_exporter.backends.tvm.codegen.sizes import Size, is_fixed, plain, same
 from torch_exporter.backends.tvm.codegen.values import Value
 from torch_exporter.backends.tvm.decomposition import origin_of
 from torch_exporter.backends.tvm.operators.registry import Result, Unsupported, aten, lowering_of
+from torch_exporter.backends.tvm.operators.views import reshape
 from torch_exporter.backends.tvm.recipe import Step
 from torch_exporter.backends.tvm.schedules import Task
 from torch_exporter.errors import ExportError
@@ -50,7 +50,9 @@ def result_of(example: torch.Tensor) -> Result:
 
 def translate(method: Method, module: torch.fx.GraphModule, arguments: Sequence[Any]) -> list[Any]:
     """Returns the graph's results."""
-    known: dict[Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
+    known: dict[Node, Any] = dict(
+        zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True)
+    )
     for node in module.graph.nodes:
         if node.op == "get_attr":
             known[node] = getattr(module, node.target)
@@ -87,7 +89,9 @@ def _call(method: Method, node: Node, args: Any, kwargs: dict[str, Any]) -> Any:
             _known_from_sizes(method, size_of(length))
     if _can_run_when_linking(node, values, pytree.tree_leaves((args, kwargs))):
         return _when_linking(method, node.target, args, kwargs)
-    if node.target is aten.as_strided.default and not _is_whole(node.all_input_nodes[0].meta["val"]):
+    if node.target is aten.as_strided.default and not _is_whole(
+        node.all_input_nodes[0].meta["val"]
+    ):
         raise Unsupported("on a tensor that is not whole and contiguous")
 
     method.place = origin_of(node)[1]
@@ -108,7 +112,9 @@ def apply(method: Method, target: Any, out: Result | None, args: Any, kwargs: An
         pytree.tree_map_only(Value, method.readable, (args, kwargs))
 
     def describe(value: Value) -> Described:
-        return Described(value.shape, value.dtype, tuple(method.order(value)), value.step is not None)
+        return Described(
+            value.shape, value.dtype, tuple(method.order(value)), value.step is not None
+        )
 
     method.operator = target.overloadpacket.__name__.strip("_")
     method.scheduler.at_hand = lambda: Task(
@@ -120,7 +126,9 @@ def apply(method: Method, target: Any, out: Result | None, args: Any, kwargs: An
 def _known_from_sizes(method: Method, size: Any) -> Any:
     if isinstance(size, sympy.Basic) and not size.free_symbols <= method.ranges.symbols.keys():
         raise Unsupported("whose result is a size or number that depends on a tensor's values")
-    return bool(size) if size in (sympy.true, sympy.false) and isinstance(size, sympy.Basic) else size
+    return (
+        bool(size) if size in (sympy.true, sympy.false) and isinstance(size, sympy.Basic) else size
+    )
 
 
 def _as_traced(method: Method, value: Value, example: torch.Tensor) -> Value:
@@ -158,14 +166,19 @@ def _when_linking(method: Method, target: Any, args: Any, kwargs: Any) -> Value:
     return method.weight(method.recipe.apply(target, *args, **kwargs))
 
 
-def _either_branch(method: Method, test: Any, first: Any, second: Any, operands: Any) -> list[Value]:
+def _either_branch(
+    method: Method, test: Any, first: Any, second: Any, operands: Any
+) -> list[Value]:
     """Both run. Only the checks of the one that is taken count."""
     pytree.tree_map_only(Value, method.cheap, (test, operands))
     types, outer = [torch.bool], method.branch
     test = method.store(method.map(lambda x: x, [test], torch.bool, inputs_as=types))
     test = reshape(method, test, ())
     results = []
-    for branch, taken in ((first, test), (second, method.map(Element.__invert__, [test], torch.bool))):
+    for branch, taken in (
+        (first, test),
+        (second, method.map(Element.__invert__, [test], torch.bool)),
+    ):
         method.branch = method.map(Element.__and__, [taken, outer or True], torch.bool)
         results.append(translate(method, branch, operands))
     method.branch = outer

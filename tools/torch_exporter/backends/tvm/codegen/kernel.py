@@ -127,7 +127,9 @@ class Kernel:
     def _address(self, offset: Size) -> tuple[Any, int]:
         if ramp := self._ramp(offset):
             start, stride, lanes = ramp
-            return tirx.Ramp(*(to_tir(each, self._variable) for each in (start, stride)), lanes), lanes
+            return tirx.Ramp(
+                *(to_tir(each, self._variable) for each in (start, stride)), lanes
+            ), lanes
         element = self.number(offset)
         return element.expr, element.lanes
 

@@ -10,11 +10,11 @@ import tvm
 from tvm import relax, tirx
 
 from torch_exporter.backends.tvm.codegen.elements import type_name
-from torch_exporter.backends.tvm.layout import stored_as
 from torch_exporter.backends.tvm.codegen.kernel import IS_KERNEL, Buffer
 from torch_exporter.backends.tvm.codegen.method import Call
 from torch_exporter.backends.tvm.codegen.sizes import Size, is_fixed, to_tir
 from torch_exporter.backends.tvm.codegen.values import Weight
+from torch_exporter.backends.tvm.layout import stored_as
 from torch_exporter.errors import ExportError
 
 Tensor = tuple[Buffer, Sequence[Size]]  # At a function's boundary, where tensors are row-major.
@@ -26,7 +26,11 @@ class Module:
         self._builder = relax.BlockBuilder()
 
     def add(
-        self, name: str, arguments: Sequence[Tensor], calls: Sequence[Call], results: Sequence[Tensor]
+        self,
+        name: str,
+        arguments: Sequence[Tensor],
+        calls: Sequence[Call],
+        results: Sequence[Tensor],
     ) -> list[Weight]:
         """Adds a function. It takes the weights that this returns, after `arguments`."""
         builder = self._builder
@@ -93,7 +97,9 @@ class Module:
             passes.AttachGlobalSymbol(),
         ]
         sequence = tvm.transform.Sequential(pipeline)
-        return relax.build(self.ir, target(cpu), relax_pipeline=sequence, tir_pipeline=_TIR_PIPELINE)
+        return relax.build(
+            self.ir, target(cpu), relax_pipeline=sequence, tir_pipeline=_TIR_PIPELINE
+        )
 
 
 def target(cpu: str) -> Any:

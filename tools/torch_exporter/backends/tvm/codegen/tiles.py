@@ -44,7 +44,9 @@ class Tiling:
         # Beside the tile, registers hold a row of the panel and one number of the left matrix.
         vectors = schedule["vectors"]
         rows = min((machine.registers - 1) // vectors - 1, _MOST_ROWS) - schedule["fewer_rows"]
-        return cls(max(rows, 1), vectors, *(schedule[k] for k in ("unroll", "block_kb", "prefetch")))
+        return cls(
+            max(rows, 1), vectors, *(schedule[k] for k in ("unroll", "block_kb", "prefetch"))
+        )
 
 
 def choices(machine: Machine) -> Mapping[str, Sequence[int]]:
@@ -174,7 +176,9 @@ def product_nest(
     tiles = chunks(rows, height)
     # Windows overlap, so a row may add far fewer bytes than it has terms.
     all_rows = max(method.ranges.typical(rows * product(batch)), 1)
-    row_length = min(method.ranges.typical(terms), method.ranges.typical(left.buffer.length) // all_rows)
+    row_length = min(
+        method.ranges.typical(terms), method.ranges.typical(left.buffer.length) // all_rows
+    )
     blocks = chunks(tiles, max(tiling.block_kb * 1024 // (height * max(row_length, 1) * 4), 1))
     if is_fixed(rows):
         heights = sorted({rows % height or height, height})
@@ -183,8 +187,12 @@ def product_nest(
 
     def nest(kernel: Kernel, give: Yield) -> None:
         assert left.buffer and packed.buffer
-        per_block = chunks(tiles, blocks) if is_fixed(blocks) else kernel.position(
-            kernel.number(tiles + blocks - 1) / kernel.number(blocks).maximum(1)
+        per_block = (
+            chunks(tiles, blocks)
+            if is_fixed(blocks)
+            else kernel.position(
+                kernel.number(tiles + blocks - 1) / kernel.number(blocks).maximum(1)
+            )
         )
         counts = [*batch, blocks, chunks(columns, width), per_block]
         work = product(batch) * rows * columns * terms
@@ -196,9 +204,15 @@ def product_nest(
 
             def prefetch(term: Size, count: int) -> None:
                 # The tiles of a block each fetch their share of the next panel.
-                sharing = max(method.ranges.typical(tiles) // max(method.ranges.typical(blocks), 1), 1)
+                sharing = max(
+                    method.ranges.typical(tiles) // max(method.ranges.typical(blocks), 1), 1
+                )
                 share = chunks(count * width, sharing)
-                start = place.offset + terms * width + quotient(turn * terms * share + term * share, count)
+                start = (
+                    place.offset
+                    + terms * width
+                    + quotient(turn * terms * share + term * share, count)
+                )
                 for ahead in range(0, share, _CACHE_LINE // place.buffer.dtype.itemsize):
                     kernel.prefetch(place.buffer, start + ahead)
 
@@ -207,10 +221,14 @@ def product_nest(
                 with kernel.when((here > fewest) & (here <= count)):
                     # Rows past the end repeat the last one.
                     numbers = [
-                        first + row if is_fixed(rows) or row <= fewest else kernel.at_most(first + row, rows - 1)
+                        first + row
+                        if is_fixed(rows) or row <= fewest
+                        else kernel.at_most(first + row, rows - 1)
                         for row in range(count)
                     ]
-                    starts = [[*at, *kernel.unravel(n, row_shape), *[0] * depth_axes] for n in numbers]
+                    starts = [
+                        [*at, *kernel.unravel(n, row_shape), *[0] * depth_axes] for n in numbers
+                    ]
                     multiply_tile(
                         kernel,
                         [Place(left.buffer, left.address(start)) for start in starts],

@@ -56,7 +56,11 @@ def _attention(
         return Place(packed.buffer, packed.address([*own, panel, 0, 0]))
 
     def masked(kernel: Kernel, score: Element, index: Index) -> Element:
-        factor = 1 / kernel.number(depth, dtype).llvm("sqrt") if scale is None else kernel.number(scale, dtype)
+        factor = (
+            1 / kernel.number(depth, dtype).llvm("sqrt")
+            if scale is None
+            else kernel.number(scale, dtype)
+        )
         score = score * factor
         if mask and mask.dtype is torch.bool:
             score = mask.at(kernel, index).pick(score, score - math.inf)
@@ -98,23 +102,41 @@ def _attention(
             factors, sums = kernel.scratch(dtype, height), kernel.scratch(dtype, height * width)
             # Rows past the end repeat the last one.
             numbers = [kernel.at_most(row, present - 1) for row in range(height)]
-            starts = [Place(queries.buffer, queries.address([*item, first + n, 0])) for n in numbers]
+            starts = [
+                Place(queries.buffer, queries.address([*item, first + n, 0])) for n in numbers
+            ]
             with kernel.loop(key_panels) as panel:
                 terms, result = [(depth, queries.strides()[-1])], Place(scores, panel * width)
                 tiles.multiply_tile(
-                    kernel, starts, terms, panel_of(keys, item, panel), result, result_stride=stride, **shape
+                    kernel,
+                    starts,
+                    terms,
+                    panel_of(keys, item, panel),
+                    result,
+                    result_stride=stride,
+                    **shape,
                 )
             with kernel.loop(present) as row:
-                kernel.store(factors, row, weigh(kernel, Place(scores, row * stride), [*item, first + row]))
+                kernel.store(
+                    factors, row, weigh(kernel, Place(scores, row * stride), [*item, first + row])
+                )
             starts = [Place(scores, number * stride) for number in numbers]
             with kernel.loop(value_panels) as panel:
                 tiles.multiply_tile(
-                    kernel, starts, [(length, 1)], panel_of(values, item, panel), Place(sums, 0), result_stride=width, **shape
+                    kernel,
+                    starts,
+                    [(length, 1)],
+                    panel_of(values, item, panel),
+                    Place(sums, 0),
+                    result_stride=width,
+                    **shape,
                 )
                 count = tiles.columns_from(kernel, panel * width, columns, width)
                 with kernel.loop(present) as row:
                     for column, _ in kernel.vectors(count, lanes):
-                        element = kernel.load(sums, row * width + column) * kernel.load(factors, row)
+                        element = kernel.load(sums, row * width + column) * kernel.load(
+                            factors, row
+                        )
                         give([*item, first + row, panel * width + column], element)
 
     # Heads lie side by side, since the next step is nearly always to join them.

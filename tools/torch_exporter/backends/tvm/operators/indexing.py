@@ -39,7 +39,9 @@ def _checked(method: Method, positions: Value, length: Size, *, from_end: bool =
         raise Unsupported("with a mask for an index")
     positions = method.cheap(positions)
     if from_end:
-        positions = method.map(lambda at, n: (at < 0).pick(at + n, at), [positions, length], torch.int64)
+        positions = method.map(
+            lambda at, n: (at < 0).pick(at + n, at), [positions, length], torch.int64
+        )
     operands, types = [positions, length], [torch.int64] * 2
     fits = method.map(lambda at, n: (at >= 0) & (at < n), operands, torch.bool, inputs_as=types)
     method.require(fits, "an index is out of range")
@@ -151,7 +153,11 @@ def _index_put(
     *skipped, mask = indices
     if mask and mask.dtype is torch.bool and not any(skipped) and updates.numel == 1:
         rest = x.rank - len(skipped) - mask.rank
-        operands = [reshape(method, mask, [*mask.shape, *[1] * rest]), reshape(method, updates, ()), x]
+        operands = [
+            reshape(method, mask, [*mask.shape, *[1] * rest]),
+            reshape(method, updates, ()),
+            x,
+        ]
 
         def put(chosen: Element, new: Element, old: Element) -> Element:
             return chosen.pick(old + new if accumulate else new, old)
@@ -186,7 +192,9 @@ def _scatter_add(method: Method, out: Result, *arguments: Any) -> Value:
 
 
 @lowers(aten.scatter_reduce.two)
-def _scatter_reduce(method: Method, out: Result, *arguments: Any, include_self: bool = True) -> Value:
+def _scatter_reduce(
+    method: Method, out: Result, *arguments: Any, include_self: bool = True
+) -> Value:
     x, dim, positions, new, reduce = arguments
     if reduce not in _REDUCTIONS:
         raise Unsupported(f"with reduce='{reduce}'")

@@ -47,7 +47,9 @@ def _tiled(method: Method, out: Result, left: Value, right: Value) -> Value:
     batch_axes = len(batch) if right.rank > 2 else 0
     while right.rank < batch_axes + 2:
         right = right.unsqueeze(0)
-    return method.nest(out.shape, out.dtype, tiles.product_nest(method, left, right, batch_axes, tiling))
+    return method.nest(
+        out.shape, out.dtype, tiles.product_nest(method, left, right, batch_axes, tiling)
+    )
 
 
 def _narrow(method: Method, out: Result, left: Value, right: Value) -> Value:
@@ -64,9 +66,13 @@ def _narrow(method: Method, out: Result, left: Value, right: Value) -> Value:
 
     if not is_fixed(depth) or depth > _SHALLOW:
         terms = method.formula(shape, out.dtype, term)
-        return reduced(method, out, terms, [len(out.shape)], lambda _, row, at: row.sum(at, out.dtype))
+        return reduced(
+            method, out, terms, [len(out.shape)], lambda _, row, at: row.sum(at, out.dtype)
+        )
 
-    knobs = method.scheduler.choose({"vectors": (1, 2, 4), "halves": (0, 1)}, {"vectors": 1, "halves": 0})
+    knobs = method.scheduler.choose(
+        {"vectors": (1, 2, 4), "halves": (0, 1)}, {"vectors": 1, "halves": 0}
+    )
     order = [*range(len(out.shape) - 2), len(out.shape) - 1, len(out.shape) - 2]
 
     def nest(kernel: Kernel, give: Yield) -> None:
@@ -85,16 +91,30 @@ def _matmul(method: Method, out: Result, left: Value, right: Value) -> Value:
 
 @lowers(aten.addmm.default, aten.baddbmm.default)
 def _add_product(
-    method: Method, out: Result, bias: Value, left: Value, right: Value, beta: Any = 1, alpha: Any = 1
+    method: Method,
+    out: Result,
+    bias: Value,
+    left: Value,
+    right: Value,
+    beta: Any = 1,
+    alpha: Any = 1,
 ) -> Value:
     operands = [_product(method, out, left, right), alpha, bias if beta != 0 else 0, beta]
     return method.map(lambda x, a, y, b: x * a + y * b, operands, out.dtype)
 
 
 @lowers(aten.linear.default)
-def _linear(method: Method, out: Result, x: Value, weight: Value, bias: Value | None = None) -> Value:
+def _linear(
+    method: Method, out: Result, x: Value, weight: Value, bias: Value | None = None
+) -> Value:
     axes = list(reversed(range(weight.rank)))
     is_weight = weight.step is not None
-    right = method.prepared(aten.permute.default, weight, axes) if is_weight else weight.permute(axes)
+    right = (
+        method.prepared(aten.permute.default, weight, axes) if is_weight else weight.permute(axes)
+    )
     result = _product(method, out, x, right)
-    return method.map(Element.__add__, [result, bias], out.dtype) if bias else method.cast(result, out.dtype)
+    return (
+        method.map(Element.__add__, [result, bias], out.dtype)
+        if bias
+        else method.cast(result, out.dtype)
+    )

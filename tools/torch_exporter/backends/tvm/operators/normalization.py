@@ -13,11 +13,11 @@ from torch_exporter.backends.tvm.codegen.loops import Row, Term
 from torch_exporter.backends.tvm.codegen.method import Method
 from torch_exporter.backends.tvm.codegen.sizes import Size
 from torch_exporter.backends.tvm.codegen.values import Value, Yield
+from torch_exporter.backends.tvm.operators.creation import filled
 from torch_exporter.backends.tvm.operators.pointwise import DEAR
 from torch_exporter.backends.tvm.operators.reductions import axes_of, squared_deviation
 from torch_exporter.backends.tvm.operators.registry import Result, aten, lowers
 from torch_exporter.backends.tvm.operators.views import reshape
-from torch_exporter.backends.tvm.operators.creation import filled
 from torch_exporter.backends.tvm.recipe import Step
 
 _Finish = Callable[[Element], Element]
@@ -137,7 +137,9 @@ def _batch_norm(method: Method, out: Result, x: Value, *arguments: Any) -> Any:
         both = method.weight(method.recipe.apply(packing.batch_norm_factors, *steps, eps, exact))
         scale, shift = both.select(0, 0), both.select(0, 1)
     else:
-        scale = method.map(lambda by, v: by / (v + eps).llvm("sqrt"), [weight or 1, variance], exact)
+        scale = method.map(
+            lambda by, v: by / (v + eps).llvm("sqrt"), [weight or 1, variance], exact
+        )
         shift = method.map(lambda to, m, by: to - m * by, [bias or 0, mean, scale], exact)
     per_channel = [x.shape[1], *[1] * (x.rank - 2)]
     scale, shift = (reshape(method, method.cheap(each), per_channel) for each in (scale, shift))

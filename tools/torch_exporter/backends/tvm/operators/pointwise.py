@@ -247,7 +247,9 @@ def _clamp(method: Method, out: Result, x: Value, min: Any = None, max: Any = No
 def _gelu(method: Method, out: Result, x: Value, approximate: str = "none") -> Value:
     def gelu(x: Element) -> Element:
         if approximate == "tanh":
-            return x * 0.5 * (1 + functions.tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)))
+            return (
+                x * 0.5 * (1 + functions.tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)))
+            )
         return x * 0.5 * (1 + functions.erf(x * math.sqrt(0.5)))
 
     return method.map(gelu, [x], out.dtype, cost=DEAR)
@@ -292,5 +294,7 @@ def _convert(method: Method, out: Result, x: Value, *_type: Any, **_layout: Any)
 
 
 @lowers(aten.copy.default)
-def _copy(method: Method, out: Result, _old: Value, new: Value, _non_blocking: bool = False) -> Value:
+def _copy(
+    method: Method, out: Result, _old: Value, new: Value, _non_blocking: bool = False
+) -> Value:
     return method.cast(new, out.dtype).expand(out.shape)

@@ -30,9 +30,13 @@ class Window:
     dilation: Sequence[int]
 
     @classmethod
-    def of(cls, axes: int, taps: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1) -> Self:
+    def of(
+        cls, axes: int, taps: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1
+    ) -> Self:
         """As ATen takes them: one entry serves all axes, and the stride defaults to the taps."""
-        fields = [[x] if isinstance(x, int) else x for x in (taps, stride or taps, padding, dilation)]
+        fields = [
+            [x] if isinstance(x, int) else x for x in (taps, stride or taps, padding, dilation)
+        ]
         return cls(*(list(each) * axes if len(each) == 1 else each for each in fields))
 
     def reach(self, place: Index, tap: Index) -> list[Size]:
@@ -67,7 +71,9 @@ def folded(
     def nest(kernel: Kernel, give: Yield) -> None:
         # Wide, so that several registers share each test for padding.
         lanes = kernel.lanes * (4 if order[-1] < leading else 1)
-        for index, width in loops.each_vector(kernel, out.shape, order, product(window.taps), lanes):
+        for index, width in loops.each_vector(
+            kernel, out.shape, order, product(window.taps), lanes
+        ):
             total = Variable(kernel, dtype, width, first)
             with kernel.loops(window.taps) as tap:
                 element = x.at(kernel, [*index[:leading], *window.reach(index[leading:], tap)])
@@ -103,7 +109,9 @@ def _average_pool(axes: int) -> Callable[..., Value]:
 
         def count(kernel: Kernel, place: Index) -> Element:
             counts = []
-            sides = zip(place, x.shape[-axes:], window.taps, window.stride, window.padding, strict=True)
+            sides = zip(
+                place, x.shape[-axes:], window.taps, window.stride, window.padding, strict=True
+            )
             for at, length, size, step, margin in sides:
                 start, extra = kernel.number(at * step - margin), margin if counts_padding else 0
                 end = (start + kernel.number(size)).minimum(kernel.number(length + extra))

@@ -140,7 +140,9 @@ def _position_of(is_largest: bool) -> Callable[..., Value]:
             return row.reduce(if_best, Element.minimum, torch.int64, beyond)
 
         # Read twice, so it must give the same bits twice.
-        return reduced(method, Result(out.shape, torch.int64), method.store(x), [axis], first_position)
+        return reduced(
+            method, Result(out.shape, torch.int64), method.store(x), [axis], first_position
+        )
 
     return lower
 

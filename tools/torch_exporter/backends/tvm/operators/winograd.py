@@ -27,7 +27,9 @@ def tile_sizes(method: Method, x: Value, filters: Value, window: Window, groups:
         and x.dtype is torch.float32
         and filters.step is not None
     )
-    return [size for size in (0, 2, 4) if size <= (method.scheduler.options.winograd if suits else 0)]
+    return [
+        size for size in (0, 2, 4) if size <= (method.scheduler.options.winograd if suits else 0)
+    ]
 
 
 def default_tile(method: Method, sizes: Sequence[int], out: Result, inputs: int) -> int:
@@ -77,11 +79,18 @@ def convolve(
         within = Value.stored(Buffer(torch.float32, 0), shape[2:]).address
         buffer = Buffer(torch.float32, side * side * plane)
         return Value(
-            tuple(shape), buffer.dtype, lambda at: (at[0] * side + at[1]) * plane + within(at[2:]), buffer
+            tuple(shape),
+            buffer.dtype,
+            lambda at: (at[0] * side + at[1]) * plane + within(at[2:]),
+            buffer,
         )
 
     def two_passes(
-        kernel: Kernel, matrix: Sequence[Sequence[float]], read: loops.Term, write: Yield, lanes: int
+        kernel: Kernel,
+        matrix: Sequence[Sequence[float]],
+        read: loops.Term,
+        write: Yield,
+        lanes: int,
     ) -> None:
         between, lane = kernel.scratch(torch.float32, side * side * lanes), kernel.lane(lanes)
         with kernel.loop(side) as column:
@@ -89,13 +98,17 @@ def convolve(
             for number, each in enumerate(results):
                 kernel.store(between, (number * side + column) * lanes + lane, each)
         with kernel.loop(len(matrix)) as row:
-            terms = [kernel.load(between, (row * side + each) * lanes + lane) for each in range(side)]
+            terms = [
+                kernel.load(between, (row * side + each) * lanes + lane) for each in range(side)
+            ]
             for number, each in enumerate(_transform(matrix, terms)):
                 write([row, number], each)
 
     def each_tile(kernel: Kernel, channels: Size, visit: Callable[[Index, int], None]) -> None:
         shape = [*grid, channels]
-        for index, lanes in loops.each_vector(kernel, shape, range(4), 8 * side**2, 2 * kernel.lanes):
+        for index, lanes in loops.each_vector(
+            kernel, shape, range(4), 8 * side**2, 2 * kernel.lanes
+        ):
             visit(index, lanes)
 
     inputs, kernel = tiled(x.shape[1]), method.kernel()
@@ -106,7 +119,9 @@ def convolve(
         two_passes(
             kernel,
             to_tiles,
-            lambda at: image.at(kernel, [item, channel, down * size + at[0], across * size + at[1]]),
+            lambda at: image.at(
+                kernel, [item, channel, down * size + at[0], across * size + at[1]]
+            ),
             lambda at, each: kernel.store(inputs.buffer, inputs.address([*at, *index]), each),
             lanes,
         )
@@ -118,7 +133,9 @@ def convolve(
     products, multiplier = tiled(out.shape[1]), method.kernel()
     assert products.buffer
     multiply = tiles.product_nest(method, inputs, matrices, 2, tiling)
-    multiply(multiplier, lambda at, each: multiplier.store(products.buffer, products.address(at), each))
+    multiply(
+        multiplier, lambda at, each: multiplier.store(products.buffer, products.address(at), each)
+    )
     method.call(multiplier, products.buffer, name="winograd_product")
 
     def nest(kernel: Kernel, give: Yield) -> None:
@@ -133,7 +150,9 @@ def convolve(
                 with kernel.when(inside):
                     give([item, channel, row, column], each)
 
-            two_passes(kernel, from_tiles, lambda at: products.at(kernel, [*at, *index]), write, lanes)
+            two_passes(
+                kernel, from_tiles, lambda at: products.at(kernel, [*at, *index]), write, lanes
+            )
 
         each_tile(kernel, out.shape[1], transform_output)
 
