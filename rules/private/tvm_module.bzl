@@ -31,12 +31,15 @@ def _tune_command(ctx, label):
 def _tvm_module_impl(ctx):
     path = _log_path(ctx)
     command = _tune_command(ctx, display_label(ctx.label) + ".tune")
+    if path and not ctx.files.tuning_log:
+        # buildifier: disable=print
+        print("{} does not exist yet, so the module is not tuned. To write it: {}".format(path, command))
     return build_artifact(
         ctx,
         toolchain_type = _TOOLCHAIN_TYPE,
         suffixes = [".so", ".weights.safetensors"],
         cpu = target_cpu(ctx),
-        settings = {"tune_command": command, "tuning_log": path} if path else {},
+        settings = {"tune_command": command} if path else {},
         extra_inputs = {"tuning_log": file for file in ctx.files.tuning_log},
     )
 

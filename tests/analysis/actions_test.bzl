@@ -5,13 +5,13 @@ load("//rules:defs.bzl", "torch_aot_library")
 
 def _compile_test_impl(ctx):
     env = analysistest.begin(ctx)
-    (action,) = [each for each in analysistest.target_actions(env) if each.mnemonic == "AotiCompile"]
+    (action,) = [each for each in analysistest.target_actions(env) if each.mnemonic == ctx.attr.mnemonic]
     inputs = [file.basename for file in action.inputs.to_list() if file.owner.package == "models"]
     asserts.equals(env, ctx.attr.model_files, sorted(inputs))
     asserts.equals(env, ctx.attr.cpu, action.argv[action.argv.index("--cpu") + 1])
     return analysistest.end(env)
 
-_ATTRS = {"cpu": attr.string(), "model_files": attr.string_list()}
+_ATTRS = {"cpu": attr.string(), "mnemonic": attr.string(default = "AotiCompile"), "model_files": attr.string_list()}
 _compile_test = analysistest.make(_compile_test_impl, attrs = _ATTRS)
 _compile_for_v2_test = analysistest.make(_compile_test_impl, attrs = _ATTRS, config_settings = {str(Label("//rules/settings:cpu")): "x86-64-v2"})
 
@@ -34,4 +34,12 @@ def actions_test_suite(name):
         size = "small",
         target_under_test = ":frozen_v4",
     )
-    native.test_suite(name = name, tests = ["attributes_win_test", "cpu_flag_test", "defaults_test"])
+    _compile_test(
+        name = "tvm_test",
+        cpu = "x86-64-v3",
+        mnemonic = "TvmCompile",
+        model_files = ["softmax.graph.json", "softmax.signature.json", "softmax_tvm.tuning.json"],
+        size = "small",
+        target_under_test = "//models:softmax_tvm",
+    )
+    native.test_suite(name = name, tests = ["attributes_win_test", "cpu_flag_test", "defaults_test", "tvm_test"])

@@ -1,7 +1,7 @@
 """A wrong attribute fails in analysis, by name."""
 
 load("@bazel_skylib//lib:unittest.bzl", "analysistest", "asserts")
-load("//rules:defs.bzl", "cc_artifact_test", "executorch_program", "py_artifact_library", "py_artifact_test", "torch_aot_library", "torch_model", "torch_package")
+load("//rules:defs.bzl", "cc_artifact_test", "executorch_program", "py_artifact_library", "py_artifact_test", "torch_aot_library", "torch_model", "torch_package", "tvm_module")
 
 _MODEL = {"factory": "make_model", "srcs": ["//models:linear.py"]}
 _ARTIFACT = {"model": "//models:linear"}
@@ -29,6 +29,8 @@ _CASES = {
     "references": (torch_model, _MODEL | {"references": "../linear.safetensors"}, "`references` must name"),
     "rtol": (py_artifact_test, _USER | {"rtol": "1e-3"}, "`rtol` must be a number"),
     "seed": (torch_model, _MODEL | {"seed": "0"}, "`seed` must be an integer"),
+    "tuning_log": (tvm_module, _ARTIFACT | {"tuning_log": "//other:log.json"}, "`tuning_log` must name a .json file in this package"),
+    "tvm_cpu": (tvm_module, _ARTIFACT | {"cpu": "skylak"}, "skylak"),
 }
 
 def _failure_test_impl(ctx):

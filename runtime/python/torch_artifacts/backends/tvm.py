@@ -52,7 +52,7 @@ class _Program:
         return {name: machine[function] for name, function in self._functions.items()}
 
     def call(self, method: str, arguments: list[Any]) -> list[Any]:
-        _use_threads(self._threads or torch.get_num_threads())
+        use_threads(self._threads or torch.get_num_threads())
         try:
             machine = self._idle.pop()
         except IndexError:
@@ -120,7 +120,7 @@ def _load_library(code: bytes) -> Any:
     return loader(f"/proc/self/fd/{descriptor}", "so")
 
 
-def _use_threads(count: int) -> None:
+def use_threads(count: int) -> None:
     """Left alone, TVM's pool takes half of the CPUs, and confines the calling thread to those."""
     count = 1 if getattr(_this_thread, "lost_pool", False) else count
     if getattr(_this_thread, "count", None) != count:

@@ -7,14 +7,21 @@ from torch_exporter.backends.tvm import native
 from torch_exporter.backends.tvm.layout import DETAILS, LIBRARY, RECIPE
 from torch_exporter.backends.tvm.library import Library
 from torch_exporter.backends.tvm.schedules import Options, Scheduler
+from torch_exporter.backends.tvm.tuning_log import TuningLog, require_pinned_dims
 from torch_exporter.errors import ExportError, while_doing
 
 
 def compile(request: CompileRequest) -> None:
     if not request.cpu:
         raise ExportError("TVM needs --cpu.")
-    scheduler = Scheduler(request.cpu, Options.parse(request.options), {})
+    options, log = Options.parse(request.options), _tuning_log(request)
+    if log:
+        _refuse_stale(request, log.other_target(request.cpu, options))
+    tuned = log.schedules() if log else {}
+    scheduler = Scheduler(request.cpu, options, tuned)
     module, recipe, functions = Library(request.graph, request.signature).translate(scheduler)
+    if log:
+        _refuse_stale(request, log.other_tasks(scheduler.tasks))
     with while_doing("compiling with TVM"):
         executable = module.build(request.cpu)
     native.export(executable, request.compiler, request.scratch / "objects", request.code / LIBRARY)
@@ -25,4 +32,20 @@ def compile(request: CompileRequest) -> None:
         name: {"function": each.name, "weights": [str(weight.step) for weight in each.weights]}
         for name, each in functions.items()
     }
-    (request.code / DETAILS).write_text(json.dumps({"methods": methods}))
+    schedules = {"default": len(scheduler.tasks) - len(tuned), "tuned": len(tuned)}
+    (request.code / DETAILS).write_text(json.dumps({"methods": methods, "schedules": schedules}))
+
+
+def _tuning_log(request: CompileRequest) -> TuningLog | None:
+    path = request.extra_inputs.get("tuning_log")
+    if path or "tune_command" in request.settings:
+        require_pinned_dims(request.signature)
+    return TuningLog.read(path) if path else None
+
+
+def _refuse_stale(request: CompileRequest, reason: str | None) -> None:
+    if reason:
+        command = request.settings.get("tune_command", f"python -m {__package__}.tuning")
+        raise ExportError(
+            f"{request.extra_inputs['tuning_log']} is stale: {reason}\nRenew it with: {command}"
+        )

@@ -13,7 +13,7 @@ from torch.fx import traceback
 
 from torch_artifacts.signature import Signature
 from torch_exporter.backends import programs
-from torch_exporter.backends.tvm.operators.registry import lowering_of
+from torch_exporter.backends.tvm.operators.registry import aten, lowering_of
 from torch_exporter.capture import guards
 from torch_exporter.capture.graph import Graph
 
@@ -22,8 +22,9 @@ _ORIGIN = "origin"
 
 class _NotingOrigins(torch.fx.Interpreter):
     def run_node(self, node: torch.fx.Node) -> Any:
-        origin = (str(node.target), programs.submodule_of(node))
-        with traceback.preserve_node_meta(), traceback.annotate({_ORIGIN: origin}):
+        # Tracing copies this entry to the nodes that it makes of this one.
+        node.meta["custom"] = {_ORIGIN: (str(node.target), programs.submodule_of(node))}
+        with traceback.preserve_node_meta():
             return super().run_node(node)
 
 
@@ -31,6 +32,13 @@ def origin_of(node: torch.fx.Node) -> tuple[str, str]:
     """For a message: the model's operator that the node comes from, and where that is."""
     name, submodule = node.meta.get("custom", {}).get(_ORIGIN, (str(node.target), ""))
     return name, f" (in submodule '{submodule}')" if submodule else ""
+
+
+def _linspace(rewrite: Callable[..., Any], start: Any, end: Any, steps: Any, **kwargs: Any) -> Any:
+    """For an integer type, the kernel cuts off the ends' fractions first."""
+    if not (kwargs.get("dtype") or torch.float32).is_floating_point:
+        start, end = torch.sym_int(start), torch.sym_int(end)
+    return rewrite(start, end, steps, **kwargs)
 
 
 @functools.cache
@@ -41,6 +49,9 @@ def _table() -> Mapping[Any, Callable[..., Any]]:
         if isinstance(operator, torch._ops.OpOverload) and operator.namespace == "aten"
     }
     table = more | torch.export.default_decompositions().materialize()
+    # torch's rewrites of these two differ from its kernels. This one's second result is wrong.
+    del table[aten._scaled_dot_product_flash_attention_for_cpu.default]
+    table[aten.linspace.default] = functools.partial(_linspace, table[aten.linspace.default])
     return {operator: function for operator, function in table.items() if not lowering_of(operator)}
 
 
@@ -50,7 +61,8 @@ def decomposed(graph: Graph, signature: Signature, name: str) -> torch.export.Ex
     weights = {each: spec.empty() for each, spec in graph.weights.items()}
     module = programs.module_for(graph, signature, name, weights, interpreter=_NotingOrigins)
     with guards.not_from_convolutions():
-        program = programs.export(module, signature, name).run_decompositions(dict(_table()))
+        program = programs.export(module, signature, name)
+        program = program.run_decompositions(dict(_table()))
     arguments = programs.arguments(signature, name)
     guards.require_whole_range(program.graph_module, arguments, signature.dims, "TVM")
     return program

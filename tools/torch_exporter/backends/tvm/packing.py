@@ -37,18 +37,18 @@ WINOGRAD: dict[int, tuple[list[list[float]], ...]] = {
 def panels(matrices: torch.Tensor, batch_axes: int, width: int) -> torch.Tensor:
     """(batch..., depth..., columns) becomes (batch..., panel, depth..., width), padded with zeros."""
     padded = torch.nn.functional.pad(matrices, (0, -matrices.shape[-1] % width))
-    return padded.unflatten(-1, (-1, width)).movedim(-2, batch_axes)
+    return torch.unflatten(padded, -1, (-1, width)).movedim(-2, batch_axes)
 
 
 def filter_matrices(filters: torch.Tensor, groups: int) -> torch.Tensor:
     """(outputs, inputs, taps...) becomes (group, taps..., inputs, outputs of the group)."""
-    return filters.unflatten(0, (groups, -1)).movedim((2, 1), (-2, -1))
+    return torch.unflatten(filters, 0, (groups, -1)).movedim((2, 1), (-2, -1))
 
 
 def mirrored_filters(filters: torch.Tensor, groups: int) -> torch.Tensor:
     """Of the plain convolution that does the work of a transposed one."""
     mirrored = filters.flip(list(range(2, filters.dim())))
-    return mirrored.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
+    return torch.unflatten(mirrored, 0, (groups, -1)).transpose(1, 2).flatten(0, 1)
 
 
 def winograd_matrices(filters: torch.Tensor, tile: int) -> torch.Tensor:

@@ -56,7 +56,7 @@ class Recipe:
         return Step(number)
 
 
-def follow(steps: Sequence[Mapping[str, Any]], number: int, weights: Weights) -> torch.Tensor:
+def follow(steps: Sequence[Mapping[str, Any]], number: int, weights: Weights | Mapping[str, torch.Tensor]) -> torch.Tensor:
     """The result of one step."""
 
     @functools.cache

@@ -69,7 +69,8 @@ def translate(method: Method, module: torch.fx.GraphModule, arguments: Sequence[
                 ) from None
             if len(node.users) > 1 and isinstance(known[node], Value):
                 method.cheap(known[node])
-    return list(torch.fx.map_arg(module.graph.output_node().args[0], known.__getitem__))
+    results: Any = torch.fx.map_arg(module.graph.output_node().args[0], known.__getitem__)
+    return list(results)
 
 
 def _call(method: Method, node: Node, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -100,7 +101,7 @@ def _call(method: Method, node: Node, args: Any, kwargs: dict[str, Any]) -> Any:
     if out is None:
         return None
     if isinstance(results, Value):
-        return _as_traced(method, results, example)
+        return _as_traced(method, results, examples[0])
     return [_as_traced(method, *pair) for pair in zip(results, examples, strict=True)]
 
 

@@ -82,7 +82,8 @@ class Element:
 
     def __truediv__(self, other: Operand) -> "Element":
         """Integers round towards zero."""
-        return self._apply(tirx.Div, other)
+        # TVM refuses a constant 0, so it must not see that the divisor is one.
+        return self._apply(tirx.Div, self.like(other)._apply(lambda divisor: divisor))
 
     def __mod__(self, other: Operand) -> "Element":
         """Has the sign of the dividend, as in C."""
@@ -121,6 +122,9 @@ class Element:
         return self._apply(tirx.GE, other, dtype=torch.bool)
 
     def equals(self, other: Operand) -> "Element":
+        if self.dtype is torch.bool:
+            # TVM would compare these as floats.
+            return self.to(torch.uint8).equals(self.like(other).to(torch.uint8))
         return self._apply(tirx.EQ, other, dtype=torch.bool)
 
     def __and__(self, other: Operand) -> "Element":

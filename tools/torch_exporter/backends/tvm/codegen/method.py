@@ -169,7 +169,7 @@ class Method:
 
             def finish(index: Index, element: Element) -> None:
                 kernel.known[source, *index] = element.to(source.dtype)
-                kernel.store(buffer, result.address(index), value.at(kernel, index))
+                result.put(kernel, index, value.at(kernel, index))
 
             assert source.nest
             source.nest(kernel, finish)
@@ -182,12 +182,10 @@ class Method:
         return result
 
     def write(self, kernel: Kernel, value: Value, destination: Value) -> None:
-        assert destination.buffer
         if value.numel != 0:
             order = self.order(destination)
             for index, _ in loops.each_vector(kernel, value.shape, order, value.cost + 2):
-                element = value.at(kernel, index)
-                kernel.store(destination.buffer, destination.address(index), element)
+                destination.put(kernel, index, value.at(kernel, index))
 
     def require(self, holds: Value, message: str) -> None:
         """Fails the call unless every element is true."""

@@ -73,7 +73,12 @@ class Module:
                 made = builder.emit(relax.call_tir(kernel, inputs, types))
                 for number, each in enumerate(call.outputs):
                     flat[each] = builder.emit(made[number]) if len(types) > 1 else made
-            views = [view(flat[buffer], shape, buffer.dtype) for buffer, shape in results]
+            # State that is only read comes back as it is. A view would keep each earlier one alive.
+            unchanged = {buffer: each for (buffer, _), each in zip(arguments, given, strict=True)}
+            views = [
+                unchanged[buffer] if buffer in unchanged else view(flat[buffer], shape, buffer.dtype)
+                for buffer, shape in results
+            ]
             builder.emit_func_output(relax.Tuple(views))
         return weights
 
@@ -136,7 +141,8 @@ def _needed(calls: Sequence[Call], results: Sequence[Buffer]) -> list[Call]:
 
 def _variables(shapes: Sequence[Sequence[Size]]) -> tuple[dict[Size, Any], dict[Size, Any]]:
     """Relax learns a variable only from a whole axis, but an axis may be `2 * batch + 1`."""
-    lengths, symbols = {}, {}
+    lengths: dict[Size, Any] = {}
+    symbols: dict[Size, Any] = {}
     for length in (length for shape in shapes for length in shape if not is_fixed(length)):
         (symbol,) = length.free_symbols
         if symbol not in symbols:

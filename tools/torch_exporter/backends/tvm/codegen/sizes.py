@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import sympy
+from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 from tvm import tirx
 
@@ -75,7 +76,7 @@ class Ranges:
         if is_fixed(size):
             return int(size)
         ranges = {symbol: ValueRanges(dim.min, dim.max) for symbol, dim in self.symbols.items()}
-        return int(bound_sympy(size, ranges).upper)
+        return int(bound_sympy(size.replace(Quotient, FloorDiv), ranges).upper)
 
     def _at(self, size: Size, choose: Callable[[Dim], int]) -> int:
         if is_fixed(size):

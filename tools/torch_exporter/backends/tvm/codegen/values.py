@@ -76,6 +76,10 @@ class Value:
                 kernel.known[key] = self.formula(kernel, index)
         return kernel.known[key]
 
+    def put(self, kernel: Kernel, index: Index, element: Element) -> None:
+        assert self.buffer
+        kernel.store(self.buffer, self.address(index), element)
+
     def view(self, shape: Sequence[Size], to_mine: Callable[[Index], Index]) -> "Value":
         """`to_mine` must be linear."""
         assert not self.source

@@ -4,6 +4,7 @@ TVM's own importer is not used: it ignores some arguments, loses NaN, and checks
 """
 
 from torch_exporter.backends.tvm.operators import (  # noqa: F401 - each registers its operators
+    adaptive_pooling,
     attention,
     convolution,
     creation,

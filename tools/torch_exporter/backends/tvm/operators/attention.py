@@ -1,5 +1,6 @@
 """Attention, a few queries at a time, so that the scores never leave the cache."""
 
+import functools
 import math
 
 import torch
@@ -94,7 +95,9 @@ def _attention(
     def nest(kernel: Kernel, give: Yield) -> None:
         assert queries.buffer
         work = product(batch) * rows * length * (depth + columns)
-        shape = {"lanes": lanes, "vectors": tiling.vectors, "unroll": tiling.unroll}
+        multiply = functools.partial(
+            tiles.multiply_tile, kernel, lanes=lanes, vectors=tiling.vectors, unroll=tiling.unroll
+        )
         with kernel.tasks([*batch, chunks(rows, height)], work) as (*item, tile):
             first, stride = tile * height, key_panels * width
             present = kernel.at_most(rows - first, height)
@@ -102,41 +105,23 @@ def _attention(
             factors, sums = kernel.scratch(dtype, height), kernel.scratch(dtype, height * width)
             # Rows past the end repeat the last one.
             numbers = [kernel.at_most(row, present - 1) for row in range(height)]
-            starts = [
-                Place(queries.buffer, queries.address([*item, first + n, 0])) for n in numbers
-            ]
+            offsets = [queries.address([*item, first + number, 0]) for number in numbers]
+            starts = [Place(queries.buffer, offset) for offset in offsets]
             with kernel.loop(key_panels) as panel:
                 terms, result = [(depth, queries.strides()[-1])], Place(scores, panel * width)
-                tiles.multiply_tile(
-                    kernel,
-                    starts,
-                    terms,
-                    panel_of(keys, item, panel),
-                    result,
-                    result_stride=stride,
-                    **shape,
-                )
+                multiply(starts, terms, panel_of(keys, item, panel), result, result_stride=stride)
             with kernel.loop(present) as row:
-                kernel.store(
-                    factors, row, weigh(kernel, Place(scores, row * stride), [*item, first + row])
-                )
+                factor = weigh(kernel, Place(scores, row * stride), [*item, first + row])
+                kernel.store(factors, row, factor)
             starts = [Place(scores, number * stride) for number in numbers]
             with kernel.loop(value_panels) as panel:
-                tiles.multiply_tile(
-                    kernel,
-                    starts,
-                    [(length, 1)],
-                    panel_of(values, item, panel),
-                    Place(sums, 0),
-                    result_stride=width,
-                    **shape,
-                )
+                terms, result = [(length, 1)], Place(sums, 0)
+                multiply(starts, terms, panel_of(values, item, panel), result, result_stride=width)
                 count = tiles.columns_from(kernel, panel * width, columns, width)
                 with kernel.loop(present) as row:
+                    factor = kernel.load(factors, row)
                     for column, _ in kernel.vectors(count, lanes):
-                        element = kernel.load(sums, row * width + column) * kernel.load(
-                            factors, row
-                        )
+                        element = kernel.load(sums, row * width + column) * factor
                         give([*item, first + row, panel * width + column], element)
 
     # Heads lie side by side, since the next step is nearly always to join them.

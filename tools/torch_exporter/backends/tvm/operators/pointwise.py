@@ -1,5 +1,6 @@
 """Operators that work on each element alone."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -40,12 +41,17 @@ def _shift(is_left: bool) -> _Function:
     return shift
 
 
+def _skipping_nan(choose: _Function) -> _Function:
+    return lambda x, y: choose(x.isnan().pick(y, x), y.isnan().pick(x, y))
+
+
 def _libm(name: str) -> _Function:
     return lambda x, *others: x.libm(name, *others)
 
 
 def _softplus(x: Element, beta: Any = 1, threshold: Any = 20) -> Element:
-    return (x * beta > threshold).pick(x, functions.exp(x * beta).libm("log1p") / beta)
+    scaled: Element = x * beta
+    return (scaled > threshold).pick(x, functions.exp(scaled).libm("log1p") / beta)
 
 
 _IN_LIBM = (
@@ -61,6 +67,8 @@ _CHEAP: dict[str, _Function] = {
     "mul": operator.mul,
     "maximum": Element.maximum,
     "minimum": Element.minimum,
+    "fmax": _skipping_nan(Element.maximum),
+    "fmin": _skipping_nan(Element.minimum),
     "clamp_min": Element.maximum,
     "clamp_max": Element.minimum,
     "relu": lambda x: x.maximum(0),
@@ -220,7 +228,8 @@ def _remainder(method: Method, out: Result, x: Any, y: Any) -> Value:
 def _pow(method: Method, out: Result, x: Any, exponent: Any) -> Value:
     is_number = isinstance(exponent, int | float)
     if is_number and exponent in (1, 2, 3):
-        return method.map(lambda x: math.prod([x] * (int(exponent) - 1), start=x), [x], out.dtype)
+        factors = int(exponent)
+        return method.map(lambda x: functools.reduce(operator.mul, [x] * factors), [x], out.dtype)
     if is_number and exponent in (0.5, -0.5, -1):
         name = {0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}[exponent]
         return method.map(_CHEAP[name], [x], out.dtype)

@@ -244,3 +244,10 @@ def _select_scatter(
     position = _from_start(method, index, x.shape[axis])
     parts = [(x, lambda whole: whole), (part, lambda whole: whole.select(axis, position))]
     return _assembled(method, out, (), parts)
+
+
+@lowers(aten.diagonal_scatter.default)
+def _diagonal_scatter(method: Method, out: Result, x: Value, part: Value, *which: int) -> Value:
+    line = Result(part.shape, out.dtype)
+    parts = [(x, lambda whole: whole), (part, lambda whole: _diagonal(method, line, whole, *which))]
+    return _assembled(method, out, (), parts)

@@ -122,7 +122,7 @@ def convolve(
             lambda at: image.at(
                 kernel, [item, channel, down * size + at[0], across * size + at[1]]
             ),
-            lambda at, each: kernel.store(inputs.buffer, inputs.address([*at, *index]), each),
+            lambda at, each: inputs.put(kernel, [*at, *index], each),
             lanes,
         )
 
@@ -133,9 +133,7 @@ def convolve(
     products, multiplier = tiled(out.shape[1]), method.kernel()
     assert products.buffer
     multiply = tiles.product_nest(method, inputs, matrices, 2, tiling)
-    multiply(
-        multiplier, lambda at, each: multiplier.store(products.buffer, products.address(at), each)
-    )
+    multiply(multiplier, lambda at, each: products.put(multiplier, at, each))
     method.call(multiplier, products.buffer, name="winograd_product")
 
     def nest(kernel: Kernel, give: Yield) -> None:

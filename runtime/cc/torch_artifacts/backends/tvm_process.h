@@ -1,0 +1,75 @@
+// What TVM keeps for a whole process, or for each of its threads: code, and pools of workers.
+#ifndef TORCH_ARTIFACTS_BACKENDS_TVM_PROCESS_H_
+#define TORCH_ARTIFACTS_BACKENDS_TVM_PROCESS_H_
+
+#include <pthread.h>
+#include <sched.h>
+#include <sys/mman.h>
+#include <tvm/ffi/container/array.h>
+#include <tvm/ffi/extra/module.h>
+#include <tvm/ffi/function.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdlib>
+#include <fstream>
+#include <map>
+#include <mutex>
+#include <string>
+#include <system_error>
+
+#include "torch_artifacts/text.h"
+
+namespace torch_artifacts {
+
+// From memory, and for good: given a path again, dlopen would return the code that it once held.
+inline tvm::ffi::Module load_tvm_library(const std::string& code) {
+  static std::mutex mutex;
+  static auto& loaded = *new std::map<std::string, tvm::ffi::Module>;
+  const std::lock_guard lock(mutex);
+  if (const auto found = loaded.find(code); found != loaded.end()) return found->second;
+
+  const int descriptor = memfd_create("tvm_module", MFD_CLOEXEC);
+  if (descriptor < 0) throw std::system_error(errno, std::generic_category(), "memfd_create");
+  const std::string path = concat("/proc/self/fd/", descriptor);
+  if (!(std::ofstream(path, std::ios::binary) << code << std::flush)) {
+    throw std::system_error(errno, std::generic_category(), path);
+  }
+  const auto loader = tvm::ffi::Function::GetGlobalRequired("ffi.Module.load_from_file.so");
+  return loaded.emplace(code, loader(path, "so").cast<tvm::ffi::Module>()).first->second;
+}
+
+// TVM's own variables, or 0 for every CPU that the calling thread may use.
+inline int default_tvm_threads() {
+  for (const char* name : {"TVM_NUM_THREADS", "OMP_NUM_THREADS"}) {
+    if (const char* value = std::getenv(name)) return std::max(std::atoi(value), 1);
+  }
+  return 0;
+}
+
+// Left alone, TVM's pool takes half of the CPUs, and confines the calling thread to those.
+inline void use_tvm_threads(int count) {
+  constexpr int kUnset = -1, kThreadsShareCpus = -3;
+  static thread_local int current = kUnset;
+  static thread_local bool lost_pool = false;
+  // A forked child has the pool, but not its threads.
+  [[maybe_unused]] static const int watching_forks =
+      pthread_atfork(nullptr, nullptr, [] { lost_pool = current != kUnset; });
+
+  if (lost_pool) count = 1;
+  if (count == current) return;
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) {
+    throw std::system_error(errno, std::generic_category(), "sched_getaffinity");
+  }
+  tvm::ffi::Array<tvm::ffi::String> cpus;
+  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+    if (CPU_ISSET(cpu, &allowed)) cpus.push_back(std::to_string(cpu));
+  }
+  tvm::ffi::Function::GetGlobalRequired("runtime.config_threadpool")(kThreadsShareCpus, count, cpus);
+  current = count;
+}
+
+}  // namespace torch_artifacts
+
+#endif  // TORCH_ARTIFACTS_BACKENDS_TVM_PROCESS_H_

@@ -1,0 +1,189 @@
+"""Tuning and replay. No test depends on which schedule is fastest."""
+
+import json
+import random
+
+import pytest
+from scratch_modules import COMPILER, build
+
+from torch_exporter.backends.tvm.library import Library
+from torch_exporter.backends.tvm.schedules import Options, Scheduler
+from torch_exporter.backends.tvm.tuning import bench, command, tuner
+from torch_exporter.backends.tvm.tuning_log import Entry, TuningLog
+from torch_exporter.capture import graph_json
+from torch_exporter.capture.files import read_signature
+from torch_exporter.errors import ExportError
+from torch_exporter.references import samples
+
+CPU = "x86-64-v3"
+NETWORK = """
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.linear = nn.Conv2d(5, 19, 3, padding=1), nn.Linear(7, 30)
+        def forward(self, x):
+            hidden = self.linear(self.conv(x).relu())
+            attended = nn.functional.scaled_dot_product_attention(hidden, hidden, hidden)
+            return attended[..., :3] @ x[0, 0, :3, :1]
+    def get_inputs(batch): return torch.randn(batch, 5, 9, 7)
+"""
+LINEAR = """
+    def Model(): return nn.Linear(8, 24)
+    def get_inputs(batch): return torch.randn(batch, 8)
+"""
+LINEAR_TASK = "aten.linear.default(float32[2, 8], weight float32[24, 8], weight float32[24])"
+# As the first release wrote it.
+VERSION_1 = {
+    "format_version": 1,
+    "cpu": CPU,
+    "options": {"winograd": 2},
+    "tasks": {
+        LINEAR_TASK: {
+            "trials": 12,
+            "schedule": {"vectors": 3, "fewer_rows": 2, "unroll": 8, "block_kb": 16, "prefetch": 0},
+            "speedup": 1.1,
+        }
+    },
+}
+
+
+def module(folder, source=LINEAR, log=None, batch=(2, 2, 2), **request):
+    if log:
+        request |= {"extra_inputs": {"tuning_log": log}, "settings": {"tune_command": "RENEW"}}
+    return build(folder, source, dims={"batch": batch}, seed=0, request=request)
+
+
+def tasks_of(built, options):
+    graph = graph_json.loads((built.folder / "graph").read_text())
+    scheduler = Scheduler(CPU, options, {})
+    Library(graph, read_signature(built.folder / "signature")).translate(scheduler)
+    return scheduler.tasks
+
+
+def tune(built, log, trials):
+    signature = read_signature(built.folder / "signature")
+    samples.examples(built.model, signature, signature).write(built.folder / "examples")
+    files = [f"--{x}={built.folder / x}" for x in ("graph", "signature", "weights", "examples")]
+    command.main([*files, f"--log={log}", f"--cpu={CPU}", f"--compiler={COMPILER}", f"--trials={trials}"])
+    return TuningLog.read(log)
+
+
+@pytest.fixture
+def log(tmp_path):
+    path = tmp_path / "log.json"
+    path.write_text(json.dumps(VERSION_1))
+    return path
+
+
+def test_any_schedule_gives_the_right_result(tmp_path):
+    options, choose = Options(winograd=4), random.Random(0).choice
+    tasks = tasks_of(module(tmp_path / "plain", NETWORK), options)
+    assert len(tasks) == 4
+    for turn in range(6):
+        log = TuningLog(CPU, options)
+        for name, task in tasks.items():
+            # The first turns take each knob through its values.
+            schedule = {
+                knob: values[turn] if turn < len(values) else choose(values)
+                for knob, values in task.choices.items()
+            }
+            log.tasks[name] = Entry(1, schedule)
+        log.write(tmp_path / "log.json")
+        built = module(tmp_path / str(turn), NETWORK, tmp_path / "log.json", options=vars(options))
+        assert not built.failures()
+
+
+def test_a_version_1_log_is_replayed_the_same_way_each_time(tmp_path, log):
+    plain, first, second = (module(tmp_path / x, log=y) for x, y in [("a", None), ("b", log), ("c", log)])
+    assert first.artifact.manifest.details["schedules"] == {"default": 0, "tuned": 1}
+    assert plain.path.read_bytes() != first.path.read_bytes() == second.path.read_bytes()
+    assert not first.failures()
+
+
+def test_a_log_as_an_editor_saves_it(tmp_path, log):
+    log.write_text(json.dumps(VERSION_1, indent=1), encoding="utf-8-sig", newline="\r\n")
+    assert TuningLog.read(log).tasks[LINEAR_TASK].trials == 12
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [
+        ({"batch": (3, 3, 3)}, r"other shapes.*it lacks .*\[3, 8\].*the model lacks .*\[2, 8\]"),
+        ({"cpu": "x86-64-v2"}, "made for the CPU x86-64-v3, and the target is x86-64-v2"),
+        ({"options": {"winograd": 0}}, "made with the options"),
+    ],
+)
+def test_a_stale_log_fails_with_the_command(tmp_path, log, fields, reason):
+    with pytest.raises(ExportError, match=f"(?s)log.json is stale: .*{reason}.*Renew it with: RENEW"):
+        module(tmp_path / "model", log=log, **fields)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"vectors": 3', '"vectors": 99', "is not a schedule for aten.linear"),
+        ('"vectors": 3', '"vectors": 3.0', "is damaged"),
+        ('"format_version": 1', '"format_version": 2', "has format version 2"),
+        ('"tasks"', '<<<<<<< HEAD\n"tasks"', "is damaged"),
+        ('"trials": 12', '"trials": "12"', "is damaged"),
+    ],
+)
+def test_an_altered_log_is_refused(tmp_path, log, old, new, message):
+    log.write_text(log.read_text().replace(old, new))
+    with pytest.raises(ExportError, match=message):
+        module(tmp_path / "model", log=log)
+
+
+def test_dims_must_be_pinned(tmp_path, log):
+    with pytest.raises(ExportError, match='pinned dims.*`dims = {"batch": 2}`'):
+        module(tmp_path / "model", log=log, batch=(1, 2, 8))
+    with pytest.raises(SystemExit, match="pinned dims"):
+        tune(module(tmp_path / "model", batch=(1, 2, 8)), log, 1)
+
+
+def test_tuning_goes_on_after_an_interruption(tmp_path, monkeypatch, capsys):
+    built, log = module(tmp_path / "plain", NETWORK), tmp_path / "new/log.json"
+    write = TuningLog.write
+
+    def write_and_interrupt(self, path):
+        write(self, path)
+        if tuner.trials_in(self) == 3:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(TuningLog, "write", write_and_interrupt)
+        tune(built, log, 20)
+    assert tuner.trials_in(TuningLog.read(log)) == 3
+
+    result = tune(built, log, 20)
+    assert tuner.trials_in(result) == 20
+    assert all(x.speedup >= tuner.LEAST_SPEEDUP for x in result.tasks.values() if x.schedule)
+    printed = capsys.readouterr()
+    assert "Before: " in printed.out and "After: " in printed.out and "20/20" in printed.err
+    assert not module(tmp_path / "tuned", NETWORK, log).failures()
+
+
+@pytest.mark.parametrize(("speedup", "is_kept"), [(0.5, False), (1.01, False), (1.5, True)])
+def test_only_what_beats_the_default_is_kept(tmp_path, monkeypatch, speedup, is_kept):
+    def clock(calls, **_):
+        return {name: 1 if name == "default" else 1 / speedup for name in calls}
+
+    monkeypatch.setattr(tuner, "median_seconds", clock)
+    result = tune(module(tmp_path / "model"), tmp_path / "log.json", 3)
+    assert bool(result.schedules()) == is_kept
+
+
+def test_tuning_renews_a_stale_log_and_leaves_a_damaged_one(tmp_path, log):
+    built = module(tmp_path / "model", batch=(3, 3, 3))
+    assert list(tune(built, log, 1).tasks) == [LINEAR_TASK.replace("[2, 8]", "[3, 8]")]
+    log.write_text("notes")
+    with pytest.raises(SystemExit, match="is damaged"):
+        tune(built, log, 1)
+    assert log.read_text() == "notes"
+
+
+def test_a_schedule_that_changes_the_result_stops_tuning(tmp_path):
+    (task,) = tasks_of(module(tmp_path / "model"), Options()).values()
+    run = bench.Bench(CPU, Options(), COMPILER, tmp_path, 0).build(task, task.default)
+    with pytest.raises(ExportError, match="changes the result"):
+        bench.require_same_result(task, {}, lambda: run().numpy() * 1.001, run)

@@ -1,0 +1,3 @@
+from torch_exporter.backends.tvm.tuning.command import main
+
+main()
