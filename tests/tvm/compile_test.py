@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from scratch_models import with_forward
+from scratch_models import load, with_forward
 from scratch_modules import build
 
 import torch_artifacts
@@ -10,8 +10,6 @@ from torch_exporter import backends
 from torch_exporter.capture.capture import capture
 from torch_exporter.capture.files import Weights
 from torch_exporter.errors import ExportError
-
-from scratch_models import load
 
 NORMALIZED = """
     def Model():

@@ -67,7 +67,9 @@ def test_other_float_types(tmp_path, dtype, cpu):
         F.layer_norm(x, [40]), self.linear(x), self.conv(x.view(1, 2, 5, 20))
         F.scaled_dot_product_attention(x[None], x[None], x[None])
     """
-    members = f"self.linear = nn.Linear(40, 9); self.conv = nn.Conv2d(2, 3, 3); self.to(torch.{dtype})"
+    members = (
+        f"self.linear = nn.Linear(40, 9); self.conv = nn.Conv2d(2, 3, 3); self.to(torch.{dtype})"
+    )
     inputs = {"x": f"torch.randn(5, 40).to(torch.{dtype})"}
     assert not disagreements(tmp_path, expressions, inputs, members=members, cpu=cpu)
 

@@ -64,7 +64,9 @@ def tune(built, log, trials):
     signature = read_signature(built.folder / "signature")
     samples.examples(built.model, signature, signature).write(built.folder / "examples")
     files = [f"--{x}={built.folder / x}" for x in ("graph", "signature", "weights", "examples")]
-    command.main([*files, f"--log={log}", f"--cpu={CPU}", f"--compiler={COMPILER}", f"--trials={trials}"])
+    command.main(
+        [*files, f"--log={log}", f"--cpu={CPU}", f"--compiler={COMPILER}", f"--trials={trials}"]
+    )
     return TuningLog.read(log)
 
 
@@ -94,7 +96,9 @@ def test_any_schedule_gives_the_right_result(tmp_path):
 
 
 def test_a_version_1_log_is_replayed_the_same_way_each_time(tmp_path, log):
-    plain, first, second = (module(tmp_path / x, log=y) for x, y in [("a", None), ("b", log), ("c", log)])
+    plain, first, second = (
+        module(tmp_path / x, log=y) for x, y in [("a", None), ("b", log), ("c", log)]
+    )
     assert first.artifact.manifest.details["schedules"] == {"default": 0, "tuned": 1}
     assert plain.path.read_bytes() != first.path.read_bytes() == second.path.read_bytes()
     assert not first.failures()
@@ -114,7 +118,9 @@ def test_a_log_as_an_editor_saves_it(tmp_path, log):
     ],
 )
 def test_a_stale_log_fails_with_the_command(tmp_path, log, fields, reason):
-    with pytest.raises(ExportError, match=f"(?s)log.json is stale: .*{reason}.*Renew it with: RENEW"):
+    with pytest.raises(
+        ExportError, match=f"(?s)log.json is stale: .*{reason}.*Renew it with: RENEW"
+    ):
         module(tmp_path / "model", log=log, **fields)
 
 

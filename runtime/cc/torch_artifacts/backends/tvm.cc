@@ -39,7 +39,8 @@ struct Lender {
 // TVM's tensors are row-major, so a channels_last one has its channel axis last.
 ffi::Tensor to_tvm(const Tensor& tensor, Layout layout = Layout::kContiguous) {
   Shape shape = tensor.shape();
-  if (layout == Layout::kChannelsLast) std::rotate(&shape[1], &shape[2], shape.data() + shape.size());
+  if (layout == Layout::kChannelsLast)
+    std::rotate(&shape[1], &shape[2], shape.data() + shape.size());
   return ffi::Tensor::FromNDAlloc(Lender{tensor}, {shape.data(), shape.size()}, tensor.dtype(),
                                   tensor.device());
 }

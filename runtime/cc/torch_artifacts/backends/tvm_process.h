@@ -66,7 +66,8 @@ inline void use_tvm_threads(int count) {
   for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
     if (CPU_ISSET(cpu, &allowed)) cpus.push_back(std::to_string(cpu));
   }
-  tvm::ffi::Function::GetGlobalRequired("runtime.config_threadpool")(kThreadsShareCpus, count, cpus);
+  tvm::ffi::Function::GetGlobalRequired("runtime.config_threadpool")(kThreadsShareCpus, count,
+                                                                     cpus);
   current = count;
 }
 

@@ -15,7 +15,7 @@ from torch_exporter.backends.tvm.codegen.method import Method, is_dense
 from torch_exporter.backends.tvm.codegen.module import Module, Tensor
 from torch_exporter.backends.tvm.codegen.sizes import Ranges, Size, product, same
 from torch_exporter.backends.tvm.codegen.values import Value, Weight, channels_last
-from torch_exporter.backends.tvm.recipe import Recipe
+from torch_exporter.backends.tvm.recipe import Recipe, Step
 from torch_exporter.backends.tvm.schedules import Scheduler
 from torch_exporter.capture.graph import Graph
 from torch_exporter.errors import while_doing
@@ -76,9 +76,9 @@ class Library:
         arguments = list(map(_at_boundary, given, specs))
         return module.add(function, arguments, method.calls, returned)
 
-    def _weights(self, method: Method, program: torch.export.ExportedProgram) -> list[Value]:
+    def _weights(self, method: Method, program: torch.export.ExportedProgram) -> list[Value | None]:
         names = {held: name for name, held in programs.attribute_names(self._graph).items()}
-        steps = []
+        steps: list[Step | None] = []
         for spec in program.graph_signature.input_specs:
             if spec.target in names:
                 weight = self._graph.weights[names[spec.target]]
@@ -87,6 +87,8 @@ class Library:
                         names[spec.target], weight.shape, getattr(torch, weight.dtype)
                     )
                 )
+            elif spec.kind is InputKind.TOKEN:
+                steps.append(None)  # It orders operators with side effects, which we refuse.
             elif spec.kind is not InputKind.USER_INPUT:
                 # A decomposition made this one.
                 constant = program.constants[spec.target or ""]
@@ -94,7 +96,7 @@ class Library:
                 steps.append(
                     method.recipe.apply(packing.literal, constant.tolist(), constant.dtype)
                 )
-        return list(map(method.weight, steps))
+        return [step and method.weight(step) for step in steps]
 
 
 def _order(spec: TensorSpec) -> Sequence[int]:

@@ -56,7 +56,9 @@ class Recipe:
         return Step(number)
 
 
-def follow(steps: Sequence[Mapping[str, Any]], number: int, weights: Weights | Mapping[str, torch.Tensor]) -> torch.Tensor:
+def follow(
+    steps: Sequence[Mapping[str, Any]], number: int, weights: Weights | Mapping[str, torch.Tensor]
+) -> torch.Tensor:
     """The result of one step."""
 
     @functools.cache

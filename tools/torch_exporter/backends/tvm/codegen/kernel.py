@@ -168,6 +168,11 @@ class Kernel:
         body = _sequence(self._scopes.pop())
         self._scopes[-1].append(wrap(body))
 
+    def apart(self) -> contextlib.AbstractContextManager[None]:
+        """A function of its own, so that the code around it takes none of its registers."""
+        name = tvm.ir.StringImm("tile")
+        return self._scope(lambda body: tirx.AttrStmt(0, "compute_scope", name, body))
+
     def when(self, condition: Element) -> contextlib.AbstractContextManager[None]:
         return self._scope(lambda body: tirx.IfThenElse(condition.expr, body, None))
 

@@ -76,7 +76,9 @@ class Module:
             # State that is only read comes back as it is. A view would keep each earlier one alive.
             unchanged = {buffer: each for (buffer, _), each in zip(arguments, given, strict=True)}
             views = [
-                unchanged[buffer] if buffer in unchanged else view(flat[buffer], shape, buffer.dtype)
+                unchanged[buffer]
+                if buffer in unchanged
+                else view(flat[buffer], shape, buffer.dtype)
                 for buffer, shape in results
             ]
             builder.emit_func_output(relax.Tuple(views))

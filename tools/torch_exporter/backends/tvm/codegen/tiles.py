@@ -218,7 +218,7 @@ def product_nest(
 
             for fewest, count in zip([0, *heights], heights, strict=False):
                 here = kernel.number(present)
-                with kernel.when((here > fewest) & (here <= count)):
+                with kernel.when((here > fewest) & (here <= count)), kernel.apart():
                     # Rows past the end repeat the last one.
                     numbers = [
                         first + row

@@ -69,5 +69,7 @@ def _maximum(method: Method, out: Result, x: Value, size: list[Size]) -> Any:
 
     return (
         _pooled(method, out, x, axes, lambda *window: search(*window)[0]),
-        _pooled(method, Result(out.shape, torch.int64), x, axes, lambda *window: search(*window)[1]),
+        _pooled(
+            method, Result(out.shape, torch.int64), x, axes, lambda *window: search(*window)[1]
+        ),
     )

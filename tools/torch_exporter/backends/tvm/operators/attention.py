@@ -107,7 +107,7 @@ def _attention(
             numbers = [kernel.at_most(row, present - 1) for row in range(height)]
             offsets = [queries.address([*item, first + number, 0]) for number in numbers]
             starts = [Place(queries.buffer, offset) for offset in offsets]
-            with kernel.loop(key_panels) as panel:
+            with kernel.apart(), kernel.loop(key_panels) as panel:
                 terms, result = [(depth, queries.strides()[-1])], Place(scores, panel * width)
                 multiply(starts, terms, panel_of(keys, item, panel), result, result_stride=stride)
             with kernel.loop(present) as row:
@@ -116,7 +116,9 @@ def _attention(
             starts = [Place(scores, number * stride) for number in numbers]
             with kernel.loop(value_panels) as panel:
                 terms, result = [(length, 1)], Place(sums, 0)
-                multiply(starts, terms, panel_of(values, item, panel), result, result_stride=width)
+                right = panel_of(values, item, panel)
+                with kernel.apart():
+                    multiply(starts, terms, right, result, result_stride=width)
                 count = tiles.columns_from(kernel, panel * width, columns, width)
                 with kernel.loop(present) as row:
                     factor = kernel.load(factors, row)

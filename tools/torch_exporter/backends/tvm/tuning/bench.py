@@ -40,7 +40,10 @@ class Bench:
     def build(self, task: Task, schedule: Schedule) -> Run:
         """Every schedule of a task gets the same data."""
         scheduler = Scheduler(self._cpu, self._options, {task.name: schedule})
-        method, generator = Method(Ranges({}), Recipe(), scheduler), torch.Generator().manual_seed(0)
+        method, generator = (
+            Method(Ranges({}), Recipe(), scheduler),
+            torch.Generator().manual_seed(0),
+        )
         inputs: dict[Buffer, torch.Tensor] = {}
         weights: dict[str, torch.Tensor] = {}
 

@@ -45,7 +45,9 @@ def main(words: Sequence[str] | None = None) -> None:
         print("Interrupted. The same command goes on from the last trial.", file=sys.stderr)
         sys.exit(_INTERRUPTED)
     except (errors.ExportError, torch_artifacts.LoadError) as error:
-        sys.exit(errors.explain(error, None) if isinstance(error, errors.ExportError) else str(error))
+        sys.exit(
+            errors.explain(error, None) if isinstance(error, errors.ExportError) else str(error)
+        )
 
 
 def _tune(arguments: argparse.Namespace, scratch: Path) -> None:
@@ -62,7 +64,9 @@ def _tune(arguments: argparse.Namespace, scratch: Path) -> None:
     use_threads(arguments.threads)
     # Its idle threads would spin on the CPUs that are being timed.
     torch.set_num_threads(1)
-    bench = Bench(arguments.cpu, options, arguments.compiler, scratch, arguments.weights.stat().st_size)
+    bench = Bench(
+        arguments.cpu, options, arguments.compiler, scratch, arguments.weights.stat().st_size
+    )
     done = tuner.trials_in(log)
     with tqdm(desc="Tuning", unit="trial", initial=done, total=max(arguments.trials, done)) as bar:
 
@@ -88,7 +92,9 @@ def _tune(arguments: argparse.Namespace, scratch: Path) -> None:
         for name, inputs in {"before": {}, "after": {"tuning_log": arguments.log}}.items()
     }
     before, after = median_seconds(calls, rounds=20, repeats=3).values()
-    print(f"Before: {before * 1e3:.3f} ms, with the default schedules and {arguments.threads} threads")
+    print(
+        f"Before: {before * 1e3:.3f} ms, with the default schedules and {arguments.threads} threads"
+    )
     print(f"After:  {after * 1e3:.3f} ms, {before / after:.2f} times as fast")
     print(f"Wrote {arguments.log}")
 
@@ -100,7 +106,9 @@ def _resumed(path: Path, fresh: TuningLog, tasks: Mapping[str, Task]) -> TuningL
         print(f"Replacing the log: {reason}.")
         earlier = fresh
     kept = {
-        name: entry for name, entry in earlier.tasks.items() if name in tasks and entry.suits(tasks[name])
+        name: entry
+        for name, entry in earlier.tasks.items()
+        if name in tasks and entry.suits(tasks[name])
     }
     if dropped := len(earlier.tasks) - len(kept):
         print(f"Dropping {dropped} of the log's tasks, which do not fit the model.")

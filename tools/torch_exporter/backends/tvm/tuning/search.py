@@ -59,7 +59,9 @@ class _Features(meta_schedule.feature_extractor.PyFeatureExtractor):  # type: ig
         task = self.tasks[context.task_name]
         knobs = sorted({knob for each in self.tasks.values() for knob in each.choices})
         sizes = [list(self.tasks).index(task.name), *[0, 0, 0, *task.result.shape][-4:]]
-        rows = [sizes + [each.get(knob, -1) for knob in knobs] for each in map(_schedule_of, candidates)]
+        rows = [
+            sizes + [each.get(knob, -1) for knob in knobs] for each in map(_schedule_of, candidates)
+        ]
         return [tvm.runtime.tensor(numpy.array([row], dtype="float32")) for row in rows]
 
 
@@ -110,7 +112,9 @@ class Search:
         candidates = self._proposed[: len(seconds)]
         results = [meta_schedule.runner.RunnerResult([each], None) for each in seconds]
         for candidate, each in zip(candidates, seconds, strict=True):
-            record = meta_schedule.database.TuningRecord(candidate.sch.trace, self._workload, [each])
+            record = meta_schedule.database.TuningRecord(
+                candidate.sch.trace, self._workload, [each]
+            )
             self._database.commit_tuning_record(record)
         self._model.update(self._context, candidates, results)
         self._context.notify_runner_results(candidates, results)

@@ -77,7 +77,9 @@ def tune(
     if trials_in(log) >= trials:
         return
     model = search.cost_model(tasks)
-    contests = [_Contest(task, log.tasks[name], bench, model, log.cpu) for name, task in tasks.items()]
+    contests = [
+        _Contest(task, log.tasks[name], bench, model, log.cpu) for name, task in tasks.items()
+    ]
 
     def need(contest: _Contest) -> float:
         return contest.seconds * contest.task.uses / (contest.entry.trials + search.BATCH)
