@@ -128,3 +128,18 @@ def test_an_update_that_stops_half_way_keeps_the_references(workspace):
 def test_a_service_imports_the_artifact(workspace):
     toolchains = [f"@rules_torch_export//rules/toolchains:sdk_{each}" for each in ("python", "cc")]
     workspace.bazel("test", "//models:service_test", f"--extra_toolchains={','.join(toolchains)}")
+
+
+def test_a_tuning_log_is_written_replayed_and_renewed(workspace):
+    module, tune = "//models:scaler_tvm", "//models:scaler_tvm.tune"
+    assert f"not tuned. To write it: bazel run {tune}" in workspace.bazel("build", module)
+    assert "After: " in workspace.bazel("run", tune, "--", "--trials", "2")
+    assert "TvmCompile" in workspace.actions_run_by("build", module)
+    workspace.train(bias=4.0)
+    assert workspace.actions_run_by("build", module) == {"TorchCapture", "ArtifactLink"}
+
+    flag = "--@rules_torch_export//rules/settings:cpu=x86-64-v2"
+    log = workspace.bazel("build", flag, module, succeeds=False)
+    assert "made for the CPU x86-64-v3" in log and f"Renew it with: bazel run {flag} {tune}" in log
+    workspace.bazel("run", flag, tune, "--", "--trials", "1")
+    workspace.bazel("build", flag, module)

@@ -47,7 +47,7 @@ def test_bytes_depend_on_neither_the_folder_nor_earlier_builds(tmp_path):
         ("x.inverse()", r"aten.inverse.default \(in submodule 'head'\)"),
         ("x.median(1)[0]", r"aten.median.dim \(in submodule 'head'\)"),
         ("x[x > 0]", "aten.index.Tensor whose result is a size .* that depends on a tensor's"),
-        ("torch.fft.fft(x).real", "aten.fft_fft.default"),
+        ("torch.fft.fft(x).real", "aten.fft_fft.default on torch.complex64"),
     ],
 )
 def test_a_missing_operator_is_named(tmp_path, body, message):

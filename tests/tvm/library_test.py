@@ -136,5 +136,5 @@ def test_another_release_of_tvm_is_refused(tmp_path):
     manifest = json.loads(path.read_text())
     manifest["versions"]["tvm"] = "0.1.0"
     path.write_text(json.dumps(manifest))
-    with pytest.raises(torch_artifacts.LoadError, match="0.1.0"):
+    with pytest.raises(torch_artifacts.LoadError, match=r"0\.1\.0"):
         torch_artifacts.load(path)

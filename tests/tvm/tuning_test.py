@@ -141,7 +141,7 @@ def test_an_altered_log_is_refused(tmp_path, log, old, new, message):
 
 
 def test_dims_must_be_pinned(tmp_path, log):
-    with pytest.raises(ExportError, match='pinned dims.*`dims = {"batch": 2}`'):
+    with pytest.raises(ExportError, match=r'pinned dims.*`dims = {"batch": 2}`'):
         module(tmp_path / "model", log=log, batch=(1, 2, 8))
     with pytest.raises(SystemExit, match="pinned dims"):
         tune(module(tmp_path / "model", batch=(1, 2, 8)), log, 1)

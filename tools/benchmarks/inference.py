@@ -30,7 +30,8 @@ def _resnet18(options: argparse.Namespace) -> _Subject:
 
 
 def _minilm(options: argparse.Namespace) -> _Subject:
-    eager, weights = minilm.Embedder(), safetensors.torch.load_file(options.minilm_checkpoint)
+    eager: torch.nn.Module = minilm.Embedder()
+    weights = safetensors.torch.load_file(options.minilm_checkpoint)
     del weights["embeddings.position_ids"]
     eager.eval().load_state_dict(weights)
     return {"eager": eager}, tuple(minilm.get_inputs(options.batch, _TOKENS).values())

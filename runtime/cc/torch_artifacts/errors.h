@@ -5,7 +5,7 @@
 
 namespace torch_artifacts {
 
-// A call does not fit the method's signature. Nothing has run, and state is unchanged.
+// A call does not fit the method. State is unchanged.
 class InputError : public std::invalid_argument {
  public:
   using std::invalid_argument::invalid_argument;

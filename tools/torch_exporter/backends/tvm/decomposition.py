@@ -61,8 +61,8 @@ def decomposed(graph: Graph, signature: Signature, name: str) -> torch.export.Ex
     weights = {each: spec.empty() for each, spec in graph.weights.items()}
     module = programs.module_for(graph, signature, name, weights, interpreter=_NotingOrigins)
     with guards.not_from_convolutions():
-        program = programs.export(module, signature, name)
-        program = program.run_decompositions(dict(_table()))
+        exported = programs.export(module, signature, name)
+        program: torch.export.ExportedProgram = exported.run_decompositions(dict(_table()))
     arguments = programs.arguments(signature, name)
     guards.require_whole_range(program.graph_module, arguments, signature.dims, "TVM")
     return program

@@ -96,7 +96,7 @@ class Library:
                 steps.append(
                     method.recipe.apply(packing.literal, constant.tolist(), constant.dtype)
                 )
-        return [step and method.weight(step) for step in steps]
+        return [method.weight(step) if step else None for step in steps]
 
 
 def _order(spec: TensorSpec) -> Sequence[int]:

@@ -47,9 +47,10 @@ def link(code: Path, signature: Signature, weights: Weights, outputs: Sequence[P
 def _stock_call(method: MethodSignature, details: Mapping[str, Any], weights_file: str) -> str:
     state = [f"tensors[{f'state.{piece}'!r}]" for piece in method.state]
     weights = f"*(tensors[name] for name in details['methods'][{method.name!r}]['weights'])"
+    arguments = ", ".join([*state, *(spec.name for spec in method.inputs), weights])
     return (
         f"[{', '.join([spec.name for spec in method.outputs] + state)}] = "
         "tvm.relax.VirtualMachine(tvm.runtime.load_module(path), tvm.cpu())"
-        f"[{details['function']!r}]({', '.join([*state, *(x.name for x in method.inputs), weights])})"
+        f"[{details['function']!r}]({arguments})"
         f"  # `tensors` is {weights_file}. A channels_last tensor has its channel axis last."
     )

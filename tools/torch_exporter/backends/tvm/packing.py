@@ -35,7 +35,7 @@ WINOGRAD: dict[int, tuple[list[list[float]], ...]] = {
 
 
 def panels(matrices: torch.Tensor, batch_axes: int, width: int) -> torch.Tensor:
-    """(batch..., depth..., columns) becomes (batch..., panel, depth..., width), padded with zeros."""
+    """(batch..., depth..., columns) becomes (batch..., panel, depth..., width), zero-padded."""
     padded = torch.nn.functional.pad(matrices, (0, -matrices.shape[-1] % width))
     return torch.unflatten(padded, -1, (-1, width)).movedim(-2, batch_axes)
 

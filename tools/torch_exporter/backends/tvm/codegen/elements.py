@@ -62,7 +62,7 @@ class Element:
         return self.block.bind(expr, dtype or self.dtype, lanes)
 
     def _wrapping(self, make: Callable[..., Any], other: Operand) -> "Element":
-        """LLVM is told that integers never overflow, but hashes rely on it. It narrows this again."""
+        """LLVM assumes no overflow, but hashes rely on it. It narrows this again."""
         if self.dtype.is_floating_point:
             return self._apply(make, other)
         other = self.like(other)

@@ -168,10 +168,14 @@ class Kernel:
         body = _sequence(self._scopes.pop())
         self._scopes[-1].append(wrap(body))
 
-    def apart(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def apart(self) -> Iterator[None]:
         """A function of its own, so that the code around it takes none of its registers."""
         name = tvm.ir.StringImm("tile")
-        return self._scope(lambda body: tirx.AttrStmt(0, "compute_scope", name, body))
+        with self._scope(lambda body: tirx.AttrStmt(0, "compute_scope", name, body)):
+            yield
+        # Until its next statement TVM keeps that function's debug location, which LLVM refuses.
+        self.bind(tirx.IntImm("int64", 0), torch.int64, 1)
 
     def when(self, condition: Element) -> contextlib.AbstractContextManager[None]:
         return self._scope(lambda body: tirx.IfThenElse(condition.expr, body, None))

@@ -10,7 +10,7 @@ import sympy
 import torch
 
 from torch_exporter.backends.tvm.codegen import functions
-from torch_exporter.backends.tvm.codegen.elements import Element, computed_as
+from torch_exporter.backends.tvm.codegen.elements import Element, Operand, computed_as
 from torch_exporter.backends.tvm.codegen.method import Method
 from torch_exporter.backends.tvm.codegen.values import Value
 from torch_exporter.backends.tvm.operators.registry import Result, aten, lowers, prims
@@ -49,8 +49,8 @@ def _libm(name: str) -> _Function:
     return lambda x, *others: x.libm(name, *others)
 
 
-def _softplus(x: Element, beta: Any = 1, threshold: Any = 20) -> Element:
-    scaled: Element = x * beta
+def _softplus(x: Element, beta: Operand = 1, threshold: Operand = 20) -> Element:
+    scaled = x * beta
     return (scaled > threshold).pick(x, functions.exp(scaled).libm("log1p") / beta)
 
 
