@@ -27,3 +27,10 @@ def test_options_that_would_not_apply_are_refused(tmp_path, key):
     model = captured(tmp_path, with_forward("return x + 1"))
     with pytest.raises(ExportError, match=f"`options`: '{key}'"):
         compiling.compile(compile_request(tmp_path, model, cpu="x86-64-v3", options={key: 1}))
+
+
+def test_a_cut_that_overruns_the_smallest_size_is_refused(tmp_path):
+    source = with_forward("return x[:2].sum(0)", "torch.randn(n, 5)", sizes="n")
+    model = captured(tmp_path, source, dims={"n": (1, 4, 9)})
+    with pytest.raises(ExportError, match="axis of length 1, which the cut does not fit"):
+        compiling.compile(compile_request(tmp_path, model, cpu="x86-64-v3", compiler=str(COMPILER)))

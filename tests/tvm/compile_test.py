@@ -108,3 +108,30 @@ def test_channels_last_state_and_axes_that_follow_a_dim(tmp_path):
         def get_inputs(n): return torch.randn(2 * n, 2, 3, 4), torch.randn(2 * n + 3)
     """
     assert not build(tmp_path, source, dims={"n": (1, 2, 6)}).failures()
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "return x[:2].sum(0)",
+        "return x[-2:].sum(0)",
+        "return x[x.shape[0] - 2] * 2",
+        "y = x * 2; y[x.shape[0] - 2].fill_(7); return y",
+    ],
+)
+def test_a_cut_that_overruns_the_smallest_size_is_refused(tmp_path, body):
+    source = with_forward(body, "torch.randn(n, 5)", sizes="n")
+    with pytest.raises(ExportError, match="axis of length 1, which the cut does not fit"):
+        build(tmp_path / "from_1", source, dims={"n": (1, 4, 9)})
+    assert not build(tmp_path / "from_3", source, dims={"n": (3, 4, 9)}).failures()
+
+
+def test_as_strided_on_a_view_of_a_weight_is_refused(tmp_path):
+    source = """
+        class Model(nn.Linear):
+            def __init__(self): super().__init__(6, 6)
+            def forward(self, x): return self.weight.t().as_strided((3, 3), (6, 1)) + x
+        def get_inputs(): return torch.randn(3, 3)
+    """
+    with pytest.raises(ExportError, match="not whole and contiguous"):
+        build(tmp_path, source, seed=0)

@@ -72,6 +72,7 @@ def test_pooling_and_normalization(tmp_path):
         nn.MaxPool2d(2, dilation=2)
         nn.AvgPool2d(3, 2, 1, count_include_pad=False)
         nn.AdaptiveAvgPool2d(1)
+        nn.AdaptiveAvgPool2d((2, 3))
         nn.AdaptiveMaxPool2d((2, 3), return_indices=True)
         nn.Sequential(nn.Conv2d(6, 9, 1), nn.AdaptiveMaxPool2d(1))
         nn.Sequential(nn.Unflatten(1, (2, 3)), nn.AdaptiveAvgPool3d(2))

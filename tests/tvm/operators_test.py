@@ -82,6 +82,7 @@ def test_views(tmp_path):
         F.pad(x, (2, 2))[:, 1::2], F.pad(x, (2, 2)).unfold(1, 3, 1), x.repeat_interleave(2, 1)
         x.select_scatter(x[0] + 1, 0, -1), x * x.shape[1], x / x.shape[0] ** 0.5
         torch.arange(x.shape[1]), x.new_ones(x.shape[0] * 2 + 1), x[:0], x[:, :0].sum(1)
+        F.pad(x[:, :-1], (1, 0)), F.pad(x.diff(dim=0), (0, 0, 1, 0), value=2)
     """
     assert not disagreements(tmp_path, expressions, MATRICES, dims=DIMS)
 
@@ -146,3 +147,9 @@ def test_only_the_branch_that_is_taken_is_checked(tmp_path):
     assert module(torch.tensor([1, 2**40])).tolist() == [-1, -(2**40)]
     with pytest.raises(torch_artifacts.InputError):
         module(torch.tensor([1, -9]))
+
+
+def test_a_branch_that_is_not_taken_may_misuse_weights(tmp_path):
+    members = "self.w = nn.Parameter(torch.randn(3)); self.register_buffer('at', torch.tensor([9]))"
+    expression = "torch.cond(x.sum() > 1e9, lambda x: x + self.w[self.at], lambda x: x * 2, (x,))"
+    assert not disagreements(tmp_path, expression, {"x": "torch.randn(3)"}, members=members)

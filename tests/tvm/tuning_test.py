@@ -193,3 +193,9 @@ def test_a_schedule_that_changes_the_result_stops_tuning(tmp_path):
     run = bench.Bench(CPU, Options(), COMPILER, tmp_path, 0).build(task, task.default)
     with pytest.raises(ExportError, match="changes the result"):
         bench.require_same_result(task, {}, lambda: run().numpy() * 1.001, run)
+
+
+def test_earlier_runs_do_not_use_up_a_small_space(tmp_path):
+    built = module(tmp_path / "model", LINEAR.replace("Linear(8, 24)", "Linear(8, 2)"))
+    first = tuner.trials_in(tune(built, tmp_path / "log.json", 50))
+    assert 0 < first <= 6 and tuner.trials_in(tune(built, tmp_path / "log.json", 50)) > first

@@ -5,10 +5,9 @@ import json
 import math
 from typing import Any
 
-from torch_exporter.backends import CompileRequest, programs
+from torch_exporter.backends import CompileRequest, programs, symbols
 from torch_exporter.backends.aoti import convolutions, inductor, native
 from torch_exporter.backends.aoti.layout import BLOB_END, CONSTANTS, LAYOUT, aligned, library_name
-from torch_exporter.capture import guards
 from torch_exporter.errors import ExportError, while_doing
 
 
@@ -41,7 +40,7 @@ def compile(request: CompileRequest) -> None:
             module = programs.module_for(graph, signature, name, weights, in_place=True)
             program = programs.export(module, signature, name)
             source = generator.generate(program, shapes)
-        guards.require_whole_range(program.graph_module, arguments, signature.dims, "Inductor")
+        symbols.require_every_size(program.graph_module, arguments, signature.dims, "Inductor")
         blob_size = BLOB_END + sum(
             aligned(inductor.stored_size(each)) for each in generator.constants.values()
         )

@@ -9,29 +9,13 @@ from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
-from torch.fx import traceback
 
 from torch_artifacts.signature import Signature
-from torch_exporter.backends import programs
+from torch_exporter.backends import programs, symbols
+from torch_exporter.backends.origins import NotingOrigins
 from torch_exporter.backends.tvm.operators.registry import aten, lowering_of
 from torch_exporter.capture import guards
 from torch_exporter.capture.graph import Graph
-
-_ORIGIN = "origin"
-
-
-class _NotingOrigins(torch.fx.Interpreter):
-    def run_node(self, node: torch.fx.Node) -> Any:
-        # Tracing copies this entry to the nodes that it makes of this one.
-        node.meta["custom"] = {_ORIGIN: (str(node.target), programs.submodule_of(node))}
-        with traceback.preserve_node_meta():
-            return super().run_node(node)
-
-
-def origin_of(node: torch.fx.Node) -> tuple[str, str]:
-    """For a message: the model's operator that the node comes from, and where that is."""
-    name, submodule = node.meta.get("custom", {}).get(_ORIGIN, (str(node.target), ""))
-    return name, f" (in submodule '{submodule}')" if submodule else ""
 
 
 def _linspace(rewrite: Callable[..., Any], start: Any, end: Any, steps: Any, **kwargs: Any) -> Any:
@@ -59,10 +43,10 @@ def decomposed(graph: Graph, signature: Signature, name: str) -> torch.export.Ex
     """It takes weights, state and inputs, and returns the outputs and all of that state."""
     # Never read, and so never given memory.
     weights = {each: spec.empty() for each, spec in graph.weights.items()}
-    module = programs.module_for(graph, signature, name, weights, interpreter=_NotingOrigins)
+    module = programs.module_for(graph, signature, name, weights, interpreter=NotingOrigins)
     with guards.not_from_convolutions():
         exported = programs.export(module, signature, name)
         program: torch.export.ExportedProgram = exported.run_decompositions(dict(_table()))
     arguments = programs.arguments(signature, name)
-    guards.require_whole_range(program.graph_module, arguments, signature.dims, "TVM")
+    symbols.require_every_size(program.graph_module, arguments, signature.dims, "TVM")
     return program

@@ -3,17 +3,16 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-import sympy
 import torch
 from torch.export.graph_signature import InputKind
 
-from torch_artifacts.signature import DTYPES, Axis, Dim, Signature, TensorSpec
-from torch_exporter.backends import programs
+from torch_artifacts.signature import DTYPES, Signature, TensorSpec
+from torch_exporter.backends import programs, symbols
 from torch_exporter.backends.tvm import decomposition, packing, translation
 from torch_exporter.backends.tvm.codegen.kernel import Buffer
 from torch_exporter.backends.tvm.codegen.method import Method, is_dense
 from torch_exporter.backends.tvm.codegen.module import Module, Tensor
-from torch_exporter.backends.tvm.codegen.sizes import Ranges, Size, product, same
+from torch_exporter.backends.tvm.codegen.sizes import Ranges, product, same
 from torch_exporter.backends.tvm.codegen.values import Value, Weight, channels_last
 from torch_exporter.backends.tvm.recipe import Recipe, Step
 from torch_exporter.backends.tvm.schedules import Scheduler
@@ -55,7 +54,8 @@ class Library:
         placeholders = program.graph.find_nodes(op="placeholder")
         examples = [node.meta["val"] for node in placeholders[len(placeholders) - len(specs) :]]
         shapes = [translation.result_of(each).shape for each in examples]
-        method = Method(_ranges(specs, shapes, self._signature.dims), recipe, scheduler)
+        ranges = symbols.ranges(program.graph_module, specs, self._signature.dims)
+        method = Method(Ranges(ranges), recipe, scheduler)
         given = [
             Value.stored(Buffer(DTYPES[spec.dtype], product(shape)), shape, _order(spec))
             for spec, shape in zip(specs, shapes, strict=True)
@@ -125,17 +125,3 @@ def _on_its_own(
     ):
         return value
     return method.copy(value, order)
-
-
-def _ranges(
-    specs: Sequence[TensorSpec], shapes: Sequence[Sequence[Size]], dims: Mapping[str, Dim]
-) -> Ranges:
-    symbols = {}
-    for spec, shape in zip(specs, shapes, strict=True):
-        for axis, length in zip(spec.shape, shape, strict=True):
-            if isinstance(axis, Axis) and isinstance(length, sympy.Expr):
-                (symbol,) = length.free_symbols
-                sizes = dataclasses.astuple(dims[axis.dim])
-                offset, scale = int(length.subs(symbol, 0)), int(length.coeff(symbol))
-                symbols[symbol] = Dim(*((axis.length(size) - offset) // scale for size in sizes))
-    return Ranges(symbols)

@@ -12,11 +12,11 @@ from torch.utils import _pytree as pytree
 
 import torch_exporter.backends.tvm.operators  # noqa: F401 - fills the registry
 from torch_artifacts.signature import DTYPES
+from torch_exporter.backends.origins import origin_of
 from torch_exporter.backends.tvm.codegen.elements import Element
 from torch_exporter.backends.tvm.codegen.method import Method
 from torch_exporter.backends.tvm.codegen.sizes import Size, is_fixed, plain, same
 from torch_exporter.backends.tvm.codegen.values import Value
-from torch_exporter.backends.tvm.decomposition import origin_of
 from torch_exporter.backends.tvm.operators.registry import Result, Unsupported, aten, lowering_of
 from torch_exporter.backends.tvm.operators.views import reshape
 from torch_exporter.backends.tvm.recipe import Step
@@ -61,10 +61,10 @@ def translate(method: Method, module: torch.fx.GraphModule, arguments: Sequence[
             try:
                 known[node] = _call(method, node, args, dict(kwargs))
             except Unsupported as error:
-                name, place = origin_of(node)
+                origin = origin_of(node)
                 detail = f" {error}" if str(error) else ""
                 raise ExportError(
-                    f"TVM lacks the operator {name}{detail}{place}.\n"
+                    f"TVM lacks the operator {origin.operator}{detail}{origin.place}.\n"
                     "Write that part of the model with other operators, or use another back end."
                 ) from None
             if len(node.users) > 1 and isinstance(known[node], Value):
@@ -88,14 +88,16 @@ def _call(method: Method, node: Node, args: Any, kwargs: dict[str, Any]) -> Any:
             raise Unsupported(f"on {each.dtype}")
         for length in each.shape:
             _known_from_sizes(method, size_of(length))
-    if _can_run_when_linking(node, values, pytree.tree_leaves((args, kwargs))):
-        return _when_linking(method, node.target, args, kwargs)
     if node.target is aten.as_strided.default and not _is_whole(
         node.all_input_nodes[0].meta["val"]
     ):
         raise Unsupported("on a tensor that is not whole and contiguous")
+    # In a branch that is never taken, an index may be out of range.
+    may_fail = method.branch and any(not each.dtype.is_floating_point for each in values)
+    if not may_fail and _can_run_when_linking(node, values, pytree.tree_leaves((args, kwargs))):
+        return _when_linking(method, node.target, args, kwargs)
 
-    method.place = origin_of(node)[1]
+    method.place = origin_of(node).place
     out = result_of(examples[0]) if isinstance(examples[0], torch.Tensor) else None
     results = apply(method, node.target, out, args, kwargs)
     if out is None:

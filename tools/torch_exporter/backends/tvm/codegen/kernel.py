@@ -91,8 +91,8 @@ class Kernel:
         return symbol
 
     def within(self, position: Size, length: Size) -> Size:
-        """The nearest position that an axis of that length has."""
-        return self.position(self.number(position).clamp(0, self.number(length - 1)))
+        """The nearest position that an axis of that length has, or 0 if it has none."""
+        return self.position(self.number(position).minimum(self.number(length - 1)).maximum(0))
 
     def _variable(self, symbol: sympy.Symbol) -> Any:
         if symbol in self._symbols:

@@ -11,7 +11,7 @@ import torch
 from torch_exporter.backends.tvm.codegen import loops
 from torch_exporter.backends.tvm.codegen.elements import Element, computed_as
 from torch_exporter.backends.tvm.codegen.kernel import Buffer, Kernel, Variable
-from torch_exporter.backends.tvm.codegen.sizes import Index, Ranges, Size, plain, same
+from torch_exporter.backends.tvm.codegen.sizes import Index, Ranges, Size, plain, product, same
 from torch_exporter.backends.tvm.codegen.values import (
     Formula,
     Nest,
@@ -146,6 +146,17 @@ class Method:
             copy = self.copy(value, self.order(value))
             value.buffer, value.address, value.cost = copy.buffer, copy.address, 0
         return value
+
+    def with_room(self, value: Value) -> Value:
+        """So that position 0 can be read, if to no purpose, at a size where an axis is empty."""
+        if value.numel == 0 or not any(map(self.ranges.may_be_zero, value.shape)):
+            return value
+        shape = [length + int(self.ranges.may_be_zero(length)) for length in value.shape]
+        buffer, kernel = Buffer(value.dtype, product(shape)), self.kernel()
+        roomy = Value(value.shape, value.dtype, dense(shape), buffer)
+        self.write(kernel, value, roomy)
+        self.call(kernel, buffer, name="elementwise")
+        return roomy
 
     def in_order(self, value: Value, order: Sequence[int] = ()) -> Value:
         """The same elements, packed in memory with their axes in that order."""

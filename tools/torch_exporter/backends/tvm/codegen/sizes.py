@@ -78,6 +78,9 @@ class Ranges:
         ranges = {symbol: ValueRanges(dim.min, dim.max) for symbol, dim in self.symbols.items()}
         return int(bound_sympy(size.replace(Quotient, FloorDiv), ranges).upper)
 
+    def may_be_zero(self, length: Size) -> bool:
+        return self.bound(-length) >= 0
+
     def _at(self, size: Size, choose: Callable[[Dim], int]) -> int:
         if is_fixed(size):
             return int(size)

@@ -1,4 +1,4 @@
-"""Pooling to a given size, whose windows differ in length. torch rewrites 2-d averages itself."""
+"""Pooling to a given size, whose windows differ in length."""
 
 from collections.abc import Callable
 from typing import Any
@@ -40,7 +40,7 @@ def _moved(start: Index, steps: Index) -> Index:
     return [*start[:leading], *(a + b for a, b in zip(start[leading:], steps, strict=True))]
 
 
-@lowers(aten._adaptive_avg_pool3d.default)
+@lowers(aten._adaptive_avg_pool2d.default, aten._adaptive_avg_pool3d.default)
 def _average(method: Method, out: Result, x: Value, size: list[Size]) -> Value:
     def average(kernel: Kernel, start: Index, lengths: list[Size], lanes: int) -> Element:
         total = Variable(kernel, torch.float64, lanes, 0)

@@ -45,7 +45,7 @@ def _checked(method: Method, positions: Value, length: Size, *, from_end: bool =
     operands, types = [positions, length], [torch.int64] * 2
     fits = method.map(lambda at, n: (at >= 0) & (at < n), operands, torch.bool, inputs_as=types)
     method.require(fits, "an index is out of range")
-    return method.map(lambda at, n: at.clamp(0, n - 1), operands, torch.int64)
+    return method.map(lambda at, n: at.minimum(n - 1).maximum(0), operands, torch.int64)
 
 
 def _advanced(
@@ -76,7 +76,7 @@ def _advanced(
 
 
 def _gathered(method: Method, x: Value, shape: Sequence[Size], locate: _Locate) -> Value:
-    x = method.cheap(x)
+    x = method.with_room(method.cheap(x))
     return method.formula(shape, x.dtype, lambda kernel, at: x.at(kernel, locate(kernel, at)), 5)
 
 
@@ -130,7 +130,7 @@ def _scattered(
     method.write(kernel, x, result)
     has_vectors = updates.rank - 1 in plain_axes
     counts = updates.shape[:-1] if has_vectors else updates.shape
-    with kernel.loops(counts if x.numel != 0 else [0] * len(counts)) as outer:
+    with kernel.when(kernel.number(x.numel) > 0), kernel.loops(counts) as outer:
         for last, _ in kernel.vectors(updates.shape[-1]) if has_vectors else [(None, 1)]:
             index = [*outer, last] if has_vectors else outer
             offset = result.address(locate(kernel, index))

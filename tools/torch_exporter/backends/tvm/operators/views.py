@@ -88,7 +88,7 @@ def _broadcast(method: Method, out: Result, x: Value, _shape: Any, dims: Sequenc
 
 
 def _from_start(method: Method, position: Size, length: Size) -> Size:
-    """Tracing has made sure that the sign is the same at every size."""
+    """`symbols.require_every_size` has made sure that the sign never changes."""
     return position + length if method.ranges.largest(position) < 0 else position
 
 
@@ -177,13 +177,15 @@ def pad(
     axes = [a for a in range(x.rank) if before[a] != 0 or not same(shape[a], x.shape[a])]
     if not axes:
         return x
+    x = method.with_room(x)
 
     def formula(kernel: Kernel, index: Index) -> Element:
         index, inside = list(index), kernel.number(True, torch.bool)
         for axis in axes:
             wanted = index[axis] - before[axis]
             index[axis] = kernel.within(wanted, x.shape[axis])
-            inside &= kernel.number(wanted).equals(kernel.number(index[axis]))
+            place = kernel.number(wanted)
+            inside &= (place >= 0) & (place < kernel.number(x.shape[axis]))
         return inside.pick(x.at(kernel, index), kernel.number(fill, x.dtype))
 
     return method.formula(shape, x.dtype, formula, x.cost + 2, method.order(x))

@@ -24,7 +24,9 @@ class _Contest:
         self._best = bench.build(task, entry.schedule) if entry.schedule else self._default
         self.seconds = median_seconds({"": self._default}, rounds=3, repeats=3)[""]
         self._search = search.Search(task, entry.schedule or task.default, model, target(cpu))
-        self.is_over = entry.trials >= search.size_of_space(task)
+        # The log does not say which schedules earlier runs tried.
+        self._untried = search.size_of_space(task)
+        self.is_over = False
 
     def batch(self, most: int) -> Iterator[None]:
         """Yields after each trial."""
@@ -34,7 +36,8 @@ class _Contest:
             self.entry.trials += 1
             yield
         self._search.learn(times)
-        self.is_over = not schedules or self.entry.trials >= search.size_of_space(self.task)
+        self._untried -= len(schedules)
+        self.is_over = not schedules or not self._untried
 
     def _try(self, schedule: Schedule) -> float:
         """Returns its speed-up."""
