@@ -63,7 +63,9 @@ def test_methods_share_one_copy_of_the_weights():
 
 def test_library_needs_only_the_c_library():
     needed = linked_libraries(RESNET, loader=["/lib64/ld-linux-x86-64.so.2"])
-    assert not [name for name in needed if not name.startswith(("libc.", "libm.", "linux", "/"))]
+    # With no need at all, the loader says "statically linked".
+    allowed = ("libc.", "libm.", "linux", "/", "statically")
+    assert not [name for name in needed if not name.startswith(allowed)]
 
 
 def test_cc_runtime_links_only_tvms_runtime():
