@@ -7,6 +7,7 @@ load("//rules/private:py_artifact_test.bzl", _py_artifact_test = "py_artifact_te
 load("//rules/private:torch_aot_library.bzl", _torch_aot_library = "torch_aot_library")
 load("//rules/private:torch_model.bzl", _torch_model = "torch_model")
 load("//rules/private:torch_package.bzl", _torch_package = "torch_package")
+load("//rules/private:trt_engine.bzl", _trt_engine = "trt_engine")
 load("//rules/private:tvm_module.bzl", _tvm_module = "tvm_module")
 
 cc_artifact_test = _cc_artifact_test
@@ -16,4 +17,5 @@ py_artifact_test = _py_artifact_test
 torch_aot_library = _torch_aot_library
 torch_model = _torch_model
 torch_package = _torch_package
+trt_engine = _trt_engine
 tvm_module = _tvm_module

@@ -28,6 +28,7 @@ TorchArtifactInfo = provider(
         "cases": "File: the model's cases that this artifact can take, for tests.",
         "cc_runtime": "Target or None: the C++ runtime, built by the SDK's compiler. It has CcInfo.",
         "cc_test_runner": "Target or None: the program that checks an artifact from C++.",
+        "device": "str: `cpu` or `cuda`.",
         "files": "depset of File: the manifest and all that it lists. They lie in one folder.",
         "manifest": "File: `<name>.manifest.json`.",
         "py_runtime": "list of Target: the Python runtime, and all else that loading needs. Each has PyInfo.",

@@ -3,6 +3,7 @@
 load("//rules:providers.bzl", "TorchArtifactInfo", "TorchModelInfo")
 load(":attributes.bzl", "decode_dict", "decode_dims")
 load(":exporter.bzl", "run_exporter")
+load(":gpu.bzl", "GPU_GROUP")
 load(":model_actions.bzl", "MODEL_ACTION_ATTRS", "declare_cases", "declare_samples", "run_model")
 
 ARTIFACT_ATTRS = MODEL_ACTION_ATTRS | {
@@ -20,7 +21,7 @@ def narrowing_args(ctx):
     dims = decode_dims(ctx, ctx.attr.model[TorchModelInfo].dims)
     return ["--dims", json.encode(dims), "--methods", json.encode(ctx.attr.methods)]
 
-def build_artifact(ctx, *, toolchain_type, suffixes, cpu = None, settings = {}, compile_needs = [], extra_inputs = {}, output_groups = {}, py_deps = []):
+def build_artifact(ctx, *, toolchain_type, suffixes, cpu = None, cuda_archs = [], on_gpu = False, settings = {}, compile_needs = [], extra_inputs = {}, output_groups = {}, py_deps = []):
     """Compiles the rule's model and links its weights in.
 
     Args:
@@ -28,6 +29,8 @@ def build_artifact(ctx, *, toolchain_type, suffixes, cpu = None, settings = {}, 
         toolchain_type: The back end's toolchain type.
         suffixes: Those of the files to make, starting with the artifact's own.
         cpu: The CPU to compile for, if the artifact holds machine code.
+        cuda_archs: The GPUs to compile for. Without any, it runs on the CPU.
+        on_gpu: Whether the compiler needs a GPU. The rule must then have GPU_EXEC_GROUPS.
         settings: The rule's own attributes, for the exporter.
         compile_needs: What the compiler sees besides the graph, and so runs again for: any of
             "weights", "examples", "calibration" and "model", which is the user's code.
@@ -53,6 +56,7 @@ def build_artifact(ctx, *, toolchain_type, suffixes, cpu = None, settings = {}, 
         inputs["examples"] = declare_samples(ctx, model, "examples", narrowing)
     common = ctx.actions.args().add("--backend", backend.exporter_module).add("--code", code.path)
     args = ctx.actions.args().add_all(narrowing).add("--debug-files", debug_files.path).add_all("--cpu", [cpu] if cpu else [])
+    args.add_all("--cuda-archs", cuda_archs).add_all(["--on-gpu"] if on_gpu else [])
     args.add("--settings", json.encode(settings)).add("--options", json.encode(decode_dict(ctx, "options")))
     for name, file in inputs.items():
         args.add("--" + name, file)
@@ -69,8 +73,7 @@ def build_artifact(ctx, *, toolchain_type, suffixes, cpu = None, settings = {}, 
         mnemonic = backend.compile_mnemonic,
         progress_message = "Compiling %{label}",
         resource_set = _compile_resources,
-        toolchain = toolchain_type,
-    )
+    ) | ({"exec_group": GPU_GROUP} if on_gpu else {"toolchain": toolchain_type})
     if "model" in compile_needs:
         run_model(ctx, model, **compile_action)
     else:
@@ -97,6 +100,7 @@ def build_artifact(ctx, *, toolchain_type, suffixes, cpu = None, settings = {}, 
             cases = declare_cases(ctx, model, narrowing) if is_narrowed else model.cases,
             cc_runtime = backend.cc_runtime,
             cc_test_runner = backend.cc_test_runner,
+            device = "cuda" if cuda_archs else "cpu",
             files = files,
             manifest = manifest,
             py_runtime = [backend.py_runtime] + py_deps,

@@ -48,22 +48,25 @@ torch_backend_toolchain = rule(
     },
 )
 
-def backend(name, compiler = None, name_in_manifests = None, **kwargs):
+def backend(name, compiler = None, name_in_manifests = None, package = None, tags = [], **kwargs):
     """Declares the toolchain `<name>` and its type `<name>_type`, from `//tools:<name>_exporter`.
 
     Args:
-        name: That of the back end's package in the exporter.
+        name: The toolchain's name.
         compiler: As for exporter_program.
         name_in_manifests: If it is another.
+        package: The back end's package in the exporter, if it has another name.
+        tags: For the targets that depend on its libraries.
         **kwargs: Passed to torch_backend_toolchain.
     """
     native.toolchain_type(name = name + "_type")
-    exporter_program(name = name + "_exporter", compiler = compiler, library = "//tools:{}_exporter".format(name))
+    exporter_program(name = name + "_exporter", compiler = compiler, library = "//tools:{}_exporter".format(name), tags = tags)
     torch_backend_toolchain(
         name = name + "_backend",
         backend = name_in_manifests or name,
         exporter = name + "_exporter",
-        exporter_module = "torch_exporter.backends." + name,
+        exporter_module = "torch_exporter.backends." + (package or name),
+        tags = tags,
         **kwargs
     )
     native.toolchain(

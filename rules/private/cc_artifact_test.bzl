@@ -2,6 +2,7 @@
 
 load("//rules:providers.bzl", "TorchArtifactInfo")
 load(":checks.bzl", "ARTIFACT_TEST_ATTRS", "artifact_test_inputs")
+load(":gpu.bzl", "GPU_EXEC_GROUPS", "test_placement")
 load(":script.bzl", "in_runfiles", "runfiles_script")
 
 def _cc_artifact_test_impl(ctx):
@@ -12,11 +13,13 @@ def _cc_artifact_test_impl(ctx):
     runner = artifact.cc_test_runner[DefaultInfo]
     settings, files = artifact_test_inputs(ctx)
     command = "exec {} {}".format(in_runfiles(ctx, runner.files_to_run.executable), in_runfiles(ctx, settings))
-    return runfiles_script(ctx, [command], ctx.runfiles(transitive_files = files).merge(runner.default_runfiles))
+    runfiles = ctx.runfiles(transitive_files = files).merge(runner.default_runfiles)
+    return [runfiles_script(ctx, [command], runfiles)] + test_placement(artifact)
 
 _cc_artifact_test = rule(
     implementation = _cc_artifact_test_impl,
     attrs = ARTIFACT_TEST_ATTRS,
+    exec_groups = GPU_EXEC_GROUPS,
     test = True,
 )
 
@@ -36,6 +39,7 @@ def cc_artifact_test(name, artifact, rtol = None, atol = None, min_cosine = None
     _cc_artifact_test(
         name = name,
         artifact = artifact,
+        runnable = artifact,
         rtol = json.encode(rtol),
         atol = json.encode(atol),
         min_cosine = json.encode(min_cosine),

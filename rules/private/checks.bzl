@@ -1,6 +1,7 @@
 """What the test rules share."""
 
 load("//rules:providers.bzl", "TorchArtifactInfo")
+load(":gpu.bzl", "as_if_run")
 load(":python.bzl", "python_program")
 load(":script.bzl", "in_runfiles")
 
@@ -8,6 +9,7 @@ _TOLERANCES = ["atol", "min_cosine", "rtol"]
 
 ARTIFACT_TEST_ATTRS = {name: attr.string() for name in _TOLERANCES} | {
     "artifact": attr.label(mandatory = True, providers = [TorchArtifactInfo]),
+    "runnable": attr.label(cfg = as_if_run),
 }
 
 def _decode_tolerance(ctx, attribute):

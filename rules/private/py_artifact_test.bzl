@@ -2,22 +2,25 @@
 
 load("//rules:providers.bzl", "TorchArtifactInfo")
 load(":checks.bzl", "ARTIFACT_TEST_ATTRS", "artifact_test_inputs", "pytest_program")
+load(":gpu.bzl", "GPU_EXEC_GROUPS", "test_placement")
 load(":python.bzl", "PYTHON_ATTRS")
 
 def _py_artifact_test_impl(ctx):
     artifact = ctx.attr.artifact[TorchArtifactInfo]
     settings, files = artifact_test_inputs(ctx)
-    return pytest_program(
+    program = pytest_program(
         ctx,
         module = "artifact_test",
         libraries = [artifact.py_test_runner] + artifact.py_runtime,
         settings = settings,
         files = [files],
     )
+    return [program] + test_placement(artifact)
 
 _py_artifact_test = rule(
     implementation = _py_artifact_test_impl,
     attrs = ARTIFACT_TEST_ATTRS | PYTHON_ATTRS,
+    exec_groups = GPU_EXEC_GROUPS,
     test = True,
 )
 
@@ -37,6 +40,7 @@ def py_artifact_test(name, artifact, rtol = None, atol = None, min_cosine = None
     _py_artifact_test(
         name = name,
         artifact = artifact,
+        runnable = artifact,
         rtol = json.encode(rtol),
         atol = json.encode(atol),
         min_cosine = json.encode(min_cosine),

@@ -11,6 +11,12 @@ TARGET_ATTRS = {
     "_cpu": attr.label(default = "//rules/settings:cpu"),
 }
 
+CUDA_ATTRS = {
+    "cuda_archs": attr.string(),
+    "_cuda_archs": attr.label(default = "//rules/settings:cuda_archs"),
+}
+DEVICE_ATTRS = CUDA_ATTRS | {"device": attr.string()}
+
 def target_cpu(ctx):
     """Chooses the CPU level.
 
@@ -24,3 +30,35 @@ def target_cpu(ctx):
     if cpu not in CPUS:
         fail("`cpu` must be one of {}, got {}".format(", ".join(CPUS), repr(cpu)))
     return cpu
+
+def target_cuda_archs(ctx):
+    """Chooses the GPUs.
+
+    Args:
+        ctx: The context of a rule with CUDA_ATTRS.
+
+    Returns:
+        The rule's `cuda_archs`, else the flag's, as sorted numbers.
+    """
+    given = json.decode(ctx.attr.cuda_archs)
+    given = ctx.attr._cuda_archs[BuildSettingInfo].value if given == None else given
+    archs = [str(arch) for arch in given] if type(given) == "list" else []
+    if not archs or not all([arch.isdigit() and 75 <= int(arch) and int(arch) < 1000 for arch in archs]):
+        fail("`cuda_archs` must list compute capabilities from 75 up, such as [86] for 8.6; got {}".format(repr(given)))
+    return sorted({int(arch): None for arch in archs})
+
+def device_archs(ctx):
+    """The GPUs of a rule with DEVICE_ATTRS.
+
+    Args:
+        ctx: The rule's context.
+
+    Returns:
+        As `target_cuda_archs`, or none for the CPU.
+    """
+    device = json.decode(ctx.attr.device)
+    if device not in ("cpu", "cuda"):
+        fail('`device` must be "cpu" or "cuda", got {}'.format(repr(device)))
+    if device == "cpu" and json.decode(ctx.attr.cuda_archs) != None:
+        fail('`cuda_archs` needs `device = "cuda"`')
+    return target_cuda_archs(ctx) if device == "cuda" else []

@@ -2,28 +2,34 @@
 
 load("//rules:providers.bzl", "TorchArtifactInfo")
 load(":artifact.bzl", "ARTIFACT_ATTRS", "build_artifact")
-load(":target.bzl", "TARGET_ATTRS", "target_cpu")
+load(":gpu.bzl", "GPU_EXEC_GROUPS", "gpu_compatibility")
+load(":target.bzl", "DEVICE_ATTRS", "TARGET_ATTRS", "device_archs", "target_cpu")
 
-_TOOLCHAIN_TYPE = Label("//rules/toolchains:aoti_type")
+_CPU_TYPE = Label("//rules/toolchains:aoti_type")
+_CUDA_TYPE = Label("//rules/toolchains:aoti_cuda_type")
 
 def _torch_aot_library_impl(ctx):
+    archs = device_archs(ctx)
     return build_artifact(
         ctx,
-        toolchain_type = _TOOLCHAIN_TYPE,
-        suffixes = [".pt2"],
+        toolchain_type = _CUDA_TYPE if archs else _CPU_TYPE,
+        suffixes = [".pt2"] + ([".state.safetensors"] if archs else []),
         cpu = target_cpu(ctx),
+        cuda_archs = archs,
+        on_gpu = bool(archs),
         settings = {"freeze": ctx.attr.freeze},
-        compile_needs = ["weights"] if ctx.attr.freeze else [],
+        compile_needs = ["weights"] if ctx.attr.freeze or archs else [],
     )
 
-_torch_aot_library = rule(
+_RULE = dict(
     implementation = _torch_aot_library_impl,
-    attrs = ARTIFACT_ATTRS | TARGET_ATTRS | {"freeze": attr.bool()},
+    attrs = ARTIFACT_ATTRS | DEVICE_ATTRS | TARGET_ATTRS | {"freeze": attr.bool()},
     provides = [TorchArtifactInfo],
-    toolchains = [_TOOLCHAIN_TYPE],
 )
+_torch_aot_library = rule(toolchains = [_CPU_TYPE], **_RULE)
+_torch_aot_cuda_library = rule(toolchains = [_CUDA_TYPE], exec_groups = GPU_EXEC_GROUPS, **_RULE)
 
-def torch_aot_library(name, model, dims = {}, methods = [], cpu = None, freeze = False, options = {}, **kwargs):
+def torch_aot_library(name, model, dims = {}, methods = [], cpu = None, freeze = False, options = {}, device = "cpu", cuda_archs = None, **kwargs):
     """Compiles a model with AOTInductor, into `<name>.pt2` and `<name>.manifest.json`.
 
     The output group `debug_files` holds the generated C++.
@@ -36,9 +42,12 @@ def torch_aot_library(name, model, dims = {}, methods = [], cpu = None, freeze =
         cpu: `x86-64`, `x86-64-v2`, `x86-64-v3` or `x86-64-v4`. It overrides `--@rules_torch_export//rules/settings:cpu`.
         freeze: Lets the compiler fold and pack the weights. That runs faster, but new weights compile again.
         options: Settings from `torch._inductor.config`, such as `{"cpp.min_chunk_size": 4096}`. An unknown key is an error.
+        device: `cpu` or `cuda`. Building for `cuda` needs a GPU, and also writes `<name>.state.safetensors`.
+        cuda_archs: That GPU's compute capability, such as `[90]`. It overrides `--@rules_torch_export//rules/settings:cuda_archs`.
         **kwargs: Common attributes, such as `visibility` and `tags`.
     """
-    _torch_aot_library(
+    is_cuda = device == "cuda"
+    (_torch_aot_cuda_library if is_cuda else _torch_aot_library)(
         name = name,
         model = model,
         dims = json.encode(dims),
@@ -46,5 +55,7 @@ def torch_aot_library(name, model, dims = {}, methods = [], cpu = None, freeze =
         cpu = cpu,
         freeze = freeze,
         options = json.encode(options),
-        **kwargs
+        device = json.encode(device),
+        cuda_archs = json.encode(cuda_archs),
+        **(gpu_compatibility(kwargs, to_build = True) if is_cuda else kwargs)
     )

@@ -5,14 +5,17 @@ load("//rules:providers.bzl", "TorchArtifactInfo", "TorchModelInfo")
 load(":artifact.bzl", "ARTIFACT_ATTRS", "build_artifact", "narrowing_args")
 load(":attributes.bzl", "decode_dict", "display_label", "inherited")
 load(":exporter.bzl", "compiler_env")
+load(":gpu.bzl", "gpu_compatibility")
 load(":model_actions.bzl", "declare_samples")
 load(":python.bzl", "PYTHON_ATTRS", "python_program")
 load(":script.bzl", "failing_script")
 load(":source_file.bzl", "if_present", "is_local_file")
-load(":target.bzl", "DEFAULT_CPU", "TARGET_ATTRS", "target_cpu")
+load(":target.bzl", "DEFAULT_CPU", "DEVICE_ATTRS", "TARGET_ATTRS", "device_archs", "target_cpu")
 
-_TOOLCHAIN_TYPE = Label("//rules/toolchains:tvm_type")
-_ATTRS = ARTIFACT_ATTRS | TARGET_ATTRS | {"tuning_log_name": attr.string()}
+_CPU_TYPE = Label("//rules/toolchains:tvm_type")
+_CUDA_TYPE = Label("//rules/toolchains:tvm_cuda_type")
+_NO_GPU_TUNING = 'Tuning is for the CPU. With `device = "cuda"`, leave out `tuning_log`.'
+_ATTRS = ARTIFACT_ATTRS | DEVICE_ATTRS | TARGET_ATTRS | {"tuning_log_name": attr.string()}
 
 def _log_path(ctx):
     name = json.decode(ctx.attr.tuning_log_name)
@@ -29,29 +32,35 @@ def _tune_command(ctx, label):
     return "bazel run{} {}".format(flag, label)
 
 def _tvm_module_impl(ctx):
-    path = _log_path(ctx)
+    path, archs = _log_path(ctx), device_archs(ctx)
+    if path and archs:
+        fail(_NO_GPU_TUNING)
     command = _tune_command(ctx, display_label(ctx.label) + ".tune")
     if path and not ctx.files.tuning_log:
         # buildifier: disable=print
         print("{} does not exist yet, so the module is not tuned. To write it: {}".format(path, command))
     return build_artifact(
         ctx,
-        toolchain_type = _TOOLCHAIN_TYPE,
+        toolchain_type = _CUDA_TYPE if archs else _CPU_TYPE,
         suffixes = [".so", ".weights.safetensors"],
         cpu = target_cpu(ctx),
+        cuda_archs = archs,
         settings = {"tune_command": command} if path else {},
         extra_inputs = {"tuning_log": file for file in ctx.files.tuning_log},
     )
 
-_tvm_module = rule(
+_RULE = dict(
     implementation = _tvm_module_impl,
     attrs = _ATTRS | {"tuning_log": attr.label_list(allow_files = True)},
     provides = [TorchArtifactInfo],
-    toolchains = [_TOOLCHAIN_TYPE],
 )
+_tvm_module = rule(toolchains = [_CPU_TYPE], **_RULE)
+_tvm_cuda_module = rule(toolchains = [_CUDA_TYPE], **_RULE)
 
 def _tune_impl(ctx):
     path = _log_path(ctx)
+    if device_archs(ctx):
+        return failing_script(ctx, _NO_GPU_TUNING)
     if not path:
         name = ctx.label.name.removesuffix(".tune")
         return failing_script(ctx, 'First give the module `tuning_log = "{}.tuning.json"`.'.format(name))
@@ -83,7 +92,7 @@ _tune = rule(
     executable = True,
 )
 
-def tvm_module(name, model, dims = {}, methods = [], cpu = None, tuning_log = None, options = {}, **kwargs):
+def tvm_module(name, model, dims = {}, methods = [], cpu = None, tuning_log = None, options = {}, device = "cpu", cuda_archs = None, **kwargs):
     """Compiles a model with TVM, into `<name>.so`, `<name>.weights.safetensors` and `<name>.manifest.json`.
 
     `bazel run :<name>.tune -- --trials N` writes `tuning_log`. The output group `debug_files` holds
@@ -97,6 +106,8 @@ def tvm_module(name, model, dims = {}, methods = [], cpu = None, tuning_log = No
         cpu: `x86-64`, `x86-64-v2`, `x86-64-v3` or `x86-64-v4`. It overrides `--@rules_torch_export//rules/settings:cpu`.
         tuning_log: The `.json` file in this package that holds tuned schedules. It need not exist yet. Every dim must be pinned.
         options: `{"winograd": N}` sets the largest tile of Winograd convolution: 0 for none, 2 or 4. An unknown key is an error.
+        device: `cpu` or `cuda`. Neither needs a GPU to build.
+        cuda_archs: The GPUs' compute capabilities, such as `[80, 90]`. It overrides `--@rules_torch_export//rules/settings:cuda_archs`.
         **kwargs: Common attributes, such as `visibility` and `tags`.
     """
     shared = dict(
@@ -104,8 +115,11 @@ def tvm_module(name, model, dims = {}, methods = [], cpu = None, tuning_log = No
         dims = json.encode(dims),
         methods = methods,
         cpu = cpu,
+        device = json.encode(device),
+        cuda_archs = json.encode(cuda_archs),
         options = json.encode(options),
         tuning_log_name = json.encode(tuning_log),
     )
-    _tvm_module(name = name, tuning_log = if_present(tuning_log), **(shared | kwargs))
+    module, common = (_tvm_cuda_module, gpu_compatibility(kwargs, to_build = False)) if device == "cuda" else (_tvm_module, kwargs)
+    module(name = name, tuning_log = if_present(tuning_log), **(shared | common))
     _tune(name = name + ".tune", **(shared | inherited(kwargs, manual = True)))

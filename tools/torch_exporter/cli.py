@@ -94,6 +94,7 @@ def _compile(options: argparse.Namespace) -> None:
         debug_files=options.debug_files or options.scratch / "debug",
         scratch=options.scratch,
         cpu=options.cpu,
+        cuda_archs=sorted(set(options.cuda_archs)),
         compiler=os.path.abspath(shutil.which(options.compiler) or options.compiler),
         settings=options.settings,
         options=options.options,
@@ -173,6 +174,8 @@ def _parser() -> argparse.ArgumentParser:
     for name in ("--extra-input", "--extra-output"):
         command.add_argument(name, nargs=2, action="append", default=[], metavar=("NAME", "FILE"))
     command.add_argument("--cpu", help="for a back end that makes machine code")
+    command.add_argument("--cuda-archs", type=int, nargs="+", default=[], help="such as 80 86")
+    command.add_argument("--on-gpu", action="store_true", help="let the compiler see the GPUs")
     command.add_argument("--compiler", default=os.environ.get("CXX", "g++"), help="a g++")
     command.add_argument("--settings", type=json.loads, default={}, help="JSON: rule attributes")
     command.add_argument("--options", type=json.loads, default={}, help="JSON: rule `options`")

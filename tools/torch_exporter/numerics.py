@@ -11,10 +11,9 @@ _SETTINGS = {
     "MKL_NUM_THREADS": "1",
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
-    "CUDA_VISIBLE_DEVICES": "",
 }
 
 
-def pin() -> None:
+def pin(*, hide_gpus: bool = True) -> None:
     """Must run before torch is imported."""
-    os.environ.update(_SETTINGS)
+    os.environ.update(_SETTINGS | ({"CUDA_VISIBLE_DEVICES": ""} if hide_gpus else {}))

@@ -1,4 +1,7 @@
-"""The CPUs that can be targeted. Nothing here comes from the build host."""
+"""The hardware that can be targeted. Nothing here comes from the build host."""
+
+import dataclasses
+from collections.abc import Sequence
 
 from torch_artifacts.manifest import ANY, Target
 from torch_exporter.errors import ExportError
@@ -16,3 +19,10 @@ def cpu_target(cpu: str | None) -> Target:
     if cpu not in _FEATURES:
         raise ExportError(f"`cpu` is '{cpu}', but must be one of {', '.join(_FEATURES)}.")
     return Target("cpu", "x86_64", cpu, _FEATURES[cpu])
+
+
+def target(cpu: str | None, cuda_archs: Sequence[int], later_gpus: bool) -> Target:
+    host = cpu_target(cpu)
+    if not cuda_archs:
+        return host
+    return dataclasses.replace(host, device="cuda", cuda_archs=[*cuda_archs], later_gpus=later_gpus)

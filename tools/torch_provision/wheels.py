@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from torch_provision import bootstrap, cache
-from torch_provision.host import run
+from torch_provision.host import LOCKS, run
 
 _PLATFORM = "--python-platform=x86_64-manylinux_2_28"
 
@@ -38,6 +38,7 @@ def resolve(
 ) -> None:
     """Writes a lock to `output`, keeping the versions that it already holds where they fit."""
     options = [f"--output-file={output}", "--generate-hashes", "--no-header", "--no-annotate"]
+    options += [f"--excludes={LOCKS / 'wheels' / 'left_out.txt'}"]
     options += [f"--constraints={constraints}"] if constraints else []
     options += [f"--no-emit-package={name}" for name in leave_out]
     _uv(

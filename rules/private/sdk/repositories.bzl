@@ -1,18 +1,27 @@
 """Declares the SDK's repositories."""
 
 load(":hub.bzl", "sdk_hub")
+load(":missing.bzl", "missing_part")
 load(":part.bzl", "sdk_part")
 
 # Each group has a lock in tools/locks/wheels. The others add to the first, and never repeat it.
-_WHEEL_GROUPS = ["torch", "pytest", "timm", "transformers", "executorch", "tvm", "tuning"]
-_WITH_CC_LIBRARIES = ["executorch", "torch", "tvm"]
+_WHEEL_GROUPS = ["torch", "pytest", "timm", "transformers", "executorch", "tvm", "tuning", "tensorrt_rtx"]
+_BUILD_FILES = {"executorch": "executorch", "tensorrt_rtx": "tensorrt", "torch": "torch", "tvm": "tvm"}
+_NO_CLASSIC_LOCK = (
+    '`tensorrt = "classic"` needs your own lock of its wheels. In the root MODULE.bazel, call ' +
+    '`torch_export.tensorrt_classic(lock = "//:tensorrt.lock")`. See docs/tensorrt.md of rules_torch_export.'
+)
 
 def _wheel_lock(group):
     return Label("//tools:locks/wheels/{}.lock".format(group))
 
 # buildifier: disable=unnamed-macro
-def sdk_repositories():
-    """Declares `@torch_sdk` and the repositories behind it."""
+def sdk_repositories(tensorrt_classic_lock = None):
+    """Declares `@torch_sdk` and the repositories behind it.
+
+    Args:
+        tensorrt_classic_lock: The label of the consumer's lock, if it gives one.
+    """
     for name in ["python", "compiler", "cc_libraries", "gtest"]:
         sdk_part(
             name = "torch_sdk_" + name,
@@ -25,8 +34,13 @@ def sdk_repositories():
             name = "torch_sdk_wheels_" + group,
             kind = "wheels",
             lock = _wheel_lock(group),
-            build_file = Label(":{}.BUILD.bazel".format(group if group in _WITH_CC_LIBRARIES else "wheels")),
+            build_file = Label(":{}.BUILD.bazel".format(_BUILD_FILES.get(group, "wheels"))),
         )
+    classic = "torch_sdk_wheels_tensorrt_classic"
+    if tensorrt_classic_lock:
+        sdk_part(name = classic, kind = "wheels", lock = tensorrt_classic_lock, build_file = Label(":tensorrt.BUILD.bazel"))
+    else:
+        missing_part(name = classic, message = _NO_CLASSIC_LOCK, targets = ["libtorchtrt", "wheels"])
     sdk_hub(
         name = "torch_sdk",
         locks = {_wheel_lock(group): "@torch_sdk_wheels_{}//:wheels".format(group) for group in _WHEEL_GROUPS},

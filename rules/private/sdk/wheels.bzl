@@ -9,4 +9,4 @@ def wheels(name = "wheels", deps = []):
 
 def wheel_version(package):
     (metadata,) = native.glob(["root/{}-*.dist-info/METADATA".format(package)])
-    return metadata.removeprefix("root/{}-".format(package)).removesuffix(".dist-info/METADATA")
+    return metadata.removesuffix(".dist-info/METADATA").rpartition("-")[2]

@@ -33,14 +33,15 @@ std::string axis_text(const Axis& axis) {
          join(tensor.shape()), ")");
 }
 
-void check_kind(const MethodSignature& method, const TensorSpec& spec, const Tensor& tensor) {
+void check_kind(const MethodSignature& method, const TensorSpec& spec, const Tensor& tensor,
+                DLDevice device) {
   if (!same_dtype(tensor.dtype(), spec.dtype)) {
     refuse(method, "input '", spec.name, "' must be ", dtype_name(spec.dtype), ", got ",
            dtype_name(tensor.dtype()));
   }
-  if (tensor.device().device_type != kDLCPU) {
-    refuse(method, "input '", spec.name, "' must be on cpu, got DLPack device type ",
-           tensor.device().device_type);
+  if (!same_device(tensor.device(), device)) {
+    refuse(method, "input '", spec.name, "' must be on ", device_name(device), ", got ",
+           device_name(tensor.device()));
   }
   if (!tensor.raw_data() && tensor.numel() > 0) {
     refuse(method, "input '", spec.name, "' has a null data pointer");
@@ -51,7 +52,7 @@ void check_kind(const MethodSignature& method, const TensorSpec& spec, const Ten
 }  // namespace
 
 void check_inputs(const MethodSignature& method, const std::map<std::string, Dim>& dims,
-                  const std::vector<Tensor>& inputs) {
+                  const std::vector<Tensor>& inputs, DLDevice device) {
   if (inputs.size() != method.inputs.size()) {
     refuse(method, "got ", inputs.size(), " inputs; it takes (", join(names_of(method.inputs)),
            ")");
@@ -60,7 +61,7 @@ void check_inputs(const MethodSignature& method, const std::map<std::string, Dim
   for (size_t index = 0; index < inputs.size(); ++index) {
     const TensorSpec& spec = method.inputs[index];
     const Tensor& tensor = inputs[index];
-    check_kind(method, spec, tensor);
+    check_kind(method, spec, tensor, device);
     for (size_t position = 0; position < spec.shape.size(); ++position) {
       const Axis& axis = spec.shape[position];
       const int64_t excess = tensor.shape()[position] - axis.offset;

@@ -13,7 +13,7 @@ namespace torch_artifacts {
 
 // Throws InputError, in the words of the Python runtime.
 void check_inputs(const MethodSignature& method, const std::map<std::string, Dim>& dims,
-                  const std::vector<Tensor>& inputs);
+                  const std::vector<Tensor>& inputs, DLDevice device);
 
 // The inputs in the signature's order. Throws InputError unless the names are just its own.
 std::vector<Tensor> order_inputs(const MethodSignature& method,

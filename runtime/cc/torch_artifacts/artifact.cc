@@ -6,14 +6,17 @@
 
 #include "torch_artifacts/arguments.h"
 #include "torch_artifacts/backend.h"
+#include "torch_artifacts/on_gpu.h"
 #include "torch_artifacts/preflight.h"
 #include "torch_artifacts/text.h"
 
 namespace torch_artifacts {
 
 struct Instance {
-  Instance(std::shared_ptr<const Manifest> manifest, std::shared_ptr<const Program> program)
-      : manifest(std::move(manifest)),
+  Instance(std::shared_ptr<const Manifest> manifest, std::shared_ptr<const Program> program,
+           DLDevice device)
+      : device(device),
+        manifest(std::move(manifest)),
         program(std::move(program)),
         session(this->program->new_session()) {}
 
@@ -23,6 +26,7 @@ struct Instance {
     return std::unique_lock(state_mutex);
   }
 
+  const DLDevice device;
   const std::shared_ptr<const Manifest> manifest;
   const std::shared_ptr<const Program> program;
   const std::unique_ptr<Session> session;
@@ -70,11 +74,14 @@ Artifact load(const std::filesystem::path& path, const LoadOptions& options) {
         "The runtime of back end '", manifest->backend,
         "' is not linked in. Depend on @rules_torch_export//runtime/cc:", manifest->backend, "."));
   }
-  check_hardware(manifest->target, options.device);
+  const DLDevice device = check_hardware(manifest->target, options.device);
   check_files(*manifest, path.parent_path(), options.verify);
   try {
+    const auto load = [&] {
+      return backend->second(*manifest, path.parent_path(), options.threads);
+    };
     return Artifact(std::make_shared<Instance>(
-        manifest, backend->second(*manifest, path.parent_path(), options.threads)));
+        manifest, device.device_type == kDLCUDA ? on_gpu(load, device.device_id) : load(), device));
   } catch (const LoadError&) {
     throw;
   } catch (const std::exception& error) {
@@ -85,6 +92,8 @@ Artifact load(const std::filesystem::path& path, const LoadOptions& options) {
 Artifact::Artifact(std::shared_ptr<Instance> instance) : instance_(std::move(instance)) {}
 
 const Manifest& Artifact::manifest() const { return *instance_->manifest; }
+
+DLDevice Artifact::device() const { return instance_->device; }
 
 std::vector<Tensor> Artifact::operator()(const std::vector<Tensor>& inputs) const {
   const std::vector<MethodSignature>& methods = manifest().signature.methods;
@@ -107,14 +116,15 @@ void Artifact::reset() const {
 }
 
 Artifact Artifact::new_instance() const {
-  return Artifact(std::make_shared<Instance>(instance_->manifest, instance_->program));
+  return Artifact(
+      std::make_shared<Instance>(instance_->manifest, instance_->program, instance_->device));
 }
 
 Method::Method(std::shared_ptr<Instance> instance, const MethodSignature& signature)
     : instance_(std::move(instance)), signature_(&signature) {}
 
 std::vector<Tensor> Method::operator()(const std::vector<Tensor>& inputs) const {
-  check_inputs(*signature_, instance_->manifest->signature.dims, inputs);
+  check_inputs(*signature_, instance_->manifest->signature.dims, inputs, instance_->device);
   std::vector<Tensor> laid_out;
   laid_out.reserve(inputs.size());
   for (size_t index = 0; index < inputs.size(); ++index) {

@@ -16,7 +16,7 @@
 namespace torch_artifacts {
 
 struct LoadOptions {
-  std::string device;  // Empty for the device that the artifact was built for.
+  std::string device;  // Such as "cuda:1". Empty for the CPU or the current GPU, as built.
   int threads = 0;     // For each call. 0 leaves the back end's own setting.
   bool verify = true;  // Whether to check each file's SHA-256. Sizes are always checked.
 };
@@ -46,6 +46,9 @@ class Method {
 class Artifact {
  public:
   const Manifest& manifest() const;
+
+  // Where its inputs and outputs are.
+  DLDevice device() const;
 
   // Calls `forward`, or the only method.
   std::vector<Tensor> operator()(const std::vector<Tensor>& inputs) const;

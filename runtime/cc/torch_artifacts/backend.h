@@ -1,4 +1,5 @@
 // The interface of a back end's runtime. Linking one into a program registers it.
+// A back end for GPUs uses the calling thread's current one.
 #ifndef TORCH_ARTIFACTS_BACKEND_H_
 #define TORCH_ARTIFACTS_BACKEND_H_
 

@@ -56,6 +56,8 @@ struct Target {
   std::string architecture;
   std::string cpu;
   std::vector<std::string> cpu_features;  // Spelt as in /proc/cpuinfo.
+  std::vector<int> cuda_archs;            // 86 for SM 8.6.
+  bool later_gpus = false;  // Whether any architecture above the least of those will do.
 };
 
 struct File {

@@ -3,12 +3,16 @@
 #include <sha2.h>
 #include <sys/utsname.h>
 
+#include <algorithm>
+#include <charconv>
 #include <fstream>
 #include <iterator>
+#include <optional>
 #include <set>
 #include <sstream>
 
 #include "torch_artifacts/errors.h"
+#include "torch_artifacts/gpu.h"
 #include "torch_artifacts/text.h"
 
 namespace torch_artifacts {
@@ -29,6 +33,32 @@ std::set<std::string> cpu_features() {
 
 std::pair<int, int> major_and_minor(const std::string& version) {
   return {std::stoi(version), std::stoi(version.substr(version.find('.') + 1))};
+}
+
+std::optional<int> gpu_named(const std::string& device) {
+  constexpr std::string_view kPrefix = "cuda:";
+  if (device.rfind(kPrefix, 0) != 0) return std::nullopt;
+  const char* last = device.data() + device.size();
+  uint8_t index;
+  const auto [end, error] = std::from_chars(device.data() + kPrefix.size(), last, index);
+  return error == std::errc() && end == last ? std::optional<int>(index) : std::nullopt;
+}
+
+DLDevice choose_gpu(const Target& target, std::optional<int> asked) {
+  const std::vector<int> present = gpu::architectures();
+  const int index = asked ? *asked : gpu::current_device();
+  if (index >= static_cast<int>(present.size())) {
+    throw LoadError(
+        concat("There is no cuda:", index, ": this process sees ", present.size(), " GPUs."));
+  }
+  const int arch = present[index];
+  const auto suits = [&](int built) { return target.later_gpus ? arch >= built : arch == built; };
+  if (std::none_of(target.cuda_archs.begin(), target.cuda_archs.end(), suits)) {
+    throw LoadError(concat("The artifact was built for the GPU architectures (",
+                           join(target.cuda_archs), "), but cuda:", index, " is ", arch,
+                           ". Build it with ", arch, " in `cuda_archs`."));
+  }
+  return {kDLCUDA, index};
 }
 
 }  // namespace
@@ -56,8 +86,9 @@ void check_files(const Manifest& manifest, const std::filesystem::path& folder, 
   }
 }
 
-void check_hardware(const Target& target, const std::string& device) {
-  if (!device.empty() && device != target.device) {
+DLDevice check_hardware(const Target& target, const std::string& device) {
+  const std::optional<int> index = target.device == "cuda" ? gpu_named(device) : std::nullopt;
+  if (!device.empty() && device != target.device && !index) {
     throw LoadError(
         concat("The artifact was built for device '", target.device, "', not '", device, "'."));
   }
@@ -76,6 +107,7 @@ void check_hardware(const Target& target, const std::string& device) {
     throw LoadError(concat("The artifact was built for ", target.cpu, ", but this CPU lacks ",
                            join(missing), ". Build it with a lower `cpu`."));
   }
+  return target.device == "cpu" ? kCpu : choose_gpu(target, index);
 }
 
 void check_version(const Manifest& manifest, const std::string& library, const std::string& running,

@@ -11,8 +11,8 @@ namespace torch_artifacts {
 
 void check_files(const Manifest& manifest, const std::filesystem::path& folder, bool digests);
 
-// An empty `device` accepts the artifact's own.
-void check_hardware(const Target& target, const std::string& device);
+// Returns the device to run on. An empty `device` accepts the artifact's own.
+DLDevice check_hardware(const Target& target, const std::string& device);
 
 // Patch releases keep their binary interface; others may not, unless the format promises so.
 void check_version(const Manifest& manifest, const std::string& library, const std::string& running,

@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "torch_artifacts/errors.h"
+#include "torch_artifacts/gpu.h"
 #include "torch_artifacts/text.h"
 
 namespace torch_artifacts {
@@ -27,7 +28,24 @@ void copy_elements(const Tensor& from, const Tensor& to, size_t axis, const char
   }
 }
 
+std::shared_ptr<void> allocate(DLDevice device, size_t bytes) {
+  if (device.device_type == kDLCUDA) return gpu::allocate(device.device_id, bytes);
+  return {::operator new(bytes, kAlignment),
+          [](void* data) { ::operator delete(data, kAlignment); }};
+}
+
 }  // namespace
+
+std::string device_name(DLDevice device) {
+  if (device.device_type == kDLCPU) return "cpu";
+  if (device.device_type == kDLCUDA) return concat("cuda:", device.device_id);
+  return concat("DLPack device type ", device.device_type);
+}
+
+bool same_device(DLDevice first, DLDevice second) {
+  return first.device_type == second.device_type &&
+         (first.device_type == kDLCPU || first.device_id == second.device_id);
+}
 
 Shape strides_for(const Shape& shape, Layout layout) {
   Shape strides(shape.size());
@@ -93,17 +111,43 @@ Tensor Tensor::in_layout(Layout layout) const {
 }
 
 Tensor Tensor::clone(Layout layout) const {
-  if (device_.device_type != kDLCPU) throw InputError("only a tensor on the CPU can be copied");
   Tensor result = *this;
-  const size_t bytes = numel() * (dtype_.bits / 8);
   result.strides_ = strides_for(shape_, layout);
-  result.data_ = ::operator new(bytes, kAlignment);
-  result.owner_.reset(result.data_, [](void* data) { ::operator delete(data, kAlignment); });
-  if (bytes == 0) return result;
-  if (strides_ == result.strides_) {
-    std::memcpy(result.data_, data_, bytes);
+  if (strides_ == result.strides_) return copied_to(device_);
+  if (device_.device_type != kDLCPU) return to(kCpu).clone(layout).to(device_);
+  result.owner_ = allocate(kCpu, numel() * (dtype_.bits / 8));
+  result.data_ = result.owner_.get();
+  copy_elements(*this, result, 0, static_cast<char*>(data_), static_cast<char*>(result.data_));
+  return result;
+}
+
+Tensor Tensor::to(DLDevice device) const {
+  return same_device(device_, device) ? *this : copied_to(device);
+}
+
+Tensor Tensor::copied_to(DLDevice device) const {
+  for (const DLDevice each : {device_, device}) {
+    if (each.device_type != kDLCPU && each.device_type != kDLCUDA) {
+      throw InputError(concat("cannot copy a tensor to or from ", device_name(each)));
+    }
+  }
+  // All that lies between its lowest and its highest address, counted from the first element.
+  const int64_t width = dtype_.bits / 8;
+  int64_t begin = 0, end = numel() ? width : 0;
+  for (size_t axis = 0; numel() && axis < shape_.size(); ++axis) {
+    (strides_[axis] < 0 ? begin : end) += (shape_[axis] - 1) * strides_[axis] * width;
+  }
+  Tensor result = *this;
+  result.device_ = device;
+  result.owner_ = allocate(device, end - begin);
+  result.data_ = static_cast<char*>(result.owner_.get()) - begin;
+  if (begin == end) return result;
+  const char* source = static_cast<char*>(data_) + begin;
+  if (const DLDevice used = device_.device_type == kDLCUDA ? device_ : device;
+      used.device_type == kDLCUDA) {
+    gpu::copy(used.device_id, result.owner_.get(), source, end - begin);
   } else {
-    copy_elements(*this, result, 0, static_cast<char*>(data_), static_cast<char*>(result.data_));
+    std::memcpy(result.owner_.get(), source, end - begin);
   }
   return result;
 }

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -15,6 +16,12 @@ namespace torch_artifacts {
 using Shape = std::vector<int64_t>;
 
 enum class Layout { kContiguous, kChannelsLast };
+
+inline constexpr DLDevice kCpu{kDLCPU, 0};
+
+// "cpu" or "cuda:1".
+std::string device_name(DLDevice device);
+bool same_device(DLDevice first, DLDevice second);
 
 // The strides, in elements, that the layout gives the shape.
 Shape strides_for(const Shape& shape, Layout layout = Layout::kContiguous);
@@ -42,17 +49,18 @@ class Tensor {
   // Valid for as long as this object is.
   DLTensor dl_tensor() const;
 
-  // The first element; `strides` leads to the others. Throws InputError for another dtype.
+  // On its device. `strides` leads from this first element to the others. Throws InputError for
+  // another dtype.
   template <typename T>
   const T* data() const {
     require_dtype(dtype_of<T>());
     return static_cast<const T*>(data_);
   }
 
-  // A copy of the elements in row-major order, whatever the layout.
+  // A copy of the elements in row-major order, whatever the layout and device.
   template <typename T>
   std::vector<T> to_vector() const {
-    const Tensor ordered = in_layout(Layout::kContiguous);
+    const Tensor ordered = to(kCpu).in_layout(Layout::kContiguous);
     const T* first = ordered.data<T>();
     return std::vector<T>(first, first + numel());
   }
@@ -60,10 +68,15 @@ class Tensor {
   // The tensor with exactly that layout's strides, copied only if its elements lie otherwise.
   Tensor in_layout(Layout layout) const;
 
-  // A copy that owns its memory.
+  // A copy that owns its memory. On a GPU, a change of layout goes through the host.
   Tensor clone(Layout layout = Layout::kContiguous) const;
 
+  // The tensor on the CPU or on a CUDA device, with the same strides. Copied only if it is
+  // elsewhere.
+  Tensor to(DLDevice device) const;
+
  private:
+  Tensor copied_to(DLDevice device) const;
   void require_dtype(DLDataType wanted) const;
 
   void* data_;

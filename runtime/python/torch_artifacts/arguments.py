@@ -8,6 +8,8 @@ import torch
 from torch_artifacts.errors import InputError
 from torch_artifacts.signature import DTYPES, Axis, Dim, MethodSignature, TensorSpec, dtype_name
 
+_CPU = torch.device("cpu")
+
 
 def flatten_arguments(
     method: MethodSignature, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -46,7 +48,10 @@ def _as_tensor(leaf: Any) -> torch.Tensor:
 
 
 def check_tensors(
-    method: MethodSignature, dims: Mapping[str, Dim], leaves: Sequence[Any], device: str = "cpu"
+    method: MethodSignature,
+    dims: Mapping[str, Dim],
+    leaves: Sequence[Any],
+    device: torch.device = _CPU,
 ) -> None:
     sizes: dict[str, tuple[int, str]] = {}
     for spec, tensor in zip(method.inputs, leaves, strict=True):
@@ -92,12 +97,12 @@ def in_layout(spec: TensorSpec, tensor: torch.Tensor) -> torch.Tensor:
     return copy.copy_(tensor)
 
 
-def _check_kind(spec: TensorSpec, tensor: Any, device: str) -> None:
+def _check_kind(spec: TensorSpec, tensor: Any, device: torch.device) -> None:
     if not isinstance(tensor, torch.Tensor):
         problem = f"must be a torch.Tensor, got {type(tensor).__name__}"
     elif tensor.dtype is not DTYPES[spec.dtype]:
         problem = f"must be {spec.dtype}, got {dtype_name(tensor.dtype)}"
-    elif tensor.device.type != device:
+    elif tensor.device != device:
         problem = f"must be on {device}, got {tensor.device}"
     elif tensor.layout is not torch.strided or tensor.is_nested:
         problem = "must be a dense tensor, got a sparse or nested one"

@@ -26,7 +26,7 @@ def load(
 
     Args:
         path: The artifact or its manifest. The two lie in one folder.
-        device: Where to run. By default, the device that it was built for.
+        device: Where to run, such as "cuda:1". By default the CPU or the current GPU, as built.
         threads: How many threads a call uses. By default, the back end's own setting.
         verify: Whether to check each file's SHA-256. Sizes are always checked.
     """
@@ -38,16 +38,17 @@ def load(
     manifest = Manifest.read(given if is_manifest else given.parent / (given.stem + SUFFIX))
     if not is_manifest and given.name not in (file.name for file in manifest.files):
         raise LoadError(f"The manifest of {given} describes {manifest.files[0].name} instead.")
-    preflight.check_hardware(manifest.target, None if device is None else str(device))
+    chosen = preflight.check_hardware(manifest.target, None if device is None else str(device))
     preflight.check_files(manifest, given.parent, digests=verify)
-    return Artifact(manifest, backends.load(manifest, given.parent, threads))
+    return Artifact(manifest, backends.load(manifest, given.parent, threads, chosen), chosen)
 
 
 class Artifact:
     """Is called like the model that it was built from. Any number of threads may call it."""
 
-    def __init__(self, manifest: Manifest, program: backends.Program) -> None:
+    def __init__(self, manifest: Manifest, program: backends.Program, device: torch.device) -> None:
         self.manifest = manifest
+        self.device = device  # Where its inputs and outputs are.
         self._program = program
         self._session = program.new_session()
         self._lock = threading.Lock() if manifest.signature.state else contextlib.nullcontext()
@@ -71,13 +72,13 @@ class Artifact:
 
     def new_instance(self) -> "Artifact":
         """Another instance over the same code and weights, with its own initial state."""
-        return Artifact(self.manifest, self._program)
+        return Artifact(self.manifest, self._program, self.device)
 
     def _run(self, method: MethodSignature, leaves: list[Any]) -> list[torch.Tensor]:
         inputs = [in_layout(spec, leaf) for spec, leaf in zip(method.inputs, leaves, strict=True)]
-        if torch.is_autocast_enabled("cpu"):
+        if torch.is_autocast_enabled(kind := self.manifest.target.device):
             # It would change the dtype of what torch's own kernels hand to compiled code.
-            with torch.autocast("cpu", enabled=False):
+            with torch.autocast(kind, enabled=False):
                 return self._run(method, inputs)
         with self._lock:
             return self._session.run(method.name, inputs)
@@ -94,7 +95,7 @@ class Method:
         signature, manifest = self.signature, self._artifact.manifest
         try:
             leaves = flatten_arguments(signature, args, kwargs)
-            check_tensors(signature, manifest.signature.dims, leaves, manifest.target.device)
+            check_tensors(signature, manifest.signature.dims, leaves, self._artifact.device)
         except InputError as error:
             raise InputError(f"{signature.name}: {error}") from None
         outputs = self._artifact._run(signature, leaves)

@@ -38,6 +38,8 @@ class Target:
     architecture: str
     cpu: str
     cpu_features: list[str]
+    cuda_archs: list[int] = dataclasses.field(default_factory=list)  # 86 for SM 8.6.
+    later_gpus: bool = False  # Whether any architecture above the least of those will do.
 
 
 @dataclasses.dataclass(frozen=True)

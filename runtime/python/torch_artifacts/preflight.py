@@ -4,6 +4,9 @@ import platform
 import re
 from pathlib import Path
 
+import torch
+
+from torch_artifacts import gpu
 from torch_artifacts.errors import LoadError
 from torch_artifacts.manifest import ANY, File, Manifest, Target
 
@@ -27,8 +30,10 @@ def check_files(manifest: Manifest, folder: Path, *, digests: bool) -> None:
             ) from error
 
 
-def check_hardware(target: Target, device: str | None) -> None:
-    if device is not None and device != target.device:
+def check_hardware(target: Target, device: str | None) -> torch.device:
+    """Returns the device to run on."""
+    asked = re.fullmatch(r"(cpu)|(cuda)(?::([0-9]{1,2}))?", device or target.device)
+    if not asked or (asked[1] or asked[2]) != target.device:
         raise LoadError(f"The artifact was built for device '{target.device}', not '{device}'.")
     if target.architecture not in (ANY, platform.machine()):
         raise LoadError(
@@ -42,6 +47,9 @@ def check_hardware(target: Target, device: str | None) -> None:
             f"The artifact was built for {target.cpu}, but this CPU lacks {', '.join(missing)}. "
             "Build it with a lower `cpu`."
         )
+    if target.device == "cpu":
+        return torch.device("cpu")
+    return gpu.choose(target, int(asked[3]) if asked[3] else None)
 
 
 def check_version(

@@ -11,13 +11,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, cast
 
-from torch_artifacts.manifest import File, Manifest
+from torch_artifacts.manifest import File, Manifest, Target
 from torch_artifacts.signature import Signature
 from torch_artifacts.testing.cases import Case
 from torch_exporter.capture.files import Weights
 from torch_exporter.capture.graph import Graph
 from torch_exporter.model.user_model import UserModel
-from torch_exporter.targets import cpu_target
+from torch_exporter.targets import target
 
 _BUILD_RECORD = "build.json"
 
@@ -31,6 +31,7 @@ class CompileRequest:
     debug_files: Path  # The folder for what helps a person, such as generated source.
     scratch: Path
     cpu: str | None = None  # None if the artifact holds no machine code.
+    cuda_archs: Sequence[int] = ()  # Empty if it runs on the CPU.
     compiler: str = "g++"
     # The rule's own attributes, and the user's settings for the underlying compiler.
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -42,6 +43,12 @@ class CompileRequest:
     examples: Sequence[Case] = ()
     calibration: Sequence[Case] = ()
     model: UserModel | None = None
+
+    @property
+    def precision(self) -> str:
+        """The coarsest float type that the artifact computes in."""
+        asked = (self.settings.get("precision"), self.graph.precision)
+        return next((x for x in ("bfloat16", "float16") if x in asked), self.graph.precision)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,13 +72,14 @@ class Linking(Protocol):
 
 
 def compile(backend: str, request: CompileRequest) -> None:
-    cpu_target(request.cpu)
+    later_gpus = bool(request.settings.get("hardware_compatible"))
+    hardware = target(request.cpu, request.cuda_archs, later_gpus)
     request.code.mkdir(parents=True, exist_ok=True)
     request.debug_files.mkdir(parents=True, exist_ok=True)
     cast(Compiling, importlib.import_module(f"{backend}.compiling")).compile(request)
     record = {
-        "cpu": request.cpu,
-        "precision": request.graph.precision,
+        "target": dataclasses.asdict(hardware),
+        "precision": request.precision,
         "quantize": request.settings.get("quantize") or None,
         "signature": request.signature.to_json(),
     }
@@ -87,7 +95,7 @@ def link(
     linked = linking.link(code, signature, weights, outputs)
     Manifest(
         **vars(linked),
-        target=cpu_target(record["cpu"]),
+        target=Target(**record["target"]),
         precision=record["precision"],
         quantize=record["quantize"],
         weights=weights.source,

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import torch
 
 from torch_artifacts.signature import Signature, TensorSpec
+from torch_exporter.capture.files import Weights
 from torch_exporter.capture.flat_export import export_flat
 from torch_exporter.capture.graph import Graph
 
@@ -36,7 +37,6 @@ def module_for(
     method, method_graph = signature.methods[name], graph.methods[name]
     attributes = attribute_names(graph)
     held = [each for each in dict.fromkeys(method_graph.reads) if each and each not in method.state]
-    state_specs = arguments(signature, name)[: len(method.state)]
 
     class Program(torch.nn.Module):
         def forward(self, *tensors: torch.Tensor) -> torch.Tensor | tuple[torch.Tensor, ...]:
@@ -44,13 +44,10 @@ def module_for(
             known = state | {each: getattr(self, attributes[each]) for each in held}
             new_state, outputs = method_graph(known, tensors[len(state) :], interpreter)
             if not in_place:
-                results = zip(
-                    [*method.outputs, *state_specs],
-                    [*outputs, *(state | new_state).values()],
-                    strict=True,
-                )
+                given = [*outputs, *(state | new_state).values()]
                 return tuple(
-                    each.contiguous(memory_format=memory_format(spec)) for spec, each in results
+                    each.contiguous(memory_format=memory_format(spec))
+                    for spec, each in zip(results(signature, name), given, strict=True)
                 )
             # Copies come first, since a result may be a view of state that is about to change.
             # Compilers drop those that change nothing.
@@ -78,6 +75,17 @@ def arguments(signature: Signature, name: str) -> list[TensorSpec]:
     """What that module takes."""
     method, state = signature.methods[name], {spec.name: spec for spec in signature.state}
     return [*(state[each] for each in method.state), *method.inputs]
+
+
+def results(signature: Signature, name: str) -> list[TensorSpec]:
+    """What it returns, unless it works in place."""
+    method = signature.methods[name]
+    return [*method.outputs, *arguments(signature, name)[: len(method.state)]]
+
+
+def weights_as_traced(graph: Graph, weights: Weights) -> dict[str, torch.Tensor]:
+    """Copies, with the graph's strides."""
+    return {name: spec.empty().copy_(weights[name]) for name, spec in graph.weights.items()}
 
 
 def submodule_of(node: torch.fx.Node) -> str:

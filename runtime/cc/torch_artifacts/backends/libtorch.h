@@ -20,20 +20,25 @@ namespace torch_artifacts {
 
 // Borrows the memory.
 inline at::Tensor to_aten(const Tensor& tensor) {
-  return at::from_blob(tensor.raw_data(), tensor.shape(), tensor.strides(),
-                       at::TensorOptions(at::toScalarType(tensor.dtype())));
+  const at::Device device = tensor.device().device_type == kDLCUDA
+                                ? at::Device(at::kCUDA, tensor.device().device_id)
+                                : at::Device(at::kCPU);
+  // Given no target device, it asks CUDA where the pointer lies, and an empty tensor has none.
+  return at::for_blob(tensor.raw_data(), tensor.shape())
+      .strides(tensor.strides())
+      .options(at::TensorOptions(at::toScalarType(tensor.dtype())).device(device))
+      .target_device(device)
+      .make_tensor();
 }
 
 inline Tensor from_aten(at::Tensor tensor) {
   const auto owner = std::make_shared<at::Tensor>(std::move(tensor));
-  return Tensor(DLTensor{owner->data_ptr(),
-                         {kDLCPU, 0},
-                         static_cast<int32_t>(owner->dim()),
-                         at::getDLDataType(*owner),
-                         const_cast<int64_t*>(owner->sizes().data()),
-                         const_cast<int64_t*>(owner->strides().data()),
-                         0},
-                owner);
+  return Tensor(
+      DLTensor{owner->data_ptr(), owner->is_cuda() ? DLDevice{kDLCUDA, owner->get_device()} : kCpu,
+               static_cast<int32_t>(owner->dim()), at::getDLDataType(*owner),
+               const_cast<int64_t*>(owner->sizes().data()),
+               const_cast<int64_t*>(owner->strides().data()), 0},
+      owner);
 }
 
 // Affects this thread alone. at::set_num_threads would also drop oneDNN's cached kernels.

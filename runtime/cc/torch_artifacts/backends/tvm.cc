@@ -8,6 +8,8 @@
 #include "torch_artifacts/backend.h"
 #include "torch_artifacts/backends/tvm_process.h"
 #include "torch_artifacts/errors.h"
+#include "torch_artifacts/files.h"
+#include "torch_artifacts/gpu.h"
 #include "torch_artifacts/preflight.h"
 #include "torch_artifacts/safetensors.h"
 #include "torch_artifacts/text.h"
@@ -19,14 +21,6 @@ namespace ffi = tvm::ffi;
 namespace fs = std::filesystem;
 
 constexpr int kPooledAllocator = 2;
-
-std::string read_file(const fs::path& path) {
-  std::string bytes(fs::file_size(path), '\0');
-  if (!std::ifstream(path, std::ios::binary).read(bytes.data(), bytes.size())) {
-    throw LoadError(concat("Cannot read ", path.string(), "."));
-  }
-  return bytes;
-}
 
 // Stands in for an allocator, to lend TVM a tensor's memory.
 struct Lender {
@@ -64,18 +58,21 @@ struct Machine {
 class TvmProgram final : public Program {
  public:
   TvmProgram(const Manifest& manifest, const fs::path& folder, int threads)
-      : threads_(threads ? threads : default_tvm_threads()),
+      : device_(manifest.target.device == "cuda" ? DLDevice{kDLCUDA, gpu::current_device()} : kCpu),
+        threads_(threads ? threads : default_tvm_threads()),
         library_(load_tvm_library(read_file(folder / manifest.files.at(0).name))) {
     const auto tensors = Safetensors::parse(read_file(folder / manifest.files.at(1).name)).tensors;
     for (const TensorSpec& spec : manifest.signature.state) {
-      initial_state.emplace(spec.name, to_tvm(tensors.at(concat("state.", spec.name))));
+      initial_state.emplace(spec.name, to_tvm(tensors.at(concat("state.", spec.name)).to(device_)));
     }
+    std::map<std::string, ffi::Tensor> placed;  // Methods share them.
     const auto details = nlohmann::json::parse(manifest.details_json);
     for (const auto& [method, entry] : details.at("methods").items()) {
       Function& function = functions_[method];
       entry.at("function").get_to(function.name);
-      for (const auto& name : entry.at("weights")) {
-        function.weights.push_back(to_tvm(tensors.at(name.get<std::string>())));
+      for (const std::string name : entry.at("weights")) {
+        if (!placed.count(name)) placed.emplace(name, to_tvm(tensors.at(name).to(device_)));
+        function.weights.push_back(placed.at(name));
       }
     }
     idle_.push_back(new_machine());
@@ -85,7 +82,7 @@ class TvmProgram final : public Program {
 
   ffi::Array<ffi::Tensor> call(const std::string& method,
                                const std::vector<ffi::Tensor>& tensors) const {
-    use_tvm_threads(threads_);
+    if (device_.device_type == kDLCPU) use_tvm_threads(threads_);
     const std::vector<ffi::Tensor>& weights = functions_.at(method).weights;
     std::vector<ffi::AnyView> arguments(tensors.begin(), tensors.end());
     arguments.insert(arguments.end(), weights.begin(), weights.end());
@@ -114,7 +111,13 @@ class TvmProgram final : public Program {
 
   Machine new_machine() const {
     Machine machine{library_->GetFunction("vm_load_executable").value()().cast<ffi::Module>(), {}};
-    machine.module->GetFunction("vm_initialization").value()(int{kDLCPU}, 0, kPooledAllocator);
+    const ffi::Function initialize = machine.module->GetFunction("vm_initialization").value();
+    if (device_.device_type == kDLCPU) {
+      initialize(int{kDLCPU}, 0, kPooledAllocator);
+    } else {
+      initialize(int{kDLCUDA}, device_.device_id, kPooledAllocator, int{kDLCPU}, 0,
+                 kPooledAllocator);
+    }
     for (const auto& [method, function] : functions_) {
       machine.methods.emplace(method, machine.module->GetFunction(function.name).value());
     }
@@ -129,6 +132,7 @@ class TvmProgram final : public Program {
     return machine;
   }
 
+  const DLDevice device_;
   const int threads_;
   const ffi::Module library_;
   std::map<std::string, Function> functions_;
@@ -174,6 +178,7 @@ std::unique_ptr<Session> TvmProgram::new_session() const {
 std::unique_ptr<Program> load_program(const Manifest& manifest, const fs::path& folder,
                                       int threads) {
   check_version(manifest, "tvm", TVM_WHEEL_VERSION);
+  if (manifest.target.device == "cuda") load_tvm_cuda();
   return std::make_unique<TvmProgram>(manifest, folder, threads);
 }
 

@@ -2,6 +2,7 @@
 #ifndef TORCH_ARTIFACTS_BACKENDS_TVM_PROCESS_H_
 #define TORCH_ARTIFACTS_BACKENDS_TVM_PROCESS_H_
 
+#include <dlfcn.h>
 #include <pthread.h>
 #include <sched.h>
 #include <sys/mman.h>
@@ -18,6 +19,7 @@
 #include <string>
 #include <system_error>
 
+#include "torch_artifacts/errors.h"
 #include "torch_artifacts/text.h"
 
 namespace torch_artifacts {
@@ -37,6 +39,14 @@ inline tvm::ffi::Module load_tvm_library(const std::string& code) {
   }
   const auto loader = tvm::ffi::Function::GetGlobalRequired("ffi.Module.load_from_file.so");
   return loaded.emplace(code, loader(path, "so").cast<tvm::ffi::Module>()).first->second;
+}
+
+// Not linked, since it needs NVIDIA's driver, and a program could then not start without one.
+inline void load_tvm_cuda() {
+  if (!dlopen("libtvm_runtime_cuda.so", RTLD_NOW | RTLD_GLOBAL)) {
+    throw LoadError(concat("Cannot load TVM's CUDA runtime (", dlerror(),
+                           "). Depend on @rules_torch_export//runtime/cc:tvm_cuda."));
+  }
 }
 
 // TVM's own variables, or 0 for every CPU that the calling thread may use.

@@ -45,7 +45,9 @@ std::string replay(const Case& test_case, const Artifact& artifact, const json& 
   for (const Call& call : test_case.calls) {
     ++number;
     const Method method = artifact.method(call.method);
-    const std::map<std::string, Tensor> outputs = method.call_named(call.inputs);
+    std::map<std::string, Tensor> inputs = call.inputs;
+    for (auto& [name, input] : inputs) input = input.to(artifact.device());
+    const std::map<std::string, Tensor> outputs = method.call_named(inputs);
     for (size_t index = 0; index < call.outputs.size(); ++index) {
       const Expected& expected = call.outputs[index];
       const Tolerance tolerance{artifact.manifest().precision,
@@ -53,7 +55,7 @@ std::string replay(const Case& test_case, const Artifact& artifact, const json& 
                                 for_output(tolerances.at("atol"), expected.name),
                                 for_output(tolerances.at("min_cosine"), expected.name),
                                 !artifact.manifest().quantize.empty()};
-      const Tensor& actual = outputs.at(expected.name);
+      const Tensor actual = outputs.at(expected.name).to(kCpu);
       const Layout layout = method.signature().outputs.at(index).layout;
       std::optional<std::string> problem = mismatch(actual, expected, tolerance);
       if (!problem && actual.numel() && actual.in_layout(layout).raw_data() != actual.raw_data()) {

@@ -1,11 +1,16 @@
-"""The interface of a back end's runtime: a module here, named as in manifests, with `load`."""
+"""The interface of a back end's runtime: a module here, named as in manifests, with `load`.
 
+A back end for GPUs uses torch's current one, and its default stream.
+"""
+
+import functools
 import importlib
 from pathlib import Path
 from typing import Protocol
 
 import torch
 
+from torch_artifacts.backends.on_gpu import OnGpu
 from torch_artifacts.errors import LoadError
 from torch_artifacts.manifest import Manifest
 
@@ -25,7 +30,7 @@ class Program(Protocol):
     def new_session(self) -> Session: ...
 
 
-def load(manifest: Manifest, folder: Path, threads: int | None) -> Program:
+def load(manifest: Manifest, folder: Path, threads: int | None, device: torch.device) -> Program:
     try:
         backend = importlib.import_module(f"{__name__}.{manifest.backend}")
     except ImportError as error:
@@ -34,7 +39,8 @@ def load(manifest: Manifest, folder: Path, threads: int | None) -> Program:
             "Depend on the artifact through py_artifact_library."
         ) from error
     try:
-        program: Program = backend.load(manifest, folder, threads)
+        load_program = functools.partial(backend.load, manifest, folder, threads)
+        program: Program = OnGpu(load_program, device) if device.type == "cuda" else load_program()
     except LoadError:
         raise
     except Exception as error:

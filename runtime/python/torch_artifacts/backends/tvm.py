@@ -20,7 +20,7 @@ from torch_artifacts.errors import InputError
 from torch_artifacts.manifest import Manifest
 from torch_artifacts.signature import TensorSpec
 
-_CPU, _POOLED_ALLOCATOR, _THREADS_SHARE_CPUS = 1, 2, -3
+_CPU, _CUDA, _POOLED_ALLOCATOR, _THREADS_SHARE_CPUS = 1, 2, 2, -3
 _CLOSE_ON_EXEC = 1
 _this_thread = threading.local()
 
@@ -29,10 +29,11 @@ class _Program:
     def __init__(self, manifest: Manifest, folder: Path, threads: int | None) -> None:
         library, weights = (folder / file.name for file in manifest.files)
         self.signature, self._threads = manifest.signature, threads
+        self._device = manifest.target.device
         self._library = _load_library(library.read_bytes())
         # Copies are aligned for vectors, and do not change when the file does.
         tensors = {
-            name: tvm_ffi.from_dlpack(tensor.clone())
+            name: tvm_ffi.from_dlpack(tensor.to(self._device, copy=True))
             for name, tensor in safetensors.torch.load_file(weights).items()
         }
         self.initial_state = {
@@ -48,11 +49,15 @@ class _Program:
     def _new_machine(self) -> dict[str, Any]:
         """One runs one call at a time."""
         machine = self._library["vm_load_executable"]()
-        machine["vm_initialization"](_CPU, 0, _POOLED_ALLOCATOR)
+        devices = [_CPU, 0, _POOLED_ALLOCATOR]
+        if self._device == "cuda":
+            devices = [_CUDA, torch.cuda.current_device(), _POOLED_ALLOCATOR, *devices]
+        machine["vm_initialization"](*devices)
         return {name: machine[function] for name, function in self._functions.items()}
 
     def call(self, method: str, arguments: list[Any]) -> list[Any]:
-        use_threads(self._threads or torch.get_num_threads())
+        if self._device == "cpu":
+            use_threads(self._threads or torch.get_num_threads())
         try:
             machine = self._idle.pop()
         except IndexError:
@@ -86,6 +91,8 @@ class _Session:
 
 def load(manifest: Manifest, folder: Path, threads: int | None) -> _Program:
     preflight.check_version(manifest, "tvm", _load_runtime())
+    if manifest.target.device == "cuda":
+        tvm_ffi.libinfo.load_lib_ctypes("apache-tvm", "tvm_runtime_cuda", "RTLD_GLOBAL")
     return _Program(manifest, folder, threads)
 
 
@@ -95,6 +102,9 @@ def _to_tvm(spec: TensorSpec, tensor: torch.Tensor) -> Any:
 
 def _from_tvm(spec: TensorSpec, tensor: Any) -> torch.Tensor:
     result = torch.from_dlpack(tensor)
+    if result.is_cuda:
+        # TVM's pool would reuse the memory while the caller's streams still read it.
+        result = result.clone()
     return result.movedim(-1, 1) if spec.layout == "channels_last" else result
 
 

@@ -44,8 +44,8 @@ def flat_caller(artifact: Artifact) -> FlatCaller:
     """Goes through the artifact's public interface, so that nesting is tested too."""
 
     def call(method: MethodSignature, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        next_input = iter(inputs).__next__
+        next_input = (each.to(artifact.device) for each in inputs).__next__
         kwargs = {each.name: each.nest.build(next_input) for each in method.parameters}
-        return flatten_result(method, artifact.method(method.name)(**kwargs))
+        return [x.cpu() for x in flatten_result(method, artifact.method(method.name)(**kwargs))]
 
     return call

@@ -1,9 +1,11 @@
 """The TvmCompile action. It never sees the weights' values."""
 
 import json
+from typing import Any
 
 from torch_exporter.backends import CompileRequest
 from torch_exporter.backends.tvm import native
+from torch_exporter.backends.tvm.codegen.module import Module, target
 from torch_exporter.backends.tvm.layout import DETAILS, LIBRARY, RECIPE
 from torch_exporter.backends.tvm.library import Library
 from torch_exporter.backends.tvm.schedules import Options, Scheduler
@@ -14,17 +16,18 @@ from torch_exporter.errors import ExportError, while_doing
 def compile(request: CompileRequest) -> None:
     if not request.cpu:
         raise ExportError("TVM needs --cpu.")
+    if request.cuda_archs and (request.options or request.extra_inputs):
+        raise ExportError("`options` and `tuning_log` are for the CPU. On CUDA, leave them out.")
     options, log = Options.parse(request.options), _tuning_log(request)
     if log:
         _refuse_stale(request, log.other_target(request.cpu, options))
     tuned = log.schedules() if log else {}
-    scheduler = Scheduler(request.cpu, options, tuned)
+    scheduler = Scheduler("cuda" if request.cuda_archs else request.cpu, options, tuned)
     module, recipe, functions = Library(request.graph, request.signature).translate(scheduler)
     if log:
         _refuse_stale(request, log.other_tasks(scheduler.tasks))
     with while_doing("compiling with TVM"):
-        executable = module.build(request.cpu)
-    native.export(executable, request.compiler, request.scratch / "objects", request.code / LIBRARY)
+        _build(request, module, request.cpu)
     (request.debug_files / "module.py").write_text(module.ir.script(), encoding="utf-8")
 
     (request.code / RECIPE).write_text(json.dumps(recipe.steps))
@@ -34,6 +37,23 @@ def compile(request: CompileRequest) -> None:
     }
     schedules = {"default": len(scheduler.tasks) - len(tuned), "tuned": len(tuned)}
     (request.code / DETAILS).write_text(json.dumps({"methods": methods, "schedules": schedules}))
+
+
+def _build(request: CompileRequest, module: Module, cpu: str) -> None:
+    def export(executable: Any) -> None:
+        objects = request.scratch / "objects"
+        native.export(executable, request.compiler, objects, request.code / LIBRARY)
+
+    if not request.cuda_archs:
+        export(module.build(target(cpu)))
+        return
+    from torch_exporter.backends.tvm import cuda  # Only now, since it needs NVIDIA's wheels.
+
+    source = request.debug_files / "kernels.cu"
+    with cuda.compiled_for(request.cuda_archs, source):
+        export(module.build(cuda.target(target(cpu), request.cuda_archs)))
+    if source.exists():
+        cuda.mark_as_compiled(request.code / LIBRARY)
 
 
 def _tuning_log(request: CompileRequest) -> TuningLog | None:

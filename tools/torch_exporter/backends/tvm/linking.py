@@ -50,7 +50,8 @@ def _stock_call(method: MethodSignature, details: Mapping[str, Any], weights_fil
     arguments = ", ".join([*state, *(spec.name for spec in method.inputs), weights])
     return (
         f"[{', '.join([spec.name for spec in method.outputs] + state)}] = "
-        "tvm.relax.VirtualMachine(tvm.runtime.load_module(path), tvm.cpu())"
+        "tvm.relax.VirtualMachine(tvm.runtime.load_module(path), device)"
         f"[{details['function']!r}]({arguments})"
-        f"  # `tensors` is {weights_file}. A channels_last tensor has its channel axis last."
+        f"  # All lie on `device`, such as tvm.cpu(). `tensors` is {weights_file}. "
+        "A channels_last tensor has its channel axis last."
     )

@@ -13,6 +13,7 @@ Schedule = Mapping[str, int]  # A value for each knob.
 class Machine:
     lanes: int  # Of float32, in a vector register.
     registers: int
+    is_gpu: bool = False
 
 
 MACHINES = {
@@ -20,6 +21,7 @@ MACHINES = {
     "x86-64-v2": Machine(4, 16),
     "x86-64-v3": Machine(8, 16),
     "x86-64-v4": Machine(16, 32),
+    "cuda": Machine(1, 255, is_gpu=True),
 }
 
 
@@ -63,8 +65,8 @@ class Task:
 
 
 class Scheduler:
-    def __init__(self, cpu: str, options: Options, tuned: Mapping[str, Schedule]) -> None:
-        self.machine, self.options = MACHINES[cpu], options
+    def __init__(self, machine: str, options: Options, tuned: Mapping[str, Schedule]) -> None:
+        self.machine, self.options = MACHINES[machine], options
         self.tasks: dict[str, Task] = {}
         self.at_hand: Callable[[], Task] | None = None  # Set for each operator that is translated.
         self._tuned = tuned

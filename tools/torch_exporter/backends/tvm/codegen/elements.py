@@ -3,6 +3,7 @@
 Nodes are made directly, since TVM's own operators fold `x * 0` to 0 and so lose NaN.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias
@@ -17,6 +18,11 @@ Operand: TypeAlias = "Element | float"
 
 
 class Block(Protocol):
+    wrapping_type: str  # In which integers overflow safely.
+
+    def intrinsic(self, name: str, *operands: Any) -> Any:
+        """A float function that the hardware has, by LLVM's name for it."""
+
     def bind(self, expr: Any, dtype: torch.dtype, lanes: int) -> "Element":
         """Computes `expr` once, here."""
 
@@ -62,12 +68,13 @@ class Element:
         return self.block.bind(expr, dtype or self.dtype, lanes)
 
     def _wrapping(self, make: Callable[..., Any], other: Operand) -> "Element":
-        """LLVM assumes no overflow, but hashes rely on it. It narrows this again."""
+        """Compilers assume no overflow, but hashes rely on it. They narrow this again."""
         if self.dtype.is_floating_point:
             return self._apply(make, other)
         other = self.like(other)
         lanes = max(self.lanes, other.lanes)
-        wide = [tirx.Cast(type_name("int128", lanes), each.spread(lanes)) for each in (self, other)]
+        safe = type_name(self.block.wrapping_type, lanes)
+        wide = [tirx.Cast(safe, each.spread(lanes)) for each in (self, other)]
         narrow = tirx.Cast(type_name(self.dtype, lanes), make(*wide))
         return self.block.bind(narrow, self.dtype, lanes)
 
@@ -107,7 +114,9 @@ class Element:
         return self * -1
 
     def __abs__(self) -> "Element":
-        return self.llvm("fabs") if self.dtype.is_floating_point else (self < 0).pick(-self, self)
+        return (
+            self.intrinsic("fabs") if self.dtype.is_floating_point else (self < 0).pick(-self, self)
+        )
 
     def __lt__(self, other: Operand) -> "Element":
         return self._apply(tirx.LT, other, dtype=torch.bool)
@@ -182,16 +191,12 @@ class Element:
     def clamp(self, low: Operand, high: Operand) -> "Element":
         return self.maximum(low).minimum(high)
 
-    def llvm(self, intrinsic: str, *others: Operand) -> "Element":
-        def call(*operands: Any) -> Any:
-            result = str(operands[0].ty.dtype)
-            return tirx.call_llvm_pure_intrin(result, f"llvm.{intrinsic}", *operands)
-
-        return self._apply(call, *others)
+    def intrinsic(self, name: str, *others: Operand) -> "Element":
+        return self._apply(functools.partial(self.block.intrinsic, name), *others)
 
     def times_plus(self, factor: Operand, addend: Operand) -> "Element":
         if self.dtype.is_floating_point:
-            return self.llvm("fmuladd", factor, addend)
+            return self.intrinsic("fmuladd", factor, addend)
         return self * factor + addend
 
     def libm(self, function: str, *others: Operand) -> "Element":
@@ -223,7 +228,8 @@ class Element:
 
     def bits_as(self, dtype: torch.dtype) -> "Element":
         name = type_name(dtype, self.lanes)
-        return self._apply(lambda expr: tirx.reinterpret(name, expr), dtype=dtype)
+        held = self._apply(lambda expr: expr)  # CUDA takes its address, which a literal lacks.
+        return held._apply(lambda expr: tirx.reinterpret(name, expr), dtype=dtype)
 
     def to(self, dtype: torch.dtype) -> "Element":
         """A half type is rounded to, and then held as float32."""

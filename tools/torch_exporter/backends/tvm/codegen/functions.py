@@ -49,14 +49,16 @@ def erf(x: Element) -> Element:
         return x.libm("erf")
     square = x * x
     ratio = x * _polynomial(square, _ERF_ABOVE) / _polynomial(square, _ERF_BELOW)
-    return (abs(x) > _ERF_ROUNDS_TO_ONE).pick(x.like(1).llvm("copysign", x), ratio.clamp(-1, 1))
+    return (abs(x) > _ERF_ROUNDS_TO_ONE).pick(
+        x.like(1).intrinsic("copysign", x), ratio.clamp(-1, 1)
+    )
 
 
 def tanh(x: Element) -> Element:
     if x.dtype is not torch.float32:
         return x.libm("tanh")
     size = abs(x)
-    large = (1 - 2 / (exp(2 * size) + 1)).llvm("copysign", x)
+    large = (1 - 2 / (exp(2 * size) + 1)).intrinsic("copysign", x)
     return (size < 0.35).pick(x * _polynomial(x * x, _TANH_SERIES), large)
 
 

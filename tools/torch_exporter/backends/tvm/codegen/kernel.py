@@ -48,12 +48,16 @@ class Buffer:
 
 
 class Kernel:
+    wrapping_type = "int128"
+    scratch_scope = "global"
+
     def __init__(self, ranges: Ranges, lanes: int) -> None:
         self.ranges = ranges
         self.lanes = lanes  # Of float32, in a register.
         self.parameters: dict[Buffer | sympy.Symbol, Any] = {}
         # What has been computed in this scope and those around it.
         self.known: ChainMap[Hashable, Element] = ChainMap()
+        self.workspaces: list[Buffer] = []  # More outputs, which only this kernel reads.
         self._scopes: list[list[Any]] = [[]]
         self._scratch: dict[Buffer, Any] = {}
         self._symbols: dict[sympy.Symbol, Element] = {}
@@ -66,6 +70,9 @@ class Kernel:
         parameters = [self.parameters[each] for each in inputs] + list(map(self._tir, outputs))
         function = tirx.PrimFunc(parameters, _sequence(self._scopes[0]))
         return function.with_attr({"tirx.noalias": True, IS_KERNEL: True}), inputs
+
+    def intrinsic(self, name: str, *operands: Any) -> Any:
+        return tirx.call_llvm_pure_intrin(str(operands[0].ty.dtype), f"llvm.{name}", *operands)
 
     def bind(self, expr: Any, dtype: torch.dtype, lanes: int) -> Element:
         # Not tirx.Bind: TVM analyses each of those, which fails on vector masks. LLVM turns
@@ -109,7 +116,7 @@ class Kernel:
     def scratch(self, dtype: torch.dtype, length: Size) -> Buffer:
         """Lives to the end of this scope. Small ones end up in registers."""
         buffer = Buffer(dtype, length)
-        self._scratch[buffer] = _declare(buffer, to_tir(length, self._variable))
+        self._scratch[buffer] = _declare(buffer, to_tir(length, self._variable), self.scratch_scope)
         is_small = is_fixed(length) and 0 < length * dtype.itemsize <= _MOST_BYTES_ON_STACK
         place = _ON_STACK if is_small else {}
         self._scopes[-1].append(tirx.AllocBuffer(self._scratch[buffer], place))
@@ -273,10 +280,12 @@ def offset_in(shape: Sequence[Size], index: Index) -> Size:
     return sum(position * product(shape[axis + 1 :]) for axis, position in enumerate(index))
 
 
-def _declare(buffer: Buffer, length: Any) -> Any:
+def _declare(buffer: Buffer, length: Any, scope: str = "global") -> Any:
     # Callers' tensors and mapped weights have no more alignment than their elements.
     name, alignment = type_name(stored_as(buffer.dtype)), buffer.dtype.itemsize
-    return tirx.decl_buffer([length], name, "buffer", data_alignment=alignment, layout=None)
+    return tirx.decl_buffer(
+        [length], name, "buffer", data_alignment=alignment, scope=scope, layout=None
+    )
 
 
 def _sequence(statements: list[Any]) -> Any:

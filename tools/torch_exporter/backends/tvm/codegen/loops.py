@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from torch_exporter.backends.tvm.codegen.elements import Element, computed_as
+from torch_exporter.backends.tvm.codegen.gpu_kernel import THREADS, GpuKernel
 from torch_exporter.backends.tvm.codegen.kernel import Kernel, Variable
 from torch_exporter.backends.tvm.codegen.sizes import Index, Size, chunks, is_fixed, product
 
 _CHUNK = 2048  # Of a long innermost axis, for one task.
 # Sums of more terms than this would lose digits in float32.
 _LONGEST_FLOAT32_SUM = 2**12
+_WARP = 32
 
 Term = Callable[[Index], Element]
 Combine = Callable[[Element, Element], Element]
@@ -30,6 +32,10 @@ def each_vector(
     axes = [axis for axis in order if shape[axis] != 1]
     if not axes:
         yield [0] * len(shape), 1
+        return
+    if isinstance(kernel, GpuKernel):
+        with kernel.tasks([shape[axis] for axis in axes], cost) as positions:
+            yield _placed(len(shape), axes, positions), 1
         return
     *outer, length = (shape[axis] for axis in axes)
     is_long = kernel.ranges.largest(length) > _CHUNK and kernel.ranges.typical(product(outer)) < 48
@@ -99,6 +105,43 @@ class Row:
         return total / self._kernel.number(self.length, total.dtype)
 
 
+class _BlockRow(Row):
+    """The threads of a block take turns along it. All of them learn the result."""
+
+    def __init__(
+        self,
+        kernel: GpuKernel,
+        shape: Sequence[Size],
+        axes: Sequence[int],
+        index: Index,
+        thread: Size,
+        threads: int,
+    ) -> None:
+        super().__init__(kernel, shape, axes, index, 1)
+        self._gpu, self._thread, self._threads = kernel, thread, threads
+
+    def sweep(self) -> Iterator[tuple[Index, int]]:
+        with self._gpu.loop(chunks(self.length - self._thread, self._threads)) as turn:
+            lengths = [self._shape[axis] for axis in self._axes]
+            positions = self._gpu.unravel(turn * self._threads + self._thread, lengths)
+            steps = _placed(len(self._shape), self._axes, positions)
+            yield [start + step for start, step in zip(self.index, steps, strict=True)], 1
+
+    def reduce(self, term: Term, combine: Combine, dtype: torch.dtype, first: float) -> Element:
+        kernel, thread = self._gpu, self._thread
+        own = super().reduce(term, combine, dtype, first)
+        partial = kernel.shared(dtype, self._threads)
+        kernel.store(partial, thread, own)
+        kernel.barrier()
+        for halving in range(1, self._threads.bit_length()):
+            half = self._threads >> halving
+            with kernel.when(kernel.number(thread) < half):
+                pair = (kernel.load(partial, at).to(own.dtype) for at in (thread, thread + half))
+                kernel.store(partial, thread, combine(*pair))
+            kernel.barrier()
+        return kernel.load(partial, 0).to(own.dtype)
+
+
 def each_row(
     kernel: Kernel, shape: Sequence[Size], order: Sequence[int], axes: Sequence[int], cost: int
 ) -> Iterator[Row]:
@@ -106,9 +149,15 @@ def each_row(
     reduced = [axis for axis in order if axis in axes]
     kept = [axis for axis in order if axis not in axes]
     innermost = [axis for axis in order if shape[axis] != 1][-1:]
-    work = cost * product(shape[axis] for axis in axes)
-    if set(innermost) <= set(reduced):
-        counts = [shape[axis] for axis in kept]
+    length, counts = product(shape[axis] for axis in axes), [shape[axis] for axis in kept]
+    work, is_along = cost * length, set(innermost) <= set(reduced)
+    usual, rows = kernel.ranges.large(length), kernel.ranges.large(product(counts))
+    if isinstance(kernel, GpuKernel) and usual >= _WARP and (is_along or rows < usual):
+        threads = min(max(1 << (usual // 4).bit_length(), _WARP), THREADS)
+        with kernel.blocks(counts, threads) as (index, thread):
+            first = _placed(len(shape), kept, index)
+            yield _BlockRow(kernel, shape, reduced, first, thread, threads)
+    elif is_along:
         with kernel.tasks(counts, work * product(counts)) as index:
             yield Row(kernel, shape, reduced, _placed(len(shape), kept, index), 1)
     else:

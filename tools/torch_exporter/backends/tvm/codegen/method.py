@@ -10,6 +10,7 @@ import torch
 
 from torch_exporter.backends.tvm.codegen import loops
 from torch_exporter.backends.tvm.codegen.elements import Element, computed_as
+from torch_exporter.backends.tvm.codegen.gpu_kernel import GpuKernel
 from torch_exporter.backends.tvm.codegen.kernel import Buffer, Kernel, Variable
 from torch_exporter.backends.tvm.codegen.sizes import Index, Ranges, Size, plain, product, same
 from torch_exporter.backends.tvm.codegen.values import (
@@ -34,11 +35,13 @@ class Call:
     inputs: list[Buffer | sympy.Symbol]
     outputs: Sequence[Buffer]
     is_check: bool
+    on_host: bool = False  # On a GPU: it gets copies of its inputs, after all other calls.
 
 
 class Method:
     def __init__(self, ranges: Ranges, recipe: Recipe, scheduler: Scheduler) -> None:
         self.ranges, self.recipe, self.scheduler = ranges, recipe, scheduler
+        self.on_gpu = scheduler.machine.is_gpu
         self.calls: list[Call] = []
         self.operator = "copy"  # What is being translated. It names kernels.
         self.place = ""  # Where in the model that is, for messages.
@@ -46,9 +49,12 @@ class Method:
         self._weights: dict[int, Weight] = {}
 
     def kernel(self) -> Kernel:
+        if self.on_gpu:
+            return GpuKernel(self.ranges)
         return Kernel(self.ranges, self.scheduler.machine.lanes)
 
     def call(self, kernel: Kernel, *outputs: Buffer, name: str = "", check: bool = False) -> None:
+        outputs = (*outputs, *kernel.workspaces)
         function, inputs = kernel.function(outputs)
         self.calls.append(Call(name or self.operator, function, inputs, outputs, check))
 
@@ -202,12 +208,26 @@ class Method:
         """Fails the call unless every element is true."""
         if self.branch:
             holds = self.map(lambda x, taken: x | ~taken, [holds, self.branch], torch.bool)
+        if self.on_gpu:
+            self._require_on_host(self.readable(holds), message + self.place)
+            return
         kernel, holds = self.kernel(), self.readable(holds)
         always = Variable(kernel, torch.bool, 1, True)
         with kernel.loops(holds.shape) as index:
             always.set(always.get() & holds.at(kernel, index))
         kernel.require(always.get(), message + self.place)
         self.call(kernel, Buffer(torch.uint8, 1), name="check", check=True)
+
+    def _require_on_host(self, holds: Value, message: str) -> None:
+        """A GPU's own assertion would end the process's use of it."""
+        verdict, kernel = Buffer(torch.bool, 1), self.kernel()
+        kernel.store(verdict, 0, kernel.number(True, torch.bool))
+        with kernel.tasks(holds.shape, holds.numel) as index, kernel.when(~holds.at(kernel, index)):
+            kernel.store(verdict, 0, kernel.number(False, torch.bool))
+        self.call(kernel, verdict, name="check")
+        host = Kernel(self.ranges, 1)
+        host.require(host.load(verdict, 0), message)
+        self.calls.append(Call("verdict", *host.function(()), (), is_check=True, on_host=True))
 
 
 def broadcast_shape(shapes: Sequence[Sequence[Size]]) -> tuple[Size, ...]:

@@ -19,6 +19,7 @@ from torch_exporter.errors import ExportError
 
 Tensor = tuple[Buffer, Sequence[Size]]  # At a function's boundary, where tensors are row-major.
 _TIR_PIPELINE = "torch_exporter"
+_CPU = 1  # DLPack's number for it.
 
 
 class Module:
@@ -60,7 +61,7 @@ class Module:
         with builder.function(name, [*given, *flat.values()]):
             for (buffer, _), variable in zip(arguments, given, strict=True):
                 flat[buffer] = view(variable, [buffer.length], stored_as(buffer.dtype))
-            for call in calls:
+            for call in (each for each in calls if not each.on_host):
                 kernel = builder.add_func(call.function, f"kernel_{call.name}")
                 inputs = [flat[x] if isinstance(x, Buffer) else size(x) for x in call.inputs]
                 types = [
@@ -73,6 +74,12 @@ class Module:
                 made = builder.emit(relax.call_tir(kernel, inputs, types))
                 for number, each in enumerate(call.outputs):
                     flat[each] = builder.emit(made[number]) if len(types) > 1 else made
+            # Last, since each copy waits for the GPU. No kernel relies on a check for its safety.
+            for call in (each for each in calls if each.on_host):
+                host_function = call.function.with_attr("tirx.is_host_func", True)
+                kernel = builder.add_func(host_function, f"kernel_{call.name}")
+                copies = [builder.emit(_on_host(flat[x])) for x in call.inputs]
+                builder.emit(kernel(*copies))
             # State that is only read comes back as it is. A view would keep each earlier one alive.
             unchanged = {buffer: each for (buffer, _), each in zip(arguments, given, strict=True)}
             views = [
@@ -88,7 +95,7 @@ class Module:
     def ir(self) -> Any:
         return self._builder.finalize()
 
-    def build(self, cpu: str) -> Any:
+    def build(self, target: Any) -> Any:
         """Returns a VMExecutable."""
         passes = relax.transform
         pipeline = [
@@ -104,9 +111,7 @@ class Module:
             passes.AttachGlobalSymbol(),
         ]
         sequence = tvm.transform.Sequential(pipeline)
-        return relax.build(
-            self.ir, target(cpu), relax_pipeline=sequence, tir_pipeline=_TIR_PIPELINE
-        )
+        return relax.build(self.ir, target, relax_pipeline=sequence, tir_pipeline=_TIR_PIPELINE)
 
 
 def target(cpu: str) -> Any:
@@ -123,12 +128,16 @@ def _tir_pipeline() -> tuple[Any, Any, Any]:
     def lower(module: Any) -> Any:
         of_relax = passes.Filter(lambda function: IS_KERNEL not in function.attrs)(module)
         module.update(passes.LowerIntrin()(passes.FlattenBuffer()(of_relax)))
-        return passes.MakePackedAPI()(module)
+        return passes.MakePackedAPI()(passes.SplitHostDevice()(module))
 
     return lower, passes.LowerTVMBuiltin, lambda: tvm.transform.Sequential([])
 
 
 tirx.compilation_pipeline.register_tir_pipeline(_TIR_PIPELINE, _tir_pipeline)
+
+
+def _on_host(tensor: Any) -> Any:
+    return relax.call_pure_packed("vm.builtin.to_device", tensor, _CPU, 0, ty_args=tensor.ty)
 
 
 def _needed(calls: Sequence[Call], results: Sequence[Buffer]) -> list[Call]:

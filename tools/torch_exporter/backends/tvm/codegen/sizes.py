@@ -92,13 +92,12 @@ def _as_float(value: Any) -> Any:
     return tirx.Cast(str(value.ty.dtype).replace("int", "float"), value)
 
 
-def _llvm(intrinsic: str) -> Callable[..., Any]:
-    name = f"llvm.{intrinsic}"
-    return lambda *values: tirx.call_llvm_pure_intrin("float64", name, *map(_as_float, values))
+def _libm(name: str) -> Callable[..., Any]:
+    return lambda *values: tirx.call_pure_extern("float64", name, *map(_as_float, values))
 
 
-def _rounded(intrinsic: str) -> Callable[[Any], Any]:
-    return lambda value: tirx.Cast("int64", _llvm(intrinsic)(value))
+def _rounded(name: str) -> Callable[[Any], Any]:
+    return lambda value: tirx.Cast("int64", _libm(name)(value))
 
 
 def _floor_divide(dividend: Any, divisor: Any) -> Any:
@@ -132,8 +131,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "ToFloat": _as_float,
     "IntTrueDiv": lambda first, second: _as_float(first) / _as_float(second),
     "FloatTrueDiv": lambda first, second: _as_float(first) / _as_float(second),
-    "FloatPow": _llvm("pow"),
-    "OpaqueUnaryFn_sqrt": _llvm("sqrt"),
+    "FloatPow": _libm("pow"),
+    "OpaqueUnaryFn_sqrt": _libm("sqrt"),
     "TruncToInt": _rounded("trunc"),
     "FloorToInt": _rounded("floor"),
     "CeilToInt": _rounded("ceil"),

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 import torch
 
@@ -12,8 +13,10 @@ from torch_exporter.backends.tvm.codegen.loops import Row
 from torch_exporter.backends.tvm.codegen.method import Method
 from torch_exporter.backends.tvm.codegen.sizes import Index, Size, chunks, product, quotient
 from torch_exporter.backends.tvm.codegen.tiles import Place
-from torch_exporter.backends.tvm.codegen.values import Value, Yield, broadcast_index
+from torch_exporter.backends.tvm.codegen.values import Value, Yield, broadcast_index, replaced
 from torch_exporter.backends.tvm.operators.creation import filled
+from torch_exporter.backends.tvm.operators.matmul import product_of
+from torch_exporter.backends.tvm.operators.normalization import safe_softmax
 from torch_exporter.backends.tvm.operators.registry import Result, Unsupported, aten, lowers
 
 
@@ -37,28 +40,11 @@ def _attention(
     machine, dtype = method.scheduler.machine, computed_as(out.dtype)
     *batch, rows, columns = out.shape
     length, depth = keys.shape[-2:]
-    default = {"vectors": 2, "fewer_rows": 0, "unroll": 4}
-    knobs = {knob: each for knob, each in tiles.choices(machine).items() if knob in default}
-    schedule = {"block_kb": 0, "prefetch": 0, **method.scheduler.choose(knobs, default)}
-    tiling, lanes = tiles.Tiling.of(schedule, machine), tiles.lanes_of(machine, dtype)
-    height, width = min(tiling.rows, method.ranges.bound(rows)), lanes * tiling.vectors
-    key_panels, value_panels = chunks(length, width), chunks(columns, width)
-
-    queries = method.store(method.cast(queries, dtype)).expand([*batch, rows, depth])
-    swapped = keys.permute([*range(keys.rank - 2), keys.rank - 1, keys.rank - 2])
-    keys, values = (tiles.panels(method, each, each.rank - 2, width) for each in (swapped, values))
     mask = mask and method.store(mask).expand([*batch, rows, length])
-
-    def panel_of(packed: Value, item: Index, panel: Size) -> Place:
-        assert packed.buffer
-        if enable_gqa:
-            item = [*item[:-1], quotient(item[-1], batch[-1] // packed.shape[-4])]
-        own = broadcast_index(packed.shape[:-3], item)
-        return Place(packed.buffer, packed.address([*own, panel, 0, 0]))
 
     def masked(kernel: Kernel, score: Element, index: Index) -> Element:
         factor = (
-            1 / kernel.number(depth, dtype).llvm("sqrt")
+            1 / kernel.number(depth, dtype).intrinsic("sqrt")
             if scale is None
             else kernel.number(scale, dtype)
         )
@@ -70,6 +56,26 @@ def _attention(
         if is_causal:
             score = (kernel.number(index[-1]) <= kernel.number(index[-2])).pick(score, -math.inf)
         return score
+
+    if method.on_gpu:
+        return _in_three_steps(method, out, queries, keys, values, masked)
+    default = {"vectors": 2, "fewer_rows": 0, "unroll": 4}
+    knobs = {knob: each for knob, each in tiles.choices(machine).items() if knob in default}
+    schedule = {"block_kb": 0, "prefetch": 0, **method.scheduler.choose(knobs, default)}
+    tiling, lanes = tiles.Tiling.of(schedule, machine), tiles.lanes_of(machine, dtype)
+    height, width = min(tiling.rows, method.ranges.bound(rows)), lanes * tiling.vectors
+    key_panels, value_panels = chunks(length, width), chunks(columns, width)
+
+    queries = method.store(method.cast(queries, dtype)).expand([*batch, rows, depth])
+    swapped = _transposed(keys)
+    keys, values = (tiles.panels(method, each, each.rank - 2, width) for each in (swapped, values))
+
+    def panel_of(packed: Value, item: Index, panel: Size) -> Place:
+        assert packed.buffer
+        if enable_gqa:
+            item = [*item[:-1], quotient(item[-1], batch[-1] // packed.shape[-4])]
+        own = broadcast_index(packed.shape[:-3], item)
+        return Place(packed.buffer, packed.address([*own, panel, 0, 0]))
 
     def weigh(kernel: Kernel, scores: Place, query: Index) -> Element:
         """Turns a row of scores into weights, and returns what to scale their sum by."""
@@ -129,3 +135,39 @@ def _attention(
     # Heads lie side by side, since the next step is nearly always to join them.
     order = [0, 2, 1, 3] if len(out.shape) == 4 else []
     return method.nest(out.shape, out.dtype, nest, order)
+
+
+def _transposed(x: Value) -> Value:
+    return x.permute([*range(x.rank - 2), x.rank - 1, x.rank - 2])
+
+
+def _in_three_steps(
+    method: Method,
+    out: Result,
+    queries: Value,
+    keys: Value,
+    values: Value,
+    masked: Callable[[Kernel, Element, Index], Element],
+) -> Value:
+    """For a GPU. All of the scores pass through memory."""
+    *batch, rows, _ = out.shape
+
+    def for_each_head(x: Value) -> Value:
+        x = method.cheap(x)
+        if x.rank < 3 or x.shape[-3] in (1, batch[-1]):
+            return x
+        group, shape = batch[-1] // x.shape[-3], replaced(x.shape, x.rank - 3, batch[-1])
+
+        def element(kernel: Kernel, at: Index) -> Element:
+            return x.at(kernel, replaced(at, x.rank - 3, quotient(at[-3], group)))
+
+        return method.formula(shape, x.dtype, element, x.cost + 1, method.order(x))
+
+    exact = Result((*batch, rows, keys.shape[-2]), computed_as(out.dtype))
+    queries = method.cheap(queries).expand([*batch, *queries.shape[-2:]])
+    products = method.store(product_of(method, exact, queries, _transposed(for_each_head(keys))))
+    scores = method.formula(
+        exact.shape, exact.dtype, lambda kernel, at: masked(kernel, products.at(kernel, at), at)
+    )
+    weights = method.store(safe_softmax(method, exact, scores, -1))
+    return method.cast(product_of(method, out, weights, for_each_head(values)), out.dtype)

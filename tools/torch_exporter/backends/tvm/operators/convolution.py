@@ -1,12 +1,13 @@
 """Convolution, as a matrix product whose rows are windows of a channels-last image."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 import torch
 
 from torch_exporter.backends.tvm import packing
-from torch_exporter.backends.tvm.codegen import tiles
+from torch_exporter.backends.tvm.codegen import gpu_tiles, tiles
 from torch_exporter.backends.tvm.codegen.elements import Element, computed_as
 from torch_exporter.backends.tvm.codegen.kernel import Kernel
 from torch_exporter.backends.tvm.codegen.method import Method
@@ -55,13 +56,16 @@ def _dense(
     machine, axes = method.scheduler.machine, len(window.taps)
     batch, outputs, *places = out.shape
     inputs, columns = filters.shape[1], outputs // groups
-    sizes = winograd.tile_sizes(method, x, filters, window, groups)
-    default = tiles.default_schedule(machine, method.ranges.typical(columns))
-    default["winograd"] = winograd.default_tile(method, sizes, out, inputs)
-    schedule = method.scheduler.choose({**tiles.choices(machine), "winograd": sizes}, default)
-    tiling = tiles.Tiling.of(schedule, machine)
-    if schedule["winograd"]:
-        return winograd.convolve(method, out, x, filters, window, schedule["winograd"], tiling)
+    product_nest = gpu_tiles.product_nest
+    if not method.on_gpu:
+        sizes = winograd.tile_sizes(method, x, filters, window, groups)
+        default = tiles.default_schedule(machine, method.ranges.typical(columns))
+        default["winograd"] = winograd.default_tile(method, sizes, out, inputs)
+        schedule = method.scheduler.choose({**tiles.choices(machine), "winograd": sizes}, default)
+        tiling = tiles.Tiling.of(schedule, machine)
+        if schedule["winograd"]:
+            return winograd.convolve(method, out, x, filters, window, schedule["winograd"], tiling)
+        product_nest = functools.partial(tiles.product_nest, tiling=tiling)
 
     image = window.padded(method, method.cast(x, out.dtype), places)
     image = method.in_order(image, channels_last(x.rank))
@@ -76,7 +80,7 @@ def _dense(
     else:
         shape = [groups, *window.taps, inputs, columns]
         matrices = filters.view(shape, lambda at: [at[0] * columns + at[-1], at[-2], *at[1:-2]])
-    multiply = tiles.product_nest(method, windows, matrices, 1, tiling)
+    multiply = product_nest(method, windows, matrices, 1)
 
     def nest(kernel: Kernel, give: Yield) -> None:
         multiply(kernel, lambda at, each: give([at[1], at[0] * columns + at[-1], *at[2:-1]], each))

@@ -123,20 +123,36 @@ def _scattered(
     plain_axes: Sequence[int],
     combine: _Combine | None,
 ) -> Value:
-    """Updates that may meet at one position are made in order, on one thread."""
+    """Updates that may meet at one position are made in order, on one thread.
+
+    Those that differ on one of `plain_axes` never meet.
+    """
     buffer = Buffer(x.dtype, x.numel)
     result = Value.stored(buffer, x.shape)
     kernel = method.kernel()
     method.write(kernel, x, result)
-    has_vectors = updates.rank - 1 in plain_axes
-    counts = updates.shape[:-1] if has_vectors else updates.shape
-    with kernel.when(kernel.number(x.numel) > 0), kernel.loops(counts) as outer:
-        for last, _ in kernel.vectors(updates.shape[-1]) if has_vectors else [(None, 1)]:
-            index = [*outer, last] if has_vectors else outer
-            offset = result.address(locate(kernel, index))
-            update = updates.at(kernel, index).to(x.dtype)
-            new = combine(kernel.load(buffer, offset), update) if combine else update
-            kernel.store(buffer, offset, new)
+
+    def update_at(index: Index) -> None:
+        offset = result.address(locate(kernel, index))
+        update = updates.at(kernel, index).to(x.dtype)
+        new = combine(kernel.load(buffer, offset), update) if combine else update
+        kernel.store(buffer, offset, new)
+
+    if method.on_gpu:
+        apart = [n if axis in plain_axes else 1 for axis, n in enumerate(updates.shape)]
+        in_turn = [1 if axis in plain_axes else n for axis, n in enumerate(updates.shape)]
+        with (
+            kernel.tasks(apart, updates.numel) as start,
+            kernel.when(kernel.number(x.numel) > 0),
+            kernel.loops(in_turn) as steps,
+        ):
+            update_at([first + step for first, step in zip(start, steps, strict=True)])
+    else:
+        has_vectors = updates.rank - 1 in plain_axes
+        counts = updates.shape[:-1] if has_vectors else updates.shape
+        with kernel.when(kernel.number(x.numel) > 0), kernel.loops(counts) as outer:
+            for last, _ in kernel.vectors(updates.shape[-1]) if has_vectors else [(None, 1)]:
+                update_at([*outer, last] if has_vectors else outer)
     method.call(kernel, buffer)
     return result
 
@@ -181,7 +197,9 @@ def _scatter(
         new = filled(method, Result(positions.shape, x.dtype), new)
     updates = _at_least_1d(new).view(positions.shape, lambda index: index)
     locate = _along(method, x, dim, positions)
-    result = _scattered(method, x, updates, locate, (), _REDUCTIONS[reduce] if reduce else None)
+    # A CPU would need a vector of addresses.
+    others = [axis for axis in range(x.rank) if axis != axis_of(dim, x.rank) and method.on_gpu]
+    result = _scattered(method, x, updates, locate, others, _REDUCTIONS[reduce] if reduce else None)
     return reshape(method, result, out.shape)
 
 

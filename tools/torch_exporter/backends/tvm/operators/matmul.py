@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from torch_exporter.backends.tvm.codegen import loops, tiles
+from torch_exporter.backends.tvm.codegen import gpu_tiles, loops, tiles
 from torch_exporter.backends.tvm.codegen.elements import Element, computed_as
 from torch_exporter.backends.tvm.codegen.kernel import Kernel
 from torch_exporter.backends.tvm.codegen.method import Method, broadcast_shape
@@ -18,7 +18,7 @@ _NARROW = 4  # With fewer columns, vectors would be mostly padding.
 _SHALLOW = 8  # So few terms are written out.
 
 
-def _product(method: Method, out: Result, left: Value, right: Value) -> Value:
+def product_of(method: Method, out: Result, left: Value, right: Value) -> Value:
     """As torch.matmul, but not yet rounded to a half type."""
     exact = computed_as(out.dtype)
     if left.shape[-1] == 0 or product(out.shape) == 0:
@@ -40,13 +40,17 @@ def _product(method: Method, out: Result, left: Value, right: Value) -> Value:
 
 def _tiled(method: Method, out: Result, left: Value, right: Value) -> Value:
     machine, (*batch, rows, columns) = method.scheduler.machine, out.shape
-    default = tiles.default_schedule(machine, method.ranges.typical(columns))
-    tiling = tiles.Tiling.of(method.scheduler.choose(tiles.choices(machine), default), machine)
-    left = method.store(method.cast(left, out.dtype)).expand([*batch, rows, left.shape[-1]])
     # With one matrix on the right, the left's batch is just more rows.
     batch_axes = len(batch) if right.rank > 2 else 0
     while right.rank < batch_axes + 2:
         right = right.unsqueeze(0)
+    whole = [*batch, rows, left.shape[-1]]
+    if method.on_gpu:
+        nest = gpu_tiles.product_nest(method, method.cheap(left).expand(whole), right, batch_axes)
+        return method.nest(out.shape, out.dtype, nest)
+    default = tiles.default_schedule(machine, method.ranges.typical(columns))
+    tiling = tiles.Tiling.of(method.scheduler.choose(tiles.choices(machine), default), machine)
+    left = method.store(method.cast(left, out.dtype)).expand(whole)
     return method.nest(
         out.shape, out.dtype, tiles.product_nest(method, left, right, batch_axes, tiling)
     )
@@ -86,7 +90,7 @@ def _narrow(method: Method, out: Result, left: Value, right: Value) -> Value:
 
 @lowers(aten.matmul.default, aten.mm.default, aten.bmm.default, aten.mv.default, aten.dot.default)
 def _matmul(method: Method, out: Result, left: Value, right: Value) -> Value:
-    return method.cast(_product(method, out, left, right), out.dtype)
+    return method.cast(product_of(method, out, left, right), out.dtype)
 
 
 @lowers(aten.addmm.default, aten.baddbmm.default)
@@ -99,7 +103,7 @@ def _add_product(
     beta: Any = 1,
     alpha: Any = 1,
 ) -> Value:
-    operands = [_product(method, out, left, right), alpha, bias if beta != 0 else 0, beta]
+    operands = [product_of(method, out, left, right), alpha, bias if beta != 0 else 0, beta]
     return method.map(lambda x, a, y, b: x * a + y * b, operands, out.dtype)
 
 
@@ -112,7 +116,7 @@ def _linear(
     right = (
         method.prepared(aten.permute.default, weight, axes) if is_weight else weight.permute(axes)
     )
-    result = _product(method, out, x, right)
+    result = product_of(method, out, x, right)
     return (
         method.map(Element.__add__, [result, bias], out.dtype)
         if bias

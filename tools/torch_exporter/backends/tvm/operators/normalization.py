@@ -71,14 +71,14 @@ def _log_probabilities(peak: Element, total: Element) -> _Finish:
 
 
 lowers(aten._softmax.default)(_softmax(_probabilities))
-lowers(aten._safe_softmax.default)(_softmax(_safe_probabilities))
+safe_softmax = lowers(aten._safe_softmax.default)(_softmax(_safe_probabilities))
 lowers(aten._log_softmax.default)(_softmax(_log_probabilities))
 
 
 def _standardized(method: Method, x: Value, axes: Sequence[int], eps: float) -> Value:
     def study(row: Row, term: Term) -> _Finish:
         mean = row.mean(term, x.dtype)
-        scale = 1 / (row.mean(squared_deviation(term, mean), x.dtype) + eps).llvm("sqrt")
+        scale = 1 / (row.mean(squared_deviation(term, mean), x.dtype) + eps).intrinsic("sqrt")
         return lambda each: (each - mean) * scale
 
     return _by_rows(method, x, axes, study)
@@ -138,7 +138,7 @@ def _batch_norm(method: Method, out: Result, x: Value, *arguments: Any) -> Any:
         scale, shift = both.select(0, 0), both.select(0, 1)
     else:
         scale = method.map(
-            lambda by, v: by / (v + eps).llvm("sqrt"), [weight or 1, variance], exact
+            lambda by, v: by / (v + eps).intrinsic("sqrt"), [weight or 1, variance], exact
         )
         shift = method.map(lambda to, m, by: to - m * by, [bias or 0, mean, scale], exact)
     per_channel = [x.shape[1], *[1] * (x.rank - 2)]

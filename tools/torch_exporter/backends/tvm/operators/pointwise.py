@@ -20,7 +20,7 @@ _Function = Callable[..., Element]
 
 
 def _rounding(intrinsic: str) -> _Function:
-    return lambda x: x.llvm(intrinsic) if x.dtype.is_floating_point else x
+    return lambda x: x.intrinsic(intrinsic) if x.dtype.is_floating_point else x
 
 
 def _sign(x: Element) -> Element:
@@ -77,9 +77,9 @@ _CHEAP: dict[str, _Function] = {
     "hardsigmoid": lambda x: (x + 3).clamp(0, 6) / 6,
     "hardswish": lambda x: x * (x + 3).clamp(0, 6) / 6,
     "reciprocal": lambda x: 1 / x,
-    "sqrt": lambda x: x.llvm("sqrt"),
-    "rsqrt": lambda x: 1 / x.llvm("sqrt"),
-    "copysign": lambda x, sign: x.llvm("copysign", sign),
+    "sqrt": lambda x: x.intrinsic("sqrt"),
+    "rsqrt": lambda x: 1 / x.intrinsic("sqrt"),
+    "copysign": lambda x, sign: x.intrinsic("copysign", sign),
     "ceil": _rounding("ceil"),
     "floor": _rounding("floor"),
     "trunc": _rounding("trunc"),
@@ -169,7 +169,7 @@ def _dividing(method: Method, out: Result, function: _Function, x: Any, y: Any) 
     if out.dtype.is_floating_point:
 
         def of_floats(x: Element, y: Element) -> Element:
-            return function(x, (x / y).llvm("trunc"), x % y, y)
+            return function(x, (x / y).intrinsic("trunc"), x % y, y)
 
         return method.map(of_floats, [x, y], out.dtype, inputs_as=[out.dtype] * 2, cost=DEAR)
 
@@ -193,7 +193,7 @@ def _overshoots(rest: Element, y: Element) -> Element:
 def _floor_divide(x: Element, truncated: Element, rest: Element, y: Element) -> Element:
     if x.dtype.is_floating_point:
         # As in Python: x / y may round up to an integer that the true ratio falls short of.
-        truncated = y.equals(0).pick(x / y, ((x - rest) / y).llvm("roundeven"))
+        truncated = y.equals(0).pick(x / y, ((x - rest) / y).intrinsic("roundeven"))
         return (_overshoots(rest, y) & ~y.equals(0)).pick(truncated - 1, truncated)
     return _overshoots(rest, y).pick(truncated - 1, truncated)
 

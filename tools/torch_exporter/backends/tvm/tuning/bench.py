@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 from torch_exporter.backends.tvm import native, translation
 from torch_exporter.backends.tvm.codegen.kernel import Buffer
 from torch_exporter.backends.tvm.codegen.method import Method
-from torch_exporter.backends.tvm.codegen.module import Module
+from torch_exporter.backends.tvm.codegen.module import Module, target
 from torch_exporter.backends.tvm.codegen.sizes import Ranges, product
 from torch_exporter.backends.tvm.codegen.values import Value
 from torch_exporter.backends.tvm.layout import stored_as
@@ -77,7 +77,7 @@ class Bench:
 
     def _load(self, module: Module) -> Any:
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
-        native.export(module.build(self._cpu), self._compiler, folder, folder / "task.so")
+        native.export(module.build(target(self._cpu)), self._compiler, folder, folder / "task.so")
         library = tvm.runtime.load_module(str(folder / "task.so"))
         return tvm.relax.VirtualMachine(library, tvm.cpu(), memory_cfg="pooled")[_FUNCTION]
 

@@ -1,0 +1,21 @@
+"""Stands for a part of the SDK whose lock only a consumer can give. Using it is an error."""
+
+_BUILD = """\
+load("@rules_torch_export//rules/private/sdk:missing.bzl", "missing_target")
+
+[missing_target(name = name, message = {message}, visibility = ["//visibility:public"]) for name in {targets}]
+"""
+
+def _missing_target_impl(ctx):
+    fail(ctx.attr.message)
+
+missing_target = rule(implementation = _missing_target_impl, attrs = {"message": attr.string()})
+
+def _missing_part_impl(rctx):
+    rctx.file("BUILD.bazel", _BUILD.format(message = repr(rctx.attr.message), targets = repr(rctx.attr.targets)))
+
+# Its targets fail, and not the fetch, so that `bazel query` still works.
+missing_part = repository_rule(
+    implementation = _missing_part_impl,
+    attrs = {"message": attr.string(), "targets": attr.string_list()},
+)

@@ -1,0 +1,67 @@
+// Runs TensorRT engines, alone or within TorchScript. It reaches torch_tensorrt's runtime by the
+// names that it registers, and so needs none of TensorRT's headers.
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/csrc/jit/runtime/graph_executor.h>
+#include <torch/csrc/jit/serialization/import.h>
+#include <torch/custom_class.h>
+
+#include <nlohmann/json.hpp>
+
+#include "torch_artifacts/backends/gpu_state.h"
+#include "torch_artifacts/preflight.h"
+
+namespace torch_artifacts {
+namespace {
+
+gpu_state::Function engine_function(const std::vector<std::string>& fields) {
+  const auto type = torch::getCustomClass("__torch__.torch.classes.tensorrt.Engine");
+  const auto execute =
+      c10::Dispatcher::singleton().findSchemaOrThrow("tensorrt::execute_engine", "");
+  const c10::IValue engine = c10::ivalue::Object::create(c10::StrongTypePtr(nullptr, type), 1);
+  type->getMethod("__init__")({engine, fields});
+  return [execute, engine](std::vector<at::Tensor> inputs) {
+    torch::jit::Stack stack{std::move(inputs), engine};
+    execute.callBoxed(stack);
+    return stack.at(0).toTensorVector();
+  };
+}
+
+gpu_state::Function script_function(const torch::jit::Module& method) {
+  return [forward = method.get_method("forward")](std::vector<at::Tensor> inputs) {
+    // TorchScript's optimizer would compile kernels of its own.
+    const torch::jit::GraphOptimizerEnabledGuard plain(false);
+    return forward({std::move(inputs)}).toTensorVector();
+  };
+}
+
+std::unique_ptr<Program> load_program(const Manifest& manifest, const std::filesystem::path& folder,
+                                      int /*threads*/) {
+  if (!manifest.versions.count(TENSORRT_NAME)) {
+    throw LoadError(concat("This program links ", TENSORRT_NAME,
+                           ", but the artifact needs the other TensorRT. Depend on just one of "
+                           "@rules_torch_export//runtime/cc:tensorrt and :tensorrt_classic."));
+  }
+  check_version(manifest, "torch_tensorrt", TORCH_TENSORRT_WHEEL_VERSION);
+  const std::filesystem::path path = folder / manifest.files.front().name;
+  const auto details = nlohmann::json::parse(manifest.details_json);
+  gpu_state::Functions functions;
+  if (details.at("format") == "torchscript") {
+    const torch::jit::Module whole = torch::jit::load(path, gpu_state::device_of(manifest));
+    for (const auto& [method, entry] : details.at("methods").items()) {
+      functions[method] = script_function(whole.attr(entry.at("module")).toModule());
+    }
+  } else {
+    for (const auto& [method, entry] : details.at("methods").items()) {
+      std::vector<std::string> fields = entry.at("engines").at(0).at("fields");
+      fields.at(details.at("plan_field")) = read_file(path);
+      functions[method] = engine_function(fields);
+    }
+  }
+  return std::make_unique<gpu_state::StateProgram>(manifest, folder, std::move(functions));
+}
+
+const bool kRegistered = register_backend("tensorrt", load_program);
+
+}  // namespace
+}  // namespace torch_artifacts

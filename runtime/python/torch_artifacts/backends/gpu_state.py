@@ -1,0 +1,44 @@
+"""The state of back ends whose compiled code takes it as arguments, in torch's GPU memory."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import safetensors.torch
+import torch
+
+from torch_artifacts.arguments import in_layout
+from torch_artifacts.manifest import Manifest
+
+# Takes state and inputs. Gives the outputs, and then the new state unless it updated the old.
+Function = Callable[[list[torch.Tensor]], list[torch.Tensor]]
+
+
+class Program:
+    def __init__(self, manifest: Manifest, folder: Path, functions: Mapping[str, Function]) -> None:
+        self.signature, self.functions = manifest.signature, functions
+        stored = safetensors.torch.load_file(folder / manifest.files[1].name)
+        self.initial_state = {
+            spec.name: in_layout(spec, stored[spec.name].to(manifest.target.device, copy=True))
+            for spec in self.signature.state
+        }
+
+    def new_session(self) -> "_Session":
+        return _Session(self)
+
+
+class _Session:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._specs = {spec.name: spec for spec in program.signature.state}
+        self.reset()
+
+    def reset(self) -> None:
+        self._state = {name: each.clone() for name, each in self._program.initial_state.items()}
+
+    def run(self, method: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        signature = self._program.signature.methods[method]
+        state = [self._state[name] for name in signature.state]
+        results = self._program.functions[method](state + inputs)
+        for name, value in zip(signature.state, results[len(signature.outputs) :], strict=False):
+            self._state[name] = in_layout(self._specs[name], value)
+        return list(map(in_layout, signature.outputs, results))

@@ -1,0 +1,75 @@
+"""Runs TensorRT engines, alone or within TorchScript, through torch_tensorrt's C++ runtime.
+
+It loads only the libraries. Importing `torch_tensorrt` would bring in the compiler.
+"""
+
+import ctypes
+import functools
+import importlib.metadata
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torch_artifacts import preflight
+from torch_artifacts.backends import gpu_state
+from torch_artifacts.errors import LoadError
+from torch_artifacts.manifest import Manifest
+
+# By the name in manifests: the package of TensorRT's libraries, and torch_tensorrt's distribution.
+_FLAVOURS = {
+    "tensorrt_rtx": ("tensorrt_rtx_libs", "torch-tensorrt-rtx"),
+    "tensorrt": ("tensorrt_libs", "torch-tensorrt"),
+}
+_LIBRARIES = ("libtensorrt_rtx.so.*", "libnvinfer.so.*", "libnvinfer_plugin.so.*")
+
+
+def load(manifest: Manifest, folder: Path, threads: int | None) -> gpu_state.Program:
+    (flavour,) = _FLAVOURS.keys() & manifest.versions.keys()
+    preflight.check_version(manifest, "torch_tensorrt", load_runtime(flavour))
+    path, methods = folder / manifest.files[0].name, manifest.details["methods"]
+    if manifest.details["format"] == "torchscript":
+        module = torch.jit.load(path, map_location=f"cuda:{torch.cuda.current_device()}")
+        functions = {name: scripted(getattr(module, x["module"])) for name, x in methods.items()}
+    else:
+        ((name, method),) = methods.items()
+        fields = list(method["engines"][0]["fields"])
+        fields[manifest.details["plan_field"]] = path.read_bytes()
+        engine = torch.classes.tensorrt.Engine(fields)
+        functions = {name: lambda inputs: torch.ops.tensorrt.execute_engine(inputs, engine)}
+    return gpu_state.Program(manifest, folder, functions)
+
+
+def scripted(method: Any) -> gpu_state.Function:
+    def call(arguments: list[torch.Tensor]) -> list[torch.Tensor]:
+        # TorchScript's optimizer would compile kernels of its own.
+        with torch.jit.optimized_execution(False):
+            return list(method(arguments))
+
+    return call
+
+
+@functools.cache
+def load_runtime(flavour: str) -> str:
+    """Returns torch_tensorrt's version."""
+    libraries, distribution = _FLAVOURS[flavour]
+    try:
+        version = importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        raise LoadError(
+            f"The artifact needs {distribution}, which is not installed. Depend on it through "
+            "py_artifact_library. One process cannot hold both TensorRT for RTX and classic."
+        ) from None
+    for pattern in _LIBRARIES:
+        for library in _folder_of(libraries).glob(pattern):
+            ctypes.CDLL(str(library))
+    torch.ops.load_library(_folder_of("torch_tensorrt") / "lib/libtorchtrt.so")
+    return version
+
+
+def _folder_of(package: str) -> Path:
+    spec = importlib.util.find_spec(package)
+    if not spec or not spec.submodule_search_locations:
+        raise LoadError(f"The artifact needs the package {package}, which is not installed.")
+    return Path(spec.submodule_search_locations[0])

@@ -1,0 +1,60 @@
+"""Asks NVIDIA's driver which GPUs are here. torch's own answer hides why there are none."""
+
+import ctypes
+
+import torch
+
+from torch_artifacts.errors import LoadError
+from torch_artifacts.manifest import Target
+
+_DRIVER = "libcuda.so.1"
+_MAJOR, _MINOR = 75, 76  # Of the compute capability, as attributes of a device.
+
+
+def architectures() -> list[int]:
+    """Of each visible GPU, such as 86. Raises LoadError if there is none."""
+    try:
+        driver = ctypes.CDLL(_DRIVER)
+    except OSError as error:
+        raise LoadError(
+            f"NVIDIA's driver is missing ({error}). Use a machine with a GPU and its driver, and "
+            "give any container access to them."
+        ) from None
+
+    def check(status: int) -> None:
+        if status:
+            text = ctypes.c_char_p(b"an unknown error")
+            driver.cuGetErrorString(status, ctypes.byref(text))
+            raise LoadError(
+                f"NVIDIA's driver offers no GPU: {(text.value or b'').decode()} (error {status}). "
+                "Check nvidia-smi and CUDA_VISIBLE_DEVICES."
+            )
+
+    def ask(function: str, *arguments: int) -> int:
+        answer = ctypes.c_int()
+        check(getattr(driver, function)(ctypes.byref(answer), *arguments))
+        return answer.value
+
+    check(driver.cuInit(0))
+    devices = [ask("cuDeviceGet", index) for index in range(ask("cuDeviceGetCount"))]
+    return [
+        10 * ask("cuDeviceGetAttribute", _MAJOR, each) + ask("cuDeviceGetAttribute", _MINOR, each)
+        for each in devices
+    ]
+
+
+def choose(target: Target, index: int | None) -> torch.device:
+    """That GPU or torch's current one, if the artifact can run there."""
+    present = architectures()
+    if index is None:
+        index = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    if index >= len(present):
+        raise LoadError(f"There is no cuda:{index}: this process sees {len(present)} GPUs.")
+    arch = present[index]
+    if arch not in target.cuda_archs and not (target.later_gpus and arch > min(target.cuda_archs)):
+        raise LoadError(
+            f"The artifact was built for the GPU architectures "
+            f"({', '.join(map(str, target.cuda_archs))}), but cuda:{index} is {arch}. "
+            f"Build it with {arch} in `cuda_archs`."
+        )
+    return torch.device("cuda", index)

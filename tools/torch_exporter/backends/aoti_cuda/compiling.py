@@ -1,0 +1,94 @@
+"""The AotiCompile action for `device = "cuda"`. Each method gets a copy of the weights."""
+
+import os
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch._inductor
+import torch._inductor.package
+from torch.export.passes import move_to_device_pass
+
+from torch_exporter.backends import CompileRequest, build_gpu, programs, symbols
+from torch_exporter.backends.aoti_cuda.layout import PACKAGE, model_name
+from torch_exporter.capture import guards
+from torch_exporter.errors import ExportError, while_doing
+
+
+def compile(request: CompileRequest) -> None:
+    """Without `cuda_archs` it takes the same steps for the CPU, where they can be tested."""
+    if request.cuda_archs:
+        build_gpu.require_match(request, "AOTInductor for CUDA")
+        os.environ |= toolkit(request.compiler, request.scratch)
+    _package(request, "cuda" if request.cuda_archs else "cpu")
+
+
+def toolkit(compiler: str, scratch: Path) -> dict[str, str]:
+    """Variables that point Inductor and Triton at the SDK, where they expect a CUDA toolkit."""
+    wheels, home = Path(torch.__file__).parents[1], scratch / "cuda"
+    (libraries,) = wheels.glob("nvidia/cu[0-9]*/lib")
+    (home / "lib64").mkdir(parents=True)
+    # NVIDIA's wheel of the runtime lacks the `crt` headers. Triton's has them all.
+    (home / "include").symlink_to(wheels / "triton/backends/nvidia/include")
+    (home / "lib64/libcudart_static.a").symlink_to(libraries / "libcudart_static.a")
+    (runtime,) = libraries.glob("libcudart.so.*")
+    (home / "lib64/libcudart.so").symlink_to(runtime)
+    # The driver is the one part that only the host can supply.
+    mapped = Path("/proc/self/maps").read_text().splitlines()
+    for driver in {line.split(maxsplit=5)[-1] for line in mapped if "/libcuda.so" in line}:
+        for name in ("libcuda.so", "libcuda.so.1"):
+            (home / "lib64" / name).symlink_to(driver)
+    return {
+        "CC": compiler.removesuffix("g++") + "gcc",
+        "CUDA_HOME": str(home),
+        "TRITON_CACHE_DIR": str(scratch / "triton"),
+        "TRITON_LIBCUDA_PATH": str(home / "lib64"),
+    }
+
+
+def _package(request: CompileRequest, device: str) -> None:
+    graph, signature = request.graph, request.signature
+    if not request.weights or not request.cpu:
+        raise ExportError("AOTInductor for CUDA needs --weights and --cpu.")
+    weights = programs.weights_as_traced(graph, request.weights)
+    options = _options(request)
+    files: dict[str, Any] = {}
+    for index, name in enumerate(signature.methods):
+        specs = programs.arguments(signature, name)
+        module = programs.module_for(graph, signature, name, weights, in_place=True)
+        with while_doing(f"compiling '{name}' with Inductor"), guards.not_from_convolutions():
+            program = move_to_device_pass(programs.export(module, signature, name), device)
+            assert program.example_inputs
+            # Kernels are timed on these, and empty ones could hold any index.
+            for each in program.example_inputs[0]:
+                each.zero_()
+            arguments = [each.to(device) for each in program.example_inputs[0]]
+            with torch.no_grad():
+                files[model_name(index)] = torch._inductor.aot_compile(
+                    program.module(check_guards=False), tuple(arguments), options=dict(options)
+                )
+        symbols.require_every_size(program.graph_module, specs, signature.dims, "Inductor")
+    torch._inductor.package.package_aoti(str(request.code / PACKAGE), files)
+
+
+def _options(request: CompileRequest) -> Mapping[str, Any]:
+    own = {
+        "aot_inductor.package": True,
+        "aot_inductor.precompile_headers": False,
+        "compile_threads": 1,
+        "cpp.cxx": (shlex.quote(request.compiler),),
+        "cpp.march": request.cpu,
+        # No vector code for the host, whose CPU Inductor would otherwise probe.
+        "cpp.simdlen": 0,
+        "cpp.vec_isa_ok": False,
+        "freezing": bool(request.settings.get("freeze")),
+    }
+    known = torch._inductor.config.get_config_copy()
+    for key in request.options:
+        if key in own:
+            raise ExportError(f"`options`: '{key}' is set by the rule, and cannot be changed.")
+        if key not in known:
+            raise ExportError(f"`options`: '{key}' is not in torch._inductor.config.")
+    return {**request.options, **own}

@@ -1,0 +1,1 @@
+"""TensorRT, for RTX or classic, through the converters of torch_tensorrt."""

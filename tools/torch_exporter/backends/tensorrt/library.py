@@ -1,0 +1,159 @@
+"""Imports whichever TensorRT is installed, with or without a GPU.
+
+All use of torch_tensorrt's private API is here. Its `compile` needs a GPU even with RTX, since it
+loads each engine that it builds. tests/tensorrt fails if an upgrade moves any of this.
+"""
+
+import contextlib
+import importlib
+import importlib.util
+import logging.handlers
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+
+IS_RTX = importlib.util.find_spec("tensorrt_rtx_bindings") is not None
+NAME = "tensorrt_rtx" if IS_RTX else "tensorrt"
+
+# NVIDIA gives the bindings this name in a package that has no wheel.
+trt: Any = sys.modules.setdefault(NAME, importlib.import_module(f"{NAME}_bindings"))
+# The import asks whether this is one of NVIDIA's embedded boards.
+with mock.patch.multiple(torch.cuda, get_device_capability=lambda: (8, 0), current_device=int):
+    import torch_tensorrt
+    from torch_tensorrt.dynamo import _settings, lowering
+    from torch_tensorrt.dynamo.conversion import (
+        DYNAMO_CONVERTERS,
+        TRTInterpreter,
+        aten_ops_converters,
+        converter_utils,
+    )
+    from torch_tensorrt.dynamo.lowering import _decompositions
+    from torch_tensorrt.dynamo.partitioning._adjacency_partitioner import TRTPartitioner
+    from torch_tensorrt.dynamo.runtime import _serialized_engine_layout as _layout
+
+Input: Any = torch_tensorrt.Input
+VERSIONS = {NAME: trt.__version__, "torch_tensorrt": torch_tensorrt.__version__}
+PLAN_FIELD = int(_layout.ENGINE_IDX)
+_TRT_LOG = "torch_tensorrt [TensorRT Conversion Context]"
+# It refuses to cast an input straight to an output, which `_Converter` has made safe.
+aten_ops_converters.is_only_operator_on_placeholder = lambda *_: False
+
+
+def settings(**fields: Any) -> Any:
+    made = _settings.CompilationSettings(
+        device=torch_tensorrt.Device(gpu_id=0),
+        # Left on, it swaps any attention mask for a causal one.
+        attn_bias_is_causal=False,
+        # Left off, float32 would mean 10 bits.
+        disable_tf32=True,
+        **fields,
+    )
+    DYNAMO_CONVERTERS.set_compilation_settings(made)
+    return made
+
+
+def lower(program: torch.export.ExportedProgram, settings: Any) -> torch.fx.GraphModule:
+    """Into the operators that the converters know, with its weights on the CPU."""
+    table = lowering.get_decompositions(
+        decompose_attention=settings.decompose_attention, use_fp32_acc=settings.use_fp32_acc
+    )
+    with mock.patch.object(_decompositions, "default_device", lambda: torch.device("cpu")):
+        program = lowering.pre_export_lowering(program, settings).run_decompositions(table)
+    module: torch.fx.GraphModule = program.module(check_guards=False)
+    module = lowering.post_lowering(module, settings)
+    module.graph.set_codegen(torch.fx.graph.CodeGen())
+    module.graph.eliminate_dead_code()
+    module.recompile()
+    for node in module.graph.nodes:
+        # Otherwise an engine would write into an input that looks like a KV cache.
+        node.meta["_trt_no_kv_alias"] = True
+    return module
+
+
+def has_converter(node: torch.fx.Node) -> bool:
+    """Not counting those whose result's size is known only after the engine has run."""
+    found = DYNAMO_CONVERTERS.get(node)
+    return bool(found) and not found[2].get("requires_output_allocator")
+
+
+def split(
+    module: torch.fx.GraphModule, takes: Callable[[torch.fx.Node], bool], min_block_size: int
+) -> tuple[torch.fx.GraphModule, list[str]]:
+    """Also returns the names of the children that are to become engines."""
+    support = torch.fx.passes.operator_support.create_op_support(
+        lambda _, node: node.op == "get_attr" or takes(node)
+    )
+    partitioner = TRTPartitioner(module, support, min_block_size=min_block_size, skip_fusion=True)
+    result: torch.fx.GraphModule = partitioner.partition_graph()
+    called = [node.target for node in result.graph.nodes if node.op == "call_module"]
+    return result, [name for name in called if name.startswith("_run_on_acc")]
+
+
+class _Converter(TRTInterpreter):  # type: ignore[misc]
+    def output(self, target: str, args: Any, kwargs: Any) -> Any:
+        """It would drop an output that is also another one, and give a single number an axis."""
+        nodes = torch.utils._pytree.tree_leaves(self.module.graph.output_node().args)
+        distinct: list[Any] = []
+        for node, each in zip(nodes, torch.utils._pytree.tree_leaves(args), strict=True):
+            tensor = converter_utils.get_trt_tensor(self.ctx, each, f"result{len(distinct)}")
+            if getattr(node.meta["val"], "ndim", None) == 0 and len(tensor.shape):
+                layer = self.ctx.net.add_shuffle(tensor)
+                layer.reshape_dims = ()
+            else:
+                layer = self.ctx.net.add_identity(tensor)
+            distinct.append(layer.get_output(0))
+        return super().output(target, (distinct,), kwargs)
+
+
+def convert(
+    module: torch.fx.GraphModule,
+    inputs: Mapping[str, Any],
+    outputs: Mapping[str, torch.dtype],
+    settings: Any,
+) -> tuple[Any, Any, Any, Any]:
+    """Returns TensorRT's builder, network and configuration, and what keeps the weights alive."""
+    converter = _Converter(
+        module,
+        list(inputs.values()),
+        list(outputs.values()),
+        settings,
+        input_binding_names=list(inputs),
+        output_binding_names=list(outputs),
+    )
+    converter._construct_trt_network_def()
+    return converter.builder, converter.ctx.net, converter._populate_trt_builder_config(), converter
+
+
+def engine_fields(name: str, inputs: Sequence[str], outputs: Sequence[str], arch: int) -> list[str]:
+    """For the constructor of `torch.classes.tensorrt.Engine`, all but the plan."""
+    fields = {
+        _layout.ABI_TARGET_IDX: _layout.ABI_VERSION,
+        _layout.NAME_IDX: name,
+        _layout.DEVICE_IDX: f"0%{arch // 10}%{arch % 10}%{int(trt.DeviceType.GPU)}%any",
+        _layout.INPUT_BINDING_NAMES_IDX: _layout.serialize_binding_names(inputs),
+        _layout.OUTPUT_BINDING_NAMES_IDX: _layout.serialize_binding_names(outputs),
+        # With this it takes the current device, and not one with the name and number above.
+        _layout.HW_COMPATIBLE_IDX: "1",
+        _layout.TARGET_PLATFORM_IDX: "linux_x86_64",
+        _layout.REQUIRES_OUTPUT_ALLOCATOR_IDX: "0",
+        _layout.RESOURCE_ALLOCATION_STRATEGY_IDX: "0",
+        _layout.REQUIRES_NATIVE_MULTIDEVICE_IDX: "0",
+    }
+    return [fields.get(index, "") for index in range(_layout.SERIALIZATION_LEN)]
+
+
+@contextlib.contextmanager
+def errors_kept() -> Iterator[list[str]]:
+    """The builder says why it fails only in its log."""
+    handler, logger = logging.handlers.BufferingHandler(1000), logging.getLogger(_TRT_LOG)
+    handler.setLevel(logging.ERROR)
+    logger.addHandler(handler)
+    errors: list[str] = []
+    try:
+        yield errors
+    finally:
+        logger.removeHandler(handler)
+        errors += [record.getMessage() for record in handler.buffer]

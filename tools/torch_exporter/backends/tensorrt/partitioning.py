@@ -1,0 +1,101 @@
+"""Decides which nodes go into engines, and which stay in torch."""
+
+import collections
+import operator
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.utils import _pytree as pytree
+
+from torch_exporter.backends.origins import origin_of
+from torch_exporter.backends.tensorrt import library
+from torch_exporter.backends.tensorrt.settings import Settings
+from torch_exporter.errors import ExportError
+
+_DTYPES = (
+    *(torch.bool, torch.int8, torch.uint8, torch.int32, torch.int64),
+    *(torch.float16, torch.bfloat16, torch.float32),
+)
+_MOST_LISTED = 8
+
+
+def operators_in(module: torch.fx.GraphModule) -> list[Node]:
+    return [node for node in module.graph.nodes if node.op == "call_function"]
+
+
+def count_operators(modules: Iterable[torch.fx.GraphModule]) -> dict[str, int]:
+    nodes = (node for module in modules for node in operators_in(module))
+    names = (str(node.target) for node in nodes if isinstance(node.target, torch._ops.OperatorBase))
+    return dict(sorted(collections.Counter(names).items()))
+
+
+def require_known_names(modules: Iterable[torch.fx.GraphModule], settings: Settings) -> None:
+    nodes = [node for module in modules for node in operators_in(module)]
+    for attribute, matches, known in (
+        ("torch_executed_ops", _is_operator, {origin_of(node).operator for node in nodes}),
+        ("torch_executed_modules", _is_within, {origin_of(node).submodule for node in nodes}),
+    ):
+        for name in getattr(settings, attribute):
+            if not any(matches(node, name) for node in nodes):
+                listed = ", ".join(sorted(each for each in known if each and each[0] != "<"))
+                raise ExportError(
+                    f"`{attribute}` names '{name}', but the graph has only: {listed}."
+                )
+
+
+def require_all_converted(module: torch.fx.GraphModule, symbols: Collection[Any]) -> None:
+    lacking = {
+        f"{origin_of(node).operator}{obstacle}{origin_of(node).place}": None
+        for node in operators_in(module)
+        if (obstacle := _obstacle(node, symbols)) is not None
+    }
+    if lacking:
+        raise ExportError(
+            "\n  ".join(["TensorRT lacks:", *list(lacking)[:_MOST_LISTED]])
+            + "\nWith `require_full_compilation = False`, such operators stay in torch."
+        )
+
+
+def split(
+    module: torch.fx.GraphModule, settings: Settings, symbols: Collection[Any]
+) -> tuple[torch.fx.GraphModule, list[str]]:
+    def takes(node: Node) -> bool:
+        if node.target is operator.getitem:
+            return takes(node.all_input_nodes[0])
+        return (
+            _obstacle(node, symbols) is None
+            and not any(_is_operator(node, name) for name in settings.torch_executed_ops)
+            and not any(_is_within(node, name) for name in settings.torch_executed_modules)
+        )
+
+    return library.split(module, takes, settings.smallest_engine)
+
+
+def _is_operator(node: Node, name: str) -> bool:
+    """As the model has it, or as it was lowered. Without an overload, the name stands for all."""
+    name = name.removeprefix("torch.ops.")
+    return any(
+        name in (x, x.rpartition(".")[0]) for x in (origin_of(node).operator, str(node.target))
+    )
+
+
+def _is_within(node: Node, path: str) -> bool:
+    return f"{origin_of(node).submodule}.".startswith(f"{path}.") and bool(path)
+
+
+def _obstacle(node: Node, symbols: Collection[Any]) -> str | None:
+    """None if an engine can hold it. Else what to say after the operator's name."""
+    for value in pytree.tree_leaves(
+        [each.meta.get("val") for each in (node, *node.all_input_nodes)]
+    ):
+        is_tensor = isinstance(value, torch.Tensor)
+        if is_tensor and value.dtype not in _DTYPES:
+            return f" on {value.dtype}"
+        for size in value.shape if is_tensor else [value]:
+            if isinstance(size, torch.SymFloat | torch.SymBool):
+                return " on a size that is not a whole number"
+            if isinstance(size, torch.SymInt) and not size.node.expr.free_symbols <= set(symbols):
+                return " with a size that depends on a tensor's values"
+    return None if node.op == "call_function" and library.has_converter(node) else ""

@@ -1,0 +1,175 @@
+"""Joins engines and torch parts in one TorchScript module, which Python and C++ both load."""
+
+import io
+import operator
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Optional
+
+import torch
+from torch.utils import _pytree as pytree
+
+from torch_exporter.backends.origins import origin_of
+from torch_exporter.backends.tensorrt import library
+from torch_exporter.backends.tensorrt.engines import Engine, examples_of
+from torch_exporter.errors import ExportError
+
+aten = torch.ops.aten
+# What TorchScript knows these as.
+_SPELLINGS: dict[Any, Any] = {
+    aten.sym_size.int: aten.size,
+    aten.sym_numel.default: aten.numel,
+    # Strides on a GPU, or after an engine, need not be those of tracing.
+    aten.view.default: aten.reshape,
+    aten._unsafe_view.default: aten.reshape,
+    aten._local_scalar_dense.default: aten.item,
+    torch.sym_float: aten.Float,
+    torch.sym_int: aten.Int,
+    torch.sym_max: torch.ops.prim.max,
+    torch.sym_min: torch.ops.prim.min,
+}
+_CHECKED_WHEN_TRACING = (aten._assert_tensor_metadata, aten.sym_constrain_range_for_size)
+_ROW_MAJOR = 0  # torch.contiguous_format, as TorchScript knows it.
+_ANCHOR = "anchor"  # An empty buffer. Loading moves it, and so tells the code its device.
+
+
+class EngineCall(torch.nn.Module):
+    """An engine needs a GPU to exist. So this holds its bytes, and makes it when it is loaded."""
+
+    fields: list[str]
+    engine: Optional[torch.classes.tensorrt.Engine]  # type: ignore[name-defined]  # noqa: UP045
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__()
+        fields: list[Any] = list(engine.fields)
+        fields[library.PLAN_FIELD] = engine.plan
+        self.fields, self.engine = fields, None
+
+    @torch.jit.export
+    def __getstate__(self) -> list[str]:
+        return self.fields
+
+    @torch.jit.export
+    def __setstate__(self, fields: list[str]) -> None:
+        self.training = False
+        self.engine = torch.classes.tensorrt.Engine(fields)
+        self.fields = fields
+
+    def forward(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        engine = self.engine
+        assert engine is not None
+        outputs: list[torch.Tensor] = torch.ops.tensorrt.execute_engine(inputs, engine)
+        return outputs
+
+
+def method_module(
+    split: torch.fx.GraphModule, engines: Mapping[str, torch.nn.Module]
+) -> torch.fx.GraphModule:
+    """With the torch parts inline, and `engines`, which take and give lists, for the others."""
+    graph, root = torch.fx.Graph(), torch.nn.Module()
+    root.register_buffer(_ANCHOR, torch.empty(0))
+    device = graph.call_function(torch.ops.prim.device, (graph.get_attr(_ANCHOR),))
+
+    unclaimed: set[torch.fx.Node] = set()  # Outputs of engines, which share no memory.
+
+    def inline(module: torch.fx.GraphModule, arguments: Sequence[Any]) -> Any:
+        known = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
+        for node in module.graph.nodes:
+            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), known.__getitem__)
+            if node.op == "get_attr":
+                name = f"weight{len(list(root.buffers(recurse=False)))}"
+                root.register_buffer(name, operator.attrgetter(node.target)(module).detach())
+                known[node] = graph.get_attr(name)
+            elif node.op == "call_module":
+                part: Any = module.get_submodule(node.target)
+                is_engine = node.target in engines
+                known[node] = (
+                    call_engine(node.target, part, args) if is_engine else inline(part, args)
+                )
+            elif node.op == "call_function":
+                if node.target is aten.as_strided.default:
+                    _require_whole(node)
+                    args = (_fresh(graph, args[0]), *args[1:])
+                known[node] = call(node.target, args, kwargs)
+        return args[0]
+
+    def call(target: Any, args: Any, kwargs: Any) -> Any:
+        if target is operator.getitem and isinstance(args[0], Sequence):
+            return args[0][args[1]]
+        target = _SPELLINGS.get(target) or getattr(target, "overloadpacket", target)
+        if target in _CHECKED_WHEN_TRACING:
+            return None
+        args, kwargs = pytree.tree_map_only(torch.device, lambda _: device, (args, dict(kwargs)))
+        return graph.call_function(target, tuple(args), kwargs)
+
+    def call_engine(name: str, part: torch.fx.GraphModule, args: Any) -> Any:
+        """Sizes go in and out as tensors."""
+        taken, given = examples_of(part)
+        as_tensor: dict[str, Any] = {"dtype": torch.int64, "device": device}
+        inputs = [
+            (each if _starts_its_memory(example) else _fresh(graph, each))
+            if isinstance(example, torch.Tensor)
+            else graph.call_function(aten.full, ([1], each), as_tensor)
+            for each, example in zip(args, taken, strict=True)
+        ]
+        root.add_module(attribute := f"engine{list(engines).index(name)}", engines[name])
+        called, outputs = graph.call_module(attribute, (inputs,)), []
+        for number, example in enumerate(given):
+            output = graph.call_function(operator.getitem, (called, number))
+            is_size = not isinstance(example, torch.Tensor)
+            unclaimed.add(output)
+            outputs.append(graph.call_function(aten.Int, (output,)) if is_size else output)
+        return outputs if isinstance(part.graph.output_node().args[0], Sequence) else outputs[0]
+
+    with graph.inserting_before(next(iter(graph.nodes))):
+        arguments = graph.placeholder("arguments", list[torch.Tensor])
+    count = len(split.graph.find_nodes(op="placeholder"))
+    results = inline(
+        split, [graph.call_function(operator.getitem, (arguments, n)) for n in range(count)]
+    )
+    owned = []
+    for result in pytree.tree_leaves(results):
+        # Any other could be a view of a weight, an input, the state or another result.
+        owned.append(result if result in unclaimed else graph.call_function(aten.clone, (result,)))
+        unclaimed.discard(result)
+    graph.output(owned, list[torch.Tensor])
+    return torch.fx.GraphModule(root, graph)
+
+
+def _starts_its_memory(example: torch.Tensor) -> bool:
+    """Otherwise its address may lack the alignment that TensorRT needs."""
+    return isinstance(offset := example.storage_offset(), int) and offset == 0
+
+
+def _fresh(graph: torch.fx.Graph, tensor: Any) -> torch.fx.Node:
+    return graph.call_function(aten.clone, (tensor,), {"memory_format": _ROW_MAJOR})
+
+
+def _require_whole(node: torch.fx.Node) -> None:
+    example = node.all_input_nodes[0].meta["val"]
+    is_whole = example.untyped_storage().nbytes() == example.numel() * example.itemsize
+    if not example.is_contiguous() or not is_whole:
+        raise ExportError(
+            f"{origin_of(node).operator}{origin_of(node).place} reads a tensor by its strides, "
+            "which engines do not keep. Give it a contiguous copy."
+        )
+
+
+def script(methods: Sequence[torch.fx.GraphModule]) -> torch.jit.ScriptModule:
+    """Its children, `method0` and so on, are called with a list of state and inputs."""
+    whole = torch.nn.Module()
+    for number, method in enumerate(methods):
+        whole.add_module(f"method{number}", method)
+    scripted: torch.jit.ScriptModule = torch.jit.script(whole.eval())
+    return scripted
+
+
+def save(module: torch.jit.ScriptModule, path: Path) -> None:
+    """Without the debug records, which quote source files by their paths."""
+    stored = io.BytesIO()
+    torch.jit.save(module, stored)
+    with zipfile.ZipFile(stored) as source, zipfile.ZipFile(path, "w") as archive:
+        for name in source.namelist():
+            if not name.endswith((".debug_pkl", "serialization_id")):
+                archive.writestr(zipfile.ZipInfo(name), source.read(name))

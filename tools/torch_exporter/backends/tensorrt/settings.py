@@ -1,0 +1,94 @@
+"""The rule's attributes and options. torch_tensorrt itself ignores what it does not know."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from torch_exporter.backends import CompileRequest
+from torch_exporter.errors import ExportError
+
+RTX_ARCHS = (75, 80, 86, 89, 120, 121)
+_AMPERE = 80
+_DEFAULT_MIN_BLOCK_SIZE = 5
+_OPTIONS: dict[str, type] = {
+    "assume_dynamic_shape_support": bool,
+    "decompose_attention": bool,
+    "max_aux_streams": int,
+    "use_fp32_acc": bool,
+}
+# These steer the timing of kernels, which RTX leaves to the machine that loads the engine.
+_CLASSIC_OPTIONS: dict[str, type] = {
+    "l2_limit_for_tiling": int,
+    "num_avg_timing_iters": int,
+    "optimization_level": int,
+    "sparse_weights": bool,
+    "tiling_optimization_level": str,
+}
+_USE_CLASSIC = 'Use `tensorrt = "classic"`.'
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    tensorrt: str = "rtx"
+    precision: str | None = None
+    workspace_size: int | None = None
+    hardware_compatible: bool = False
+    require_full_compilation: bool = True
+    min_block_size: int | None = None
+    torch_executed_ops: Sequence[str] = ()
+    torch_executed_modules: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, request: CompileRequest) -> Self:
+        settings = cls(**request.settings)
+        settings._check_target(request.cuda_archs)
+        settings._check_options(request.options, request.precision)
+        if settings.precision not in (None, "float16", "bfloat16"):
+            raise ExportError(
+                f"`precision` is '{settings.precision}', but must be float16, bfloat16 or None."
+            )
+        for name in ("workspace_size", "min_block_size"):
+            value = getattr(settings, name)
+            if value is not None and (type(value) is not int or value < 1):
+                raise ExportError(f"`{name}` must be a whole number above 0, not {value!r}.")
+        for name in ("min_block_size", "torch_executed_ops", "torch_executed_modules"):
+            if getattr(settings, name) and settings.require_full_compilation:
+                raise ExportError(f"`{name}` needs `require_full_compilation = False`.")
+        return settings
+
+    @property
+    def smallest_engine(self) -> int:
+        return self.min_block_size or _DEFAULT_MIN_BLOCK_SIZE
+
+    def _check_target(self, archs: Sequence[int]) -> None:
+        if not archs:
+            raise ExportError("TensorRT needs --cuda-archs.")
+        if self.tensorrt == "rtx":
+            if rejected := [arch for arch in archs if arch not in RTX_ARCHS]:
+                raise ExportError(
+                    f"`cuda_archs` has {rejected}, but TensorRT for RTX builds only for "
+                    f"{list(RTX_ARCHS)}. {_USE_CLASSIC}"
+                )
+            if self.hardware_compatible:
+                raise ExportError(
+                    "TensorRT for RTX would ignore `hardware_compatible`. List each GPU in "
+                    f"`cuda_archs`, or: {_USE_CLASSIC}"
+                )
+        elif self.hardware_compatible and min(archs) < _AMPERE:
+            raise ExportError(f"`hardware_compatible` needs `cuda_archs` of {_AMPERE} or more.")
+
+    def _check_options(self, options: Mapping[str, Any], precision: str) -> None:
+        known = _OPTIONS | ({} if self.tensorrt == "rtx" else _CLASSIC_OPTIONS)
+        for key, value in options.items():
+            if key in _CLASSIC_OPTIONS and key not in known:
+                raise ExportError(
+                    f"`options`: TensorRT for RTX has no use for '{key}'. {_USE_CLASSIC}"
+                )
+            if key not in known:
+                raise ExportError(f"`options` has '{key}', but knows only {', '.join(known)}.")
+            if type(value) is not known[key]:
+                raise ExportError(
+                    f"`options`: '{key}' must be {known[key].__name__}, not {value!r}."
+                )
+        if options.get("use_fp32_acc") and precision != "float16":
+            raise ExportError("`options`: 'use_fp32_acc' would be ignored, as nothing is float16.")

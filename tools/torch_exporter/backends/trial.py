@@ -1,0 +1,55 @@
+"""Runs what a back end made of the graph beside the graph itself, on the example inputs.
+
+This catches gross faults. The tests hold an artifact to its tolerances.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+from torch_artifacts.arguments import in_layout
+from torch_artifacts.signature import TensorSpec
+from torch_artifacts.testing.cases import Expected
+from torch_artifacts.testing.compare import Tolerances, mismatch
+from torch_exporter.backends import CompileRequest, programs
+
+# As a share of the largest element: far more than rounding explains.
+_GROSS_ERROR = {"float64": 0.01, "float32": 0.01, "float16": 0.1, "bfloat16": 0.3}
+
+
+def disagreement(
+    request: CompileRequest,
+    weights: Mapping[str, torch.Tensor],
+    run: Callable[[str, list[torch.Tensor]], Sequence[torch.Tensor]],
+) -> str | None:
+    """`run` takes a method's name, state and inputs, and returns its outputs and new state."""
+    for call in (call for case in request.examples for call in case.calls):
+        assert call.inputs is not None
+        method = request.signature.methods[call.method]
+        specs = programs.arguments(request.signature, call.method)
+        tensors = [*(weights[name] for name in method.state), *call.inputs.values()]
+        arguments = list(map(in_layout, specs, tensors))
+        results = run(call.method, arguments)
+
+        as_traced = {
+            name: request.graph.weights[name].empty().copy_(weights[name])
+            for name in request.graph.methods[call.method].reads
+            if name
+        }
+        module = programs.module_for(request.graph, request.signature, call.method, as_traced)
+        result_specs = programs.results(request.signature, call.method)
+        for spec, got, want in zip(result_specs, results, module(*arguments), strict=True):
+            if problem := _gross_mismatch(request, spec, got, want):
+                return f"'{spec.name}' of '{call.method}' is wrong: {problem}"
+    return None
+
+
+def _gross_mismatch(
+    request: CompileRequest, spec: TensorSpec, got: torch.Tensor, want: torch.Tensor
+) -> str | None:
+    if request.settings.get("quantize") or not want.is_floating_point():
+        # Rounding may move these a long way, as it does an argmax.
+        return None if got.dtype == want.dtype else f"dtype is {got.dtype}, expected {want.dtype}"
+    finite = want[want.isfinite()].abs()
+    atol = _GROSS_ERROR[request.precision] * max(float(finite.max()) if len(finite) else 0, 0.01)
+    return mismatch(got, Expected.of(spec.name, want), Tolerances(request.precision, atol=atol))
