@@ -1,7 +1,7 @@
 """A wrong attribute fails in analysis, by name."""
 
 load("@bazel_skylib//lib:unittest.bzl", "analysistest", "asserts")
-load("//rules:defs.bzl", "cc_artifact_test", "executorch_program", "py_artifact_library", "py_artifact_test", "torch_aot_library", "torch_model", "torch_package", "tvm_module")
+load("//rules:defs.bzl", "cc_artifact_test", "executorch_program", "py_artifact_library", "py_artifact_test", "torch_aot_library", "torch_model", "torch_package", "trt_engine", "tvm_module")
 
 _MODEL = {"factory": "make_model", "srcs": ["//models:linear.py"]}
 _ARTIFACT = {"model": "//models:linear"}
@@ -10,6 +10,10 @@ _USER = {"artifact": "//models:linear_aoti"}
 _CASES = {
     "cc_test_of_package": (cc_artifact_test, {"artifact": "//models:linear_package"}, "has no C++ loader. Test it with py_artifact_test"),
     "cpu": (torch_aot_library, _ARTIFACT | {"cpu": "native"}, "`cpu` must be one of"),
+    "cuda_archs": (trt_engine, _ARTIFACT | {"cuda_archs": ["sm_86"]}, "`cuda_archs` must list compute capabilities"),
+    "cuda_archs_on_cpu": (torch_aot_library, _ARTIFACT | {"cuda_archs": [86]}, '`cuda_archs` needs `device = "cuda"`'),
+    "cuda_tuning": (tvm_module, _ARTIFACT | {"device": "cuda", "tuning_log": "log.json"}, "Tuning is for the CPU"),
+    "device": (tvm_module, _ARTIFACT | {"device": "cuda:0"}, '`device` must be "cpu" or "cuda"'),
     "dims_falling": (torch_model, _MODEL | {"dims": {"batch": (8, 1)}}, '`dims`: "batch" must be'),
     "dims_float": (torch_model, _MODEL | {"dims": {"batch": (1, 2.5)}}, '`dims`: "batch" must be'),
     "dims_list": (torch_model, _MODEL | {"dims": [1, 8]}, "`dims` must be a dict"),
@@ -29,6 +33,7 @@ _CASES = {
     "references": (torch_model, _MODEL | {"references": "../linear.safetensors"}, "`references` must name"),
     "rtol": (py_artifact_test, _USER | {"rtol": "1e-3"}, "`rtol` must be a number"),
     "seed": (torch_model, _MODEL | {"seed": "0"}, "`seed` must be an integer"),
+    "tensorrt": (trt_engine, _ARTIFACT | {"tensorrt": "10"}, '`tensorrt` must be "rtx" or "classic"'),
     "tuning_log": (tvm_module, _ARTIFACT | {"tuning_log": "//other:log.json"}, "`tuning_log` must name a .json file in this package"),
     "tvm_cpu": (tvm_module, _ARTIFACT | {"cpu": "skylak"}, "skylak"),
 }

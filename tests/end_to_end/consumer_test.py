@@ -25,7 +25,9 @@ class Workspace:
         shutil.copytree(CHECKOUT / "tests/end_to_end/consumer", self.root)
         module = self.root / "MODULE.bazel"
         module.write_text(module.read_text().replace('"../../.."', json.dumps(str(CHECKOUT))))
-        (self.root / ".bazelrc").write_text(f"build '--sandbox_add_mount_pair={CHECKOUT}'\n")
+        documented = re.findall(r"(?m)^\w+:gpu .*\n", (CHECKOUT / "docs/gpu.md").read_text())
+        mount = f"build '--sandbox_add_mount_pair={CHECKOUT}'\n"
+        (self.root / ".bazelrc").write_text("".join([mount, *documented]))
 
     def train(self, bias):
         weights = {"weight": torch.tensor([[1.0, 2.0]]), "bias": torch.tensor([bias])}
@@ -34,7 +36,8 @@ class Workspace:
     def bazel(self, command, *arguments, succeeds=True):
         outer = ("PYTHON", "RUNFILES", "TEST_")
         env = {key: value for key, value in os.environ.items() if not key.startswith(outer)}
-        # As on a host without a C++ compiler.
+        # As on a host without a GPU or a C++ compiler.
+        env["CUDA_VISIBLE_DEVICES"] = ""
         env["BAZEL_DO_NOT_DETECT_CPP_TOOLCHAIN"] = "1"
         result = subprocess.run(
             [CHECKOUT / "tools/bazel", f"--output_base={self._scratch}/out", command, *arguments],
@@ -143,3 +146,46 @@ def test_a_tuning_log_is_written_replayed_and_renewed(workspace):
     assert "made for the CPU x86-64-v3" in log and f"Renew it with: bazel run {flag} {tune}" in log
     workspace.bazel("run", flag, tune, "--", "--trials", "1")
     workspace.bazel("build", flag, module)
+
+
+def test_what_needs_a_gpu_is_skipped_and_the_rest_is_built(workspace):
+    log = workspace.bazel("test", "//gpu:all", *TESTS, "--show_result=99")
+    assert len(re.findall(r"//gpu:(?:py|cc)_test +SKIPPED", log)) == 2
+    assert "//gpu:aoti was skipped" in log and "//gpu:classic was skipped" in log
+    assert "bazel-bin/gpu/trt.engine" in log and "bazel-bin/gpu/tvm.so" in log
+
+
+def test_a_gpu_runner_reuses_the_builders_work_and_fails_without_its_gpu(workspace, tmp_path):
+    cache, log = f"--disk_cache={tmp_path}/cache", tmp_path / "actions.json"
+    workspace.source.write_text(workspace.source.read_text().replace("* GAIN", "* GAIN * 2"))
+    workspace.bazel("build", cache, "//gpu:trt", "//gpu:tvm")
+    for test in ("//gpu:py_test", "//gpu:cc_test"):
+        arguments = "--config=gpu", "--test_output=errors", f"--execution_log_json_file={log}"
+        assert "NVIDIA's driver" in workspace.bazel("test", cache, test, *arguments, succeeds=False)
+        for action in json.loads(f"[{log.read_text().replace('}{', '},{')}]"):
+            properties = action.get("platform", {}).get("properties", [])
+            is_on_gpu = {"name": "gpu", "value": "1"} in properties
+            assert is_on_gpu == (action["mnemonic"] == "TestRunner")
+            if action["mnemonic"] in ("TorchCapture", "TrtCompile", "TvmCompile", "ArtifactLink"):
+                assert action["cacheHit"]
+
+
+def test_only_the_compiler_is_placed_on_a_gpu(workspace):
+    graph = workspace.bazel("aquery", "--config=gpu", "//gpu:aoti")
+    platforms = dict(re.findall(r"(?s)Mnemonic: (\w+).*?Execution platform: \S+:(\w+)", graph))
+    assert platforms == {"AotiCompile": "linux_x86_64_gpu", "ArtifactLink": "linux_x86_64"}
+    log = workspace.bazel("build", "--config=gpu", "//gpu:aoti", succeeds=False)
+    assert "AOTInductor for CUDA" in log
+
+
+def test_classic_tensorrt_takes_the_consumers_lock(workspace):
+    command, module = ("build", "--config=gpu", "//gpu:classic"), workspace.root / "MODULE.bazel"
+    assert "needs your own lock" in workspace.bazel(*command, succeeds=False)
+    before = module.read_text()
+    lock = "@rules_torch_export//tools:locks/wheels/tensorrt_rtx.lock"
+    extension = 'use_extension("@rules_torch_export//rules:extensions.bzl", "torch_export")'
+    try:
+        module.write_text(f'{before}{extension}.tensorrt_classic(lock = "{lock}")\n')
+        assert "but tensorrt_rtx is installed" in workspace.bazel(*command, succeeds=False)
+    finally:
+        module.write_text(before)

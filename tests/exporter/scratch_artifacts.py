@@ -1,8 +1,15 @@
 """Builds and checks artifacts in the test's own process, which spares each one the imports."""
 
+import functools
+import json
+import os
+import subprocess
+from pathlib import Path
+
 from scratch_models import load
 
 import torch_artifacts
+from torch_artifacts.manifest import Manifest
 from torch_artifacts.testing.compare import Tolerances
 from torch_artifacts.testing.replay import flat_caller, replay
 from torch_exporter import backends
@@ -11,6 +18,11 @@ from torch_exporter.capture.capture import capture
 from torch_exporter.capture.files import Weights
 from torch_exporter.narrowing import narrow
 from torch_exporter.references import files, samples
+
+
+def compiler():
+    (sdk,) = [each for each in os.environ["COMPILER_FILES"].split() if each.endswith("/root")]
+    return str(Path(sdk, "bin/x86_64-conda-linux-gnu-g++").absolute())
 
 
 class Built:
@@ -35,21 +47,47 @@ class Built:
         }
         folders = folder / "code", folder / "debug", folder
         graph = graph_json.loads((folder / "graph").read_text())
-        backends.compile(
-            module,
-            backends.CompileRequest(graph, narrower, whole, *folders, **fields | (request or {})),
-        )
+        fields |= request or {}
+        self.request = backends.CompileRequest(graph, narrower, whole, *folders, **fields)
+        backends.compile(module, self.request)
         paths = [folder / name for name in outputs]
         backends.link(
             module, folder / "code", weights, paths, self.path.with_suffix(".manifest.json")
         )
-        self.artifact = torch_artifacts.load(self.path)
+        self.manifest = Manifest.read(self.path.with_suffix(".manifest.json"))
+
+    @functools.cached_property
+    def artifact(self):
+        return torch_artifacts.load(self.path)
+
+    def cases(self):
+        return files.to_test(self.model, *self._signatures, None)
 
     def failures(self):
         """As py_artifact_test would report them."""
         manifest, lines = self.artifact.manifest, []
         tolerances = Tolerances(manifest.precision, is_quantized=bool(manifest.quantize))
-        for case in files.to_test(self.model, *self._signatures, None).cases:
+        for case in self.cases().cases:
             self.artifact.reset()
             lines += replay(case, manifest.signature, flat_caller(self.artifact), tolerances)
         return lines
+
+    def failures_from_cc(self, runner, env=None):
+        """As cc_artifact_test would report them."""
+        self.cases().write(self.folder / "cases")
+        manifest = self.path.with_suffix(".manifest.json")
+        return run_cases(runner, manifest, self.folder / "cases", self.folder, env)
+
+
+def run_cases(runner, manifest, cases, folder, env=None):
+    """What one of //runtime/cc's test runners prints, if it fails."""
+    settings = {
+        "cases": str(cases),
+        "manifest": str(manifest),
+        "tolerances": dict.fromkeys(["atol", "min_cosine", "rtol"]),
+        "update_command": "",
+    }
+    (folder / "settings.json").write_text(json.dumps(settings))
+    command = [f"runtime/cc/{runner}_test_runner", folder / "settings.json"]
+    result = subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True)
+    return f"{result.stdout}status {result.returncode}" if result.returncode else ""

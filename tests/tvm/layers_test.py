@@ -1,7 +1,7 @@
 """The kernels with schedules agree with eager PyTorch, at sizes that fill no tile."""
 
 import pytest
-from scratch_modules import disagreements
+from scratch_modules import cpu_only, disagreements
 
 from torch_artifacts import LoadError, preflight
 from torch_exporter.targets import cpu_target
@@ -17,7 +17,9 @@ def layers(folder, definitions, inputs, **fields):
     return disagreements(folder, expressions, inputs, members=members, **fields)
 
 
-@pytest.fixture(params=["x86-64-v2", "x86-64-v3", "x86-64-v4"])
+@pytest.fixture(
+    params=["x86-64-v3", *(pytest.param(f"x86-64-v{n}", marks=cpu_only) for n in (2, 4))]
+)
 def cpu(request):
     try:
         preflight.check_hardware(cpu_target(request.param), None)
@@ -54,6 +56,7 @@ def test_convolutions(tmp_path):
     assert not layers(tmp_path, definitions, IMAGES, dims=IMAGE_DIMS)
 
 
+@cpu_only
 @pytest.mark.parametrize("tile", [0, 2, 4])
 def test_winograd(tmp_path, tile):
     definitions = """
@@ -83,6 +86,15 @@ def test_pooling_and_normalization(tmp_path):
         nn.RMSNorm(11)
     """
     assert not layers(tmp_path, definitions, IMAGES, dims=IMAGE_DIMS)
+
+
+def test_long_rows_of_every_type(tmp_path):
+    expressions = """
+        x.sum(), x.softmax(1), x.T.amax(0), x.argmax(1), (x > 3).any(1), x.double().var(1)
+        (x * 9).to(torch.int8).amin(1), x.half().logsumexp(1), x.T.contiguous().mean(0)
+    """
+    inputs, dims = {"x": "torch.randn(3, length)"}, {"length": (1, 700, 5000)}
+    assert not disagreements(tmp_path, expressions, inputs, dims=dims)
 
 
 def test_layer_norm_far_from_zero(tmp_path):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from scratch_models import with_forward
-from scratch_modules import build, disagreements
+from scratch_modules import build, cpu_only, disagreements
 
 import torch_artifacts
 
@@ -35,6 +35,7 @@ def test_nan_and_infinity_come_through(tmp_path):
     assert not disagreements(tmp_path, expressions, FLOATS)
 
 
+@cpu_only
 @pytest.mark.parametrize(
     ("function", "units"), [("exp", 2), ("erf", 4), ("tanh", 4), ("sigmoid", 4)]
 )
@@ -59,7 +60,7 @@ def test_integers(tmp_path):
     assert not disagreements(tmp_path, expressions, inputs)
 
 
-@pytest.mark.parametrize("cpu", ["x86-64", "x86-64-v3"])
+@pytest.mark.parametrize("cpu", [pytest.param("x86-64", marks=cpu_only), "x86-64-v3"])
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])
 def test_other_float_types(tmp_path, dtype, cpu):
     expressions = """
@@ -118,11 +119,13 @@ def test_empty_tensors_and_single_numbers(tmp_path):
     assert not disagreements(tmp_path, expressions, inputs)
 
 
+@cpu_only
 def test_a_long_sum_keeps_its_digits(tmp_path):
     module = build(tmp_path, with_forward("return x.sum()", "torch.randn(2**22)")).artifact
     assert module(torch.full([2**22], 0.1)).item() == pytest.approx(0.1 * 2**22, rel=1e-6)
 
 
+@cpu_only
 @pytest.mark.parametrize(
     ("body", "wrong", "message"),
     [
@@ -140,6 +143,7 @@ def test_what_eager_refuses_is_refused(tmp_path, body, wrong, message):
     assert not built.failures()
 
 
+@cpu_only
 def test_only_the_branch_that_is_taken_is_checked(tmp_path):
     body = "return torch.cond(x.max() < 5, lambda x: torch.arange(5)[x] * 2, lambda x: -x, (x,))"
     module = build(tmp_path, with_forward(body, "torch.randint(5, (2,))")).artifact

@@ -1,12 +1,14 @@
 """Builds TVM modules in the test's own process."""
 
 import os
-from pathlib import Path
 
-from scratch_artifacts import Built
+import pytest
+import simulation
+from scratch_artifacts import Built, compiler
 
-(_SDK,) = [each for each in os.environ["COMPILER_FILES"].split() if each.endswith("/root")]
-COMPILER = str(Path(_SDK, "bin/x86_64-conda-linux-gnu-g++").absolute())
+COMPILER = compiler()
+ON_GPU = bool(os.environ.get("ON_SIMULATED_GPU"))
+cpu_only = pytest.mark.skipif(ON_GPU, reason="it is about the CPU, or calls from Python")
 
 
 def build(folder, source, *, cpu="x86-64-v3", request=None, **fields):
@@ -29,4 +31,7 @@ def disagreements(folder, expressions, inputs, *, members="pass", dims=None, **f
                 return {{{", ".join(f"{line!r}: ({line})" for line in lines)}}}
         def get_inputs({", ".join(dims or {})}): return ({", ".join(inputs.values())},)
     """
-    return build(folder, source, dims=dims, seed=0, **fields).failures()
+    if ON_GPU:
+        fields["request"] = {"cuda_archs": [86]}
+    built = build(folder, source, dims=dims, seed=0, **fields)
+    return simulation.failures(built) if ON_GPU else built.failures()

@@ -1,0 +1,91 @@
+"""All that lies around the engines gives eager's results, on the CPU."""
+
+from pathlib import Path
+
+import pytest
+from scratch_engines import SPLIT, build, engines_of, example, failures_on_cpu
+from scratch_models import with_forward
+
+from torch_artifacts.testing.cases import CaseFile
+from torch_exporter.errors import ExportError
+
+RECOMMENDER = {"factory": "Recommender", "dims": {"batch": (1, 64, 2048), "sequence": (1, 20, 100)}}
+DECODER = {
+    "factory": "Decoder",
+    "dims": {"prompt": (1, 4, 16)},
+    "methods": ["prefill", "decode"],
+    "inputs": {"prefill": "prefill_inputs", "decode": "decode_inputs"},
+    "cases": "get_cases",
+}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"precision": "float16"},
+        SPLIT | {"torch_executed_modules": ["tables"]},
+        SPLIT | {"torch_executed_ops": ["aten.embedding", "aten.layer_norm.default"]},
+    ],
+)
+def test_the_recommender_gives_its_references(tmp_path, settings):
+    built = build(tmp_path, example("recommender"), settings=settings, **RECOMMENDER)
+    assert not failures_on_cpu(
+        built, CaseFile.read(Path("models/recommender.references.safetensors"))
+    )
+    assert not failures_on_cpu(built)
+
+
+def test_methods_share_state(tmp_path):
+    assert not failures_on_cpu(build(tmp_path, example("decoder"), settings=SPLIT, **DECODER))
+
+
+def test_one_engine_cannot_hold_two_methods(tmp_path):
+    with pytest.raises(ExportError, match="holds one method, but the model has prefill, decode"):
+        build(tmp_path, example("decoder"), **DECODER)
+
+
+@pytest.mark.parametrize(
+    ("body", "in_torch"),
+    [
+        ("(x.T + 1).lgamma().T.view(-1)", []),
+        ("(x.lgamma()[:, 1:] * 2).exp()", ["aten.slice"]),
+        ("x.lgamma().sum(1) + torch.arange(x.shape[0] * 2)[::2]", ["aten.arange"]),
+        ("(x + 1).lgamma().reshape(x.shape[0] * 2, 2).relu() / x.shape[0]", []),
+        ("(x * 2).double().cumsum(0).float().tanh(), x, x[0]", []),
+        ("(x * 2)[x > 0].sum() + x.relu()", []),
+        ("(x + 1).sort(1)[1] * 2, x.max(1)[0].relu()", ["aten.sort"]),
+    ],
+)
+def test_sizes_and_views_cross_between_torch_and_engines(tmp_path, body, in_torch):
+    source = with_forward(f"return {body}", "torch.rand(rows, 4) + 1", sizes="rows")
+    settings = SPLIT | {"torch_executed_ops": in_torch}
+    built = build(tmp_path, source, dims={"rows": (1, 3, 9)}, settings=settings)
+    assert engines_of(built) and built.manifest.details["methods"]["forward"]["torch"]
+    assert not failures_on_cpu(built)
+
+
+def test_a_weight_that_is_returned_is_a_copy(tmp_path):
+    source = """
+        class Model(nn.Linear):
+            def forward(self, x): return super().forward(x).lgamma(), self.bias
+        def get_inputs(): return torch.randn(2, 4)
+    """
+    sizes = {"in_features": 4, "out_features": 3}
+    assert not failures_on_cpu(build(tmp_path, source, factory_args=sizes, settings=SPLIT))
+
+
+def test_images_in_channels_last_and_masked_attention(tmp_path):
+    source = """
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.stem = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8))
+            def forward(self, image, mask):
+                x = self.stem(image)
+                return x, nn.functional.scaled_dot_product_attention(x, x, x, mask)
+        def get_inputs(batch):
+            image = torch.randn(batch, 3, 6, 8).to(memory_format=torch.channels_last)
+            return image, (torch.rand(batch, 1, 6, 6) < 0.5) | torch.eye(6).bool()
+    """
+    assert not failures_on_cpu(build(tmp_path, source, dims={"batch": (1, 2, 4)}))
