@@ -173,7 +173,7 @@ def test_a_gpu_runner_reuses_the_builders_work_and_fails_without_its_gpu(workspa
 def test_only_the_compiler_is_placed_on_a_gpu(workspace):
     graph = workspace.bazel("aquery", "--config=gpu", "//gpu:aoti")
     platforms = dict(re.findall(r"(?s)Mnemonic: (\w+).*?Execution platform: \S+:(\w+)", graph))
-    assert platforms == {"AotiCompile": "linux_x86_64_gpu", "ArtifactLink": "linux_x86_64"}
+    assert platforms == {"AotiCompile": "linux_x86_64_gpu", "ArtifactLink": "host"}
     log = workspace.bazel("build", "--config=gpu", "//gpu:aoti", succeeds=False)
     assert "AOTInductor for CUDA" in log
 

@@ -6,12 +6,21 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from scratch_artifacts import Built, compiler
 from scratch_models import captured, with_forward
 
 from torch_exporter.backends.aoti_cuda import compiling
 
 DRIVER = str(Path("tests/gpu/libcuda.so.1").absolute())
+
+
+def python(folder, *arguments):
+    """As in an action, on the simulated GPU."""
+    path = os.pathsep.join(map(os.path.abspath, sys.path))
+    env = {"LD_PRELOAD": DRIVER, "PATH": "/nonexistent", "PYTHONPATH": path, "HOME": folder}
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, cwd=folder, env=env, stderr=subprocess.PIPE, text=True)
 
 
 def test_both_runtimes_share_state_between_methods(tmp_path):
@@ -32,11 +41,32 @@ def test_both_runtimes_share_state_between_methods(tmp_path):
     assert not built.failures_from_cc("aoti_cuda")
 
 
-def test_the_sdk_serves_as_a_cuda_toolkit(tmp_path):
-    home = Path(compiling.toolkit(compiler(), tmp_path)["CUDA_HOME"])
-    source = "#include <cuda.h>\n#include <cuda_runtime.h>\nint main() { return cudaFree(0); }"
-    flags = [f"-I{home}/include", f"-L{home}/lib64", "-lcudart", "-o", tmp_path / "program"]
-    subprocess.run([compiler(), "-xc++", "-", *flags], input=source.encode(), check=True)
+def test_inductor_builds_its_cuda_wrapper_with_the_sdk_alone(tmp_path):
+    program = """if True:
+        import os, pathlib, sys
+        from torch._inductor import config, cpp_builder
+        from torch_exporter.backends.aoti_cuda import compiling
+        os.environ |= compiling.toolkit(sys.argv[1], pathlib.Path.cwd())
+        config.cpp.cxx, config.cpp.vec_isa_ok = (sys.argv[1],), False
+        options = cpp_builder.CppTorchDeviceOptions(device_type="cuda", aot_mode=True)
+        cpp_builder.CppBuilder("wrapper", os.path.abspath("wrapper.cpp"), options, os.getcwd()).build()
+    """
+    (tmp_path / "wrapper.cpp").write_text(
+        "#include <torch/csrc/inductor/aoti_include/cuda.h>\nint start() { return cuInit(0); }"
+    )
+    result = python(tmp_path, "-c", program, compiler())
+    assert not result.returncode, result.stderr
+    assert b"libcuda.so.1" in (tmp_path / "wrapper.so").read_bytes()
+
+
+def test_a_graph_from_the_cpu_takes_other_strides(tmp_path):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return x.reshape(-1).half(), x.contiguous().view(6)
+
+    program = compiling.moved(torch.export.export(Model(), (torch.ones(2, 3),)), "cpu")
+    x = torch.randn(3, 2).T
+    torch.testing.assert_close(program.module(check_guards=False)(x), Model()(x))
 
 
 @pytest.mark.parametrize(
@@ -51,8 +81,5 @@ def test_the_gpu_must_be_the_one_that_was_asked_for(tmp_path, arguments, message
     captured(tmp_path, with_forward("return -x")).write(*(tmp_path / name for name in "gws"))
     command = "-m torch_exporter compile --backend torch_exporter.backends.aoti_cuda --code c"
     command += f" --graph g --weights w --signature s {arguments}"
-    env = {"LD_PRELOAD": DRIVER, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-    result = subprocess.run(
-        [sys.executable, *command.split()], cwd=tmp_path, env=env, stderr=subprocess.PIPE, text=True
-    )
+    result = python(tmp_path, *command.split())
     assert result.returncode and message in result.stderr

@@ -111,3 +111,17 @@ def test_a_wrong_setting_is_named(tmp_path, fields, message):
 def test_an_operator_that_tensorrt_lacks_is_named(tmp_path, body, message):
     with pytest.raises(ExportError, match=f"(?s)lacks:.*{message}.*require_full_compilation"):
         build(tmp_path, with_forward(f"return {body}"))
+
+
+@pytest.mark.parametrize(
+    ("body", "inputs", "message"),
+    [
+        ("x.float() / 255", "torch.ones(rows, 2, dtype=torch.uint8)", "lacks:\n.* on torch.uint8"),
+        ("x[0] * 2", "[torch.ones(rows), torch.ones(2, dtype=torch.uint8)]", "'x.1', which is"),
+        ("x[1:] * 2, x.sum(0)", "torch.ones(rows, 2)", "cannot be empty, but 'output.0' can be"),
+    ],
+)
+def test_what_the_runtime_could_not_run_is_refused(tmp_path, body, inputs, message):
+    source = with_forward(f"return {body}", f"({inputs},)", sizes="rows")
+    with pytest.raises(ExportError, match=message):
+        build(tmp_path, source, dims={"rows": (1, 4, 9)})

@@ -21,7 +21,6 @@ _RECORDED_PREFIX = Path("/torch_sdk")
 _UNUSED = (
     "conda-meta",
     "share/terminfo",
-    "lib/terminfo",
     "lib/python3.1",
     "share/man",
     "share/info",
@@ -88,6 +87,10 @@ def _install_conda(lock: Path, folder: Path) -> None:
                 path.unlink()
             else:
                 shutil.rmtree(path)
+    # With a disk or remote cache, Bazel refuses an input folder that holds a broken link.
+    for path in list(folder.rglob("*")):
+        if not path.exists():
+            path.unlink()
 
 
 def _compile_bytecode(folder: Path, interpreter: Path) -> None:

@@ -5,7 +5,7 @@ load(":missing.bzl", "missing_part")
 load(":part.bzl", "sdk_part")
 
 # Each group has a lock in tools/locks/wheels. The others add to the first, and never repeat it.
-_WHEEL_GROUPS = ["torch", "pytest", "timm", "transformers", "executorch", "tvm", "tuning", "tensorrt_rtx"]
+_WHEEL_GROUPS = ["torch", "pytest", "timm", "transformers", "executorch", "tvm", "tuning", "tensorrt_rtx", "cuda_headers"]
 _BUILD_FILES = {"executorch": "executorch", "tensorrt_rtx": "tensorrt", "torch": "torch", "tvm": "tvm"}
 _NO_CLASSIC_LOCK = (
     '`tensorrt = "classic"` needs your own lock of its wheels. In the root MODULE.bazel, call ' +

@@ -1,5 +1,6 @@
 """The AotiCompile action for `device = "cuda"`. Each method gets a copy of the weights."""
 
+import importlib.metadata
 import os
 import shlex
 from collections.abc import Mapping
@@ -16,13 +17,15 @@ from torch_exporter.backends.aoti_cuda.layout import PACKAGE, model_name
 from torch_exporter.capture import guards
 from torch_exporter.errors import ExportError, while_doing
 
+aten = torch.ops.aten
+
 
 def compile(request: CompileRequest) -> None:
     """Without `cuda_archs` it takes the same steps for the CPU, where they can be tested."""
     if request.cuda_archs:
         build_gpu.require_match(request, "AOTInductor for CUDA")
         os.environ |= toolkit(request.compiler, request.scratch)
-    _package(request, "cuda" if request.cuda_archs else "cpu")
+    _package(request, "cuda:0" if request.cuda_archs else "cpu")
 
 
 def toolkit(compiler: str, scratch: Path) -> dict[str, str]:
@@ -32,7 +35,6 @@ def toolkit(compiler: str, scratch: Path) -> dict[str, str]:
     (home / "lib64").mkdir(parents=True)
     # NVIDIA's wheel of the runtime lacks the `crt` headers. Triton's has them all.
     (home / "include").symlink_to(wheels / "triton/backends/nvidia/include")
-    (home / "lib64/libcudart_static.a").symlink_to(libraries / "libcudart_static.a")
     (runtime,) = libraries.glob("libcudart.so.*")
     (home / "lib64/libcudart.so").symlink_to(runtime)
     # The driver is the one part that only the host can supply.
@@ -40,12 +42,25 @@ def toolkit(compiler: str, scratch: Path) -> dict[str, str]:
     for driver in {line.split(maxsplit=5)[-1] for line in mapped if "/libcuda.so" in line}:
         for name in ("libcuda.so", "libcuda.so.1"):
             (home / "lib64" / name).symlink_to(driver)
+    cccl = importlib.metadata.distribution("nvidia-cuda-cccl")
     return {
         "CC": compiler.removesuffix("g++") + "gcc",
         "CUDA_HOME": str(home),
+        "CUDA_INC_PATH": str(cccl.locate_file(libraries.relative_to(wheels).with_name("include"))),
         "TRITON_CACHE_DIR": str(scratch / "triton"),
         "TRITON_LIBCUDA_PATH": str(home / "lib64"),
     }
+
+
+def moved(program: torch.export.ExportedProgram, device: str) -> torch.export.ExportedProgram:
+    """A GPU's kernels give other strides than the CPU's, so a view may have to become a copy."""
+    for module in program.graph_module.modules():
+        if isinstance(module, torch.fx.GraphModule):
+            for node in module.graph.nodes:
+                if node.target in (aten.view.default, aten._unsafe_view.default):
+                    node.target = aten.reshape.default
+            module.recompile()
+    return move_to_device_pass(program, device)
 
 
 def _package(request: CompileRequest, device: str) -> None:
@@ -59,7 +74,7 @@ def _package(request: CompileRequest, device: str) -> None:
         specs = programs.arguments(signature, name)
         module = programs.module_for(graph, signature, name, weights, in_place=True)
         with while_doing(f"compiling '{name}' with Inductor"), guards.not_from_convolutions():
-            program = move_to_device_pass(programs.export(module, signature, name), device)
+            program = moved(programs.export(module, signature, name), device)
             assert program.example_inputs
             # Kernels are timed on these, and empty ones could hold any index.
             for each in program.example_inputs[0]:

@@ -14,6 +14,11 @@ from torch_exporter.backends.tensorrt import library
 from torch_exporter.backends.tensorrt.library import trt
 from torch_exporter.errors import ExportError
 
+# TensorRT also takes uint8, but torch_tensorrt's runtime cannot load such an engine.
+DTYPES = (
+    *(torch.bool, torch.int8, torch.int32, torch.int64),
+    *(torch.float16, torch.bfloat16, torch.float32),
+)
 _DTYPE_NAMES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16"}
 
 
@@ -42,6 +47,7 @@ def build(
 ) -> Engine:
     """`names` are for its inputs and then its outputs."""
     (taken, given), names = examples_of(module), _binding_names(names)
+    _require_loadable(names, taken, given, symbols)
     inputs = {name: _input(each, symbols) for name, each in zip(names, taken, strict=False)}
     outputs = dict(zip(names[len(taken) :], map(_dtype, given), strict=True))
     builder, network, config, converter = library.convert(module, inputs, outputs, settings)
@@ -63,6 +69,21 @@ def build(
         raise ExportError("\n  ".join(["TensorRT cannot build the engine:", *errors[:4]]))
     fields = library.engine_fields("engine", list(inputs), list(outputs), min(archs))
     return Engine(bytes(plan), bound_in, bound_out, fields)
+
+
+def _require_loadable(
+    names: Sequence[str], taken: Sequence[Any], given: Sequence[Any], symbols: Mapping[Any, Dim]
+) -> None:
+    for name, example in zip(names, [*taken, *given], strict=True):
+        if _dtype(example) not in DTYPES:
+            raise ExportError(f"An engine cannot take or give '{name}', which is {example.dtype}.")
+    for name, example in zip(names[len(taken) :], given, strict=True):
+        # The runtime gives it no address, and would not notice that TensorRT then does nothing.
+        if any(_span(length, symbols)[0] == 0 for length in getattr(example, "shape", ())):
+            raise ExportError(
+                f"An engine's output cannot be empty, but '{name}' can be. Raise the minimum in "
+                "`dims`, or keep the operator that makes it in torch."
+            )
 
 
 def _binding_names(names: Sequence[str]) -> list[str]:

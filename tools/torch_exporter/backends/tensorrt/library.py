@@ -15,6 +15,10 @@ from unittest import mock
 
 import torch
 
+from torch_exporter.backends.origins import origin_of
+from torch_exporter.backends.tensorrt.decompositions import mended
+from torch_exporter.errors import ExportError
+
 IS_RTX = importlib.util.find_spec("tensorrt_rtx_bindings") is not None
 NAME = "tensorrt_rtx" if IS_RTX else "tensorrt"
 
@@ -61,7 +65,7 @@ def lower(program: torch.export.ExportedProgram, settings: Any) -> torch.fx.Grap
         decompose_attention=settings.decompose_attention, use_fp32_acc=settings.use_fp32_acc
     )
     with mock.patch.object(_decompositions, "default_device", lambda: torch.device("cpu")):
-        program = lowering.pre_export_lowering(program, settings).run_decompositions(table)
+        program = lowering.pre_export_lowering(program, settings).run_decompositions(mended(table))
     module: torch.fx.GraphModule = program.module(check_guards=False)
     module = lowering.post_lowering(module, settings)
     module.graph.set_codegen(torch.fx.graph.CodeGen())
@@ -93,6 +97,18 @@ def split(
 
 
 class _Converter(TRTInterpreter):  # type: ignore[misc]
+    def run_node(self, node: torch.fx.Node) -> Any:
+        self.extra_traceback = False
+        try:
+            return super().run_node(node)
+        except Exception as error:
+            origin = origin_of(node)
+            culprit = f"{origin.operator}{origin.place}" if node.op != "output" else "a result"
+            raise ExportError(
+                f"torch_tensorrt cannot convert {culprit}. Keep it in torch, with "
+                "`require_full_compilation = False` and `torch_executed_ops`"
+            ) from error
+
     def output(self, target: str, args: Any, kwargs: Any) -> Any:
         """It would drop an output that is also another one, and give a single number an axis."""
         nodes = torch.utils._pytree.tree_leaves(self.module.graph.output_node().args)

@@ -11,13 +11,10 @@ from torch.utils import _pytree as pytree
 
 from torch_exporter.backends.origins import origin_of
 from torch_exporter.backends.tensorrt import library
+from torch_exporter.backends.tensorrt.engines import DTYPES
 from torch_exporter.backends.tensorrt.settings import Settings
 from torch_exporter.errors import ExportError
 
-_DTYPES = (
-    *(torch.bool, torch.int8, torch.uint8, torch.int32, torch.int64),
-    *(torch.float16, torch.bfloat16, torch.float32),
-)
 _MOST_LISTED = 8
 
 
@@ -54,7 +51,9 @@ def require_all_converted(module: torch.fx.GraphModule, symbols: Collection[Any]
     if lacking:
         raise ExportError(
             "\n  ".join(["TensorRT lacks:", *list(lacking)[:_MOST_LISTED]])
-            + "\nWith `require_full_compilation = False`, such operators stay in torch."
+            + "\nWith `require_full_compilation = False`, such operators stay in torch. Some "
+            "lack only support for dims that vary: pin those, or try the option "
+            "`assume_dynamic_shape_support`."
         )
 
 
@@ -91,7 +90,7 @@ def _obstacle(node: Node, symbols: Collection[Any]) -> str | None:
         [each.meta.get("val") for each in (node, *node.all_input_nodes)]
     ):
         is_tensor = isinstance(value, torch.Tensor)
-        if is_tensor and value.dtype not in _DTYPES:
+        if is_tensor and value.dtype not in DTYPES:
             return f" on {value.dtype}"
         for size in value.shape if is_tensor else [value]:
             if isinstance(size, torch.SymFloat | torch.SymBool):
