@@ -49,7 +49,8 @@ def test_inductor_builds_its_cuda_wrapper_with_the_sdk_alone(tmp_path):
         os.environ |= compiling.toolkit(sys.argv[1], pathlib.Path.cwd())
         config.cpp.cxx, config.cpp.vec_isa_ok = (sys.argv[1],), False
         options = cpp_builder.CppTorchDeviceOptions(device_type="cuda", aot_mode=True)
-        cpp_builder.CppBuilder("wrapper", os.path.abspath("wrapper.cpp"), options, os.getcwd()).build()
+        source = os.path.abspath("wrapper.cpp")
+        cpp_builder.CppBuilder("wrapper", source, options, os.getcwd()).build()
     """
     (tmp_path / "wrapper.cpp").write_text(
         "#include <torch/csrc/inductor/aoti_include/cuda.h>\nint start() { return cuInit(0); }"

@@ -28,7 +28,8 @@ def _select_scatter(x: torch.Tensor, part: torch.Tensor, dim: int, index: int) -
 
 def _variance(x: torch.Tensor, dims: Sequence[int] | None, correction: Any = 1) -> torch.Tensor:
     dims = list(dims or range(x.dim()))
-    freedom = math.prod(x.shape[dim] for dim in dims) - (1 if correction is None else correction)
+    count = math.prod(x.shape[dim] for dim in dims)
+    freedom: Any = count - (1 if correction is None else correction)
     deviation = x - x.mean(dims, keepdim=True)
     if (correction or 0) > 1:
         freedom = torch.sym_max(freedom, 0)
