@@ -59,3 +59,8 @@ def get_inputs(batch: int, sequence: int) -> tuple[dict[str, torch.Tensor]]:
         "dense": torch.randn(batch, DENSE_FEATURES),
     }
     return (features,)
+
+
+def tower_inputs(batch: int, sequence: int) -> tuple[torch.Tensor, ...]:
+    shapes = (batch, WIDTH), (batch, WIDTH), (batch, sequence, WIDTH), (batch, DENSE_FEATURES)
+    return tuple(map(torch.randn, shapes))

@@ -1,5 +1,7 @@
 """Rules that compile PyTorch models into deployment artifacts, and test them."""
 
+load("//rules/private:artifact_bundle.bzl", _artifact_bundle = "artifact_bundle")
+load("//rules/private:cc_artifact_library.bzl", _cc_artifact_library = "cc_artifact_library")
 load("//rules/private:cc_artifact_test.bzl", _cc_artifact_test = "cc_artifact_test")
 load("//rules/private:executorch_program.bzl", _executorch_program = "executorch_program")
 load("//rules/private:py_artifact_library.bzl", _py_artifact_library = "py_artifact_library")
@@ -7,9 +9,12 @@ load("//rules/private:py_artifact_test.bzl", _py_artifact_test = "py_artifact_te
 load("//rules/private:torch_aot_library.bzl", _torch_aot_library = "torch_aot_library")
 load("//rules/private:torch_model.bzl", _torch_model = "torch_model")
 load("//rules/private:torch_package.bzl", _torch_package = "torch_package")
+load("//rules/private:torchscript_module.bzl", _torchscript_module = "torchscript_module")
 load("//rules/private:trt_engine.bzl", _trt_engine = "trt_engine")
 load("//rules/private:tvm_module.bzl", _tvm_module = "tvm_module")
 
+artifact_bundle = _artifact_bundle
+cc_artifact_library = _cc_artifact_library
 cc_artifact_test = _cc_artifact_test
 executorch_program = _executorch_program
 py_artifact_library = _py_artifact_library
@@ -17,5 +22,6 @@ py_artifact_test = _py_artifact_test
 torch_aot_library = _torch_aot_library
 torch_model = _torch_model
 torch_package = _torch_package
+torchscript_module = _torchscript_module
 trt_engine = _trt_engine
 tvm_module = _tvm_module

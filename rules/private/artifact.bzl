@@ -43,6 +43,8 @@ def build_artifact(ctx, *, toolchain_type, suffixes, cpu = None, cuda_archs = []
     """
     backend = ctx.toolchains[toolchain_type]
     model = ctx.attr.model[TorchModelInfo]
+    if not model.graph:
+        fail("`model` must be a torch_model. A torchscript_module is an artifact, and cannot be compiled again")
     narrowing = narrowing_args(ctx)
     is_narrowed = decode_dict(ctx, "dims") or ctx.attr.methods
     outputs = [ctx.actions.declare_file(ctx.label.name + suffix) for suffix in suffixes]
@@ -103,6 +105,7 @@ def build_artifact(ctx, *, toolchain_type, suffixes, cpu = None, cuda_archs = []
             device = "cuda" if cuda_archs else "cpu",
             files = files,
             manifest = manifest,
+            model = model,
             py_runtime = [backend.py_runtime] + py_deps,
             py_test_runner = backend.py_test_runner,
             update_command = model.update_command,

@@ -3,28 +3,14 @@
 load("@rules_cc//cc/common:cc_info.bzl", "CcInfo")
 load("@rules_python//python:py_info.bzl", "PyInfo")
 load(":exporter.bzl", "exporter_program")
+load(":sdk_cc.bzl", "with_sdk_cc")
 
 LINUX_X86_64 = [Label("@platforms//cpu:x86_64"), Label("@platforms//os:linux")]
-
-_EXTRA_TOOLCHAINS = "//command_line_option:extra_toolchains"
-_SDK_CC = str(Label("//rules/toolchains:sdk_cc"))
-
-def _with_sdk_cc_impl(settings, _attr):
-    toolchains = settings[_EXTRA_TOOLCHAINS]
-    return {_EXTRA_TOOLCHAINS: toolchains if _SDK_CC in toolchains else toolchains + [_SDK_CC]}
-
-# Every artifact depends on its back end's C++ targets. Building those with the SDK's compiler means
-# that a consumer needs none of its own. Its other targets keep their toolchain.
-_with_sdk_cc = transition(
-    implementation = _with_sdk_cc_impl,
-    inputs = [_EXTRA_TOOLCHAINS],
-    outputs = [_EXTRA_TOOLCHAINS],
-)
 
 def _torch_backend_toolchain_impl(ctx):
     return platform_common.ToolchainInfo(
         backend = ctx.attr.backend,
-        cc_runtime = ctx.attr.cc_runtime[0] if ctx.attr.cc_runtime else None,
+        cc_runtime = ctx.attr.cc_runtime[0][CcInfo] if ctx.attr.cc_runtime else None,
         cc_test_runner = ctx.attr.cc_test_runner[0] if ctx.attr.cc_test_runner else None,
         compile_mnemonic = ctx.attr.compile_mnemonic,
         exporter = ctx.attr.exporter[DefaultInfo].files_to_run,
@@ -38,8 +24,8 @@ torch_backend_toolchain = rule(
     doc = "Describes a back end. The test and library rules know back ends only through this.",
     attrs = {
         "backend": attr.string(mandatory = True, doc = "Its name in manifests."),
-        "cc_runtime": attr.label(providers = [CcInfo], cfg = _with_sdk_cc, doc = "The C++ runtime with this back end, if there is one."),
-        "cc_test_runner": attr.label(executable = True, cfg = _with_sdk_cc, doc = "What cc_artifact_test runs."),
+        "cc_runtime": attr.label(providers = [CcInfo], cfg = with_sdk_cc, doc = "The C++ runtime with this back end, if there is one."),
+        "cc_test_runner": attr.label(executable = True, cfg = with_sdk_cc, doc = "What cc_artifact_test runs."),
         "compile_mnemonic": attr.string(mandatory = True, doc = "The mnemonic of its compile action."),
         "exporter": attr.label(mandatory = True, executable = True, cfg = "exec", doc = "An exporter that can import `exporter_module`."),
         "exporter_module": attr.string(mandatory = True, doc = "The Python package with `compiling` and `linking`."),

@@ -6,7 +6,7 @@ load(":python.bzl", "PYTHON_ATTRS")
 
 def _model_test_impl(ctx):
     model = ctx.attr.model[TorchModelInfo]
-    files = {"cases": model.cases, "graph": model.graph, "model": model.spec, "signature": model.signature}
+    files = {"cases": model.cases, "precision": model.graph or model.signature, "model": model.spec, "signature": model.signature}
     settings = write_settings(ctx, {key: file.short_path for key, file in files.items()} | {"update_command": model.update_command})
     return pytest_program(
         ctx,

@@ -4,6 +4,8 @@ load("@rules_python//python:py_info.bzl", "PyInfo")
 load("@rules_python//python:py_library.bzl", "py_library")
 load("//rules:providers.bzl", "TorchArtifactInfo")
 load(":attributes.bzl", "inherited", "is_identifier")
+load(":interface.bzl", "write_interface")
+load(":model_actions.bzl", "MODEL_ACTION_ATTRS")
 
 def _artifact_module_impl(ctx):
     if not is_identifier(ctx.attr.module):
@@ -14,11 +16,7 @@ def _artifact_module_impl(ctx):
     # Both are short paths, so going up to the runfiles' root first works across repositories.
     depth = module.short_path.removeprefix("../").count("/") + (0 if ctx.label.workspace_name else 1)
     manifest = "../" * depth + ctx.workspace_name + "/" + artifact.manifest.short_path
-    ctx.actions.expand_template(
-        template = ctx.file._template,
-        output = module,
-        substitutions = {'"{manifest}"': json.encode(manifest)},
-    )
+    write_interface(ctx, artifact, module, manifest)
     runfiles = ctx.runfiles(transitive_files = artifact.files).merge_all([each[DefaultInfo].default_runfiles for each in artifact.py_runtime])
     runtime = PyInfo(
         transitive_sources = depset(transitive = [each[PyInfo].transitive_sources for each in artifact.py_runtime]),
@@ -29,16 +27,15 @@ def _artifact_module_impl(ctx):
 # Its file is the module, and as a dependency it stands for the back end's runtime.
 _artifact_module = rule(
     implementation = _artifact_module_impl,
-    attrs = {
+    attrs = MODEL_ACTION_ATTRS | {
         "artifact": attr.label(mandatory = True, providers = [TorchArtifactInfo]),
         "module": attr.string(mandatory = True),
-        "_template": attr.label(default = ":artifact_module.py.tpl", allow_single_file = True),
     },
     provides = [PyInfo],
 )
 
 def py_artifact_library(name, artifact, **kwargs):
-    """A `py_library` with the module `<name>`, whose `load()` gives the artifact.
+    """A `py_library` with the module `<name>`, whose `load()` gives the artifact with typed methods.
 
     `load` takes the keywords of `torch_artifacts.load`. The library brings the artifact, its back
     end's runtime and the SDK's torch, which needs a Python 3.11 toolchain.

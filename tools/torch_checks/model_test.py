@@ -34,6 +34,6 @@ def test_references_are_current() -> None:
 
 @pytest.mark.parametrize("case", suite.case_parameters("stored/"))
 def test_case(case: Case, eager: Eager) -> None:
-    precision = json.loads(Path(suite.SETTINGS["graph"]).read_bytes())["precision"]
+    precision = json.loads(Path(suite.SETTINGS["precision"]).read_bytes())["precision"]
     eager.reset()
     suite.report(case, replay(case, SIGNATURE, eager, Tolerances(precision), layouts=False))

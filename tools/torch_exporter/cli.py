@@ -4,21 +4,12 @@ import argparse
 import contextlib
 import json
 import os
-import shutil
 import sys
 import tempfile
 import traceback
 from pathlib import Path
 
-from torch_artifacts.testing.cases import CaseFile
-from torch_exporter import backends, errors, quiet
-from torch_exporter.capture.files import Weights, read_signature
-from torch_exporter.model import sources
-from torch_exporter.model.spec import ModelSpec
-from torch_exporter.model.user_model import UserModel
-from torch_exporter.narrowing import narrow
-from torch_exporter.references import files as references
-from torch_exporter.references import samples
+from torch_exporter import commands, errors, quiet
 
 _VERBOSE_HINT = "--@rules_torch_export//rules/settings:verbose shows the full log."
 
@@ -45,74 +36,6 @@ def main() -> None:
             sys.exit(f"{options.label}: {message}{hint}")
 
 
-def _model(options: argparse.Namespace) -> UserModel:
-    if options.files:
-        options.root = sources.stage(options.files, options.scratch / "sources")
-    options.root = options.root.absolute()
-    return UserModel(ModelSpec.read(options.model), options.root)
-
-
-def _capture(options: argparse.Namespace) -> None:
-    # Here, since the commands that handle no graph would spend half of their time on it.
-    from torch_exporter.capture.capture import capture
-
-    capture(_model(options)).write(options.graph, options.weights, options.signature)
-
-
-def _references(options: argparse.Namespace) -> None:
-    signature = read_signature(options.signature)
-    references.to_store(_model(options), signature).write(options.output)
-
-
-def _cases(options: argparse.Namespace) -> None:
-    signature = read_signature(options.signature)
-    narrowed = narrow(signature, options.dims, options.methods)
-    references.to_test(_model(options), signature, narrowed, options.references).write(
-        options.output
-    )
-
-
-def _examples(options: argparse.Namespace) -> None:
-    signature = read_signature(options.signature)
-    narrowed = narrow(signature, options.dims, options.methods)
-    samples.examples(_model(options), signature, narrowed).write(options.output)
-
-
-def _calibration(options: argparse.Namespace) -> None:
-    samples.calibration(_model(options), read_signature(options.signature)).write(options.output)
-
-
-def _compile(options: argparse.Namespace) -> None:
-    from torch_exporter.capture import graph_json
-
-    signature = read_signature(options.signature)
-    request = backends.CompileRequest(
-        graph=graph_json.loads(options.graph.read_text()),
-        signature=narrow(signature, options.dims, options.methods),
-        model_signature=signature,
-        code=options.code,
-        debug_files=options.debug_files or options.scratch / "debug",
-        scratch=options.scratch,
-        cpu=options.cpu,
-        cuda_archs=sorted(set(options.cuda_archs)),
-        compiler=os.path.abspath(shutil.which(options.compiler) or options.compiler),
-        settings=options.settings,
-        options=options.options,
-        extra_inputs={name: Path(path) for name, path in options.extra_input},
-        extra_outputs={group: Path(path) for group, path in options.extra_output},
-        weights=Weights(options.weights) if options.weights else None,
-        examples=CaseFile.read(options.examples).cases if options.examples else (),
-        calibration=CaseFile.read(options.calibration).cases if options.calibration else (),
-        model=_model(options) if options.model else None,
-    )
-    backends.compile(options.backend, request)
-
-
-def _link(options: argparse.Namespace) -> None:
-    weights = Weights(options.weights)
-    backends.link(options.backend, options.code, weights, options.outputs, options.manifest)
-
-
 def _parser() -> argparse.ArgumentParser:
     def group() -> argparse.ArgumentParser:
         return argparse.ArgumentParser(add_help=False)
@@ -136,34 +59,36 @@ def _parser() -> argparse.ArgumentParser:
     backend.add_argument("--backend", required=True, help="the back end's Python package")
 
     parser = argparse.ArgumentParser(prog="python -m torch_exporter")
-    commands = parser.add_subparsers(required=True)
+    subparsers = parser.add_subparsers(required=True)
 
-    command = commands.add_parser("capture", parents=[common, model], help="trace a model")
+    command = subparsers.add_parser("capture", parents=[common, model], help="trace a model")
     paths(command, graph="to write", weights="to write", signature="to write")
-    command.set_defaults(run=_capture)
+    command.set_defaults(run=commands.capture)
 
-    command = commands.add_parser("references", parents=[common, model], help="cases to commit")
+    command = subparsers.add_parser("references", parents=[common, model], help="cases to commit")
     paths(command, signature="from capture", output="to write")
-    command.set_defaults(run=_references)
+    command.set_defaults(run=commands.references)
 
-    command = commands.add_parser("cases", parents=[common, model, narrowing], help="cases to test")
+    command = subparsers.add_parser(
+        "cases", parents=[common, model, narrowing], help="cases to test"
+    )
     paths(command, signature="from capture", output="to write")
     command.add_argument("--references", type=Path, help="the committed cases; need not exist")
-    command.set_defaults(run=_cases)
+    command.set_defaults(run=commands.cases)
 
-    command = commands.add_parser(
+    command = subparsers.add_parser(
         "examples", parents=[common, model, narrowing], help="inputs to pack"
     )
     paths(command, signature="from capture", output="to write")
-    command.set_defaults(run=_examples)
+    command.set_defaults(run=commands.examples)
 
-    command = commands.add_parser(
+    command = subparsers.add_parser(
         "calibration", parents=[common, model], help="data to quantize on"
     )
     paths(command, signature="from capture", output="to write")
-    command.set_defaults(run=_calibration)
+    command.set_defaults(run=commands.calibration)
 
-    command = commands.add_parser(
+    command = subparsers.add_parser(
         "compile", parents=[common, tree, backend, narrowing], help="make code"
     )
     paths(command, graph="from capture", signature="from capture", code="the folder to write")
@@ -180,10 +105,28 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--settings", type=json.loads, default={}, help="JSON: rule attributes")
     command.add_argument("--options", type=json.loads, default={}, help="JSON: rule `options`")
     command.add_argument("--debug-files", type=Path, help="the folder for generated source")
-    command.set_defaults(run=_compile)
+    command.set_defaults(run=commands.compile)
 
-    command = commands.add_parser("link", parents=[common, backend], help="join code and weights")
+    command = subparsers.add_parser("link", parents=[common, backend], help="join code and weights")
     paths(command, code="from compile", weights="from capture", manifest="to write")
     command.add_argument("--outputs", type=Path, nargs="+", required=True, help="artifact first")
-    command.set_defaults(run=_link)
+    command.set_defaults(run=commands.link)
+
+    command = subparsers.add_parser("script", parents=[common, model], help="make TorchScript")
+    paths(command, output="to write", manifest="to write", signature="to write")
+    command.add_argument("--mode", choices=["script", "trace"], required=True)
+    command.add_argument(
+        "--artifact", nargs=2, action="append", default=[], metavar=("NAME", "MANIFEST")
+    )
+    command.set_defaults(run=commands.script)
+
+    command = subparsers.add_parser("interface", parents=[common], help="write a typed class")
+    paths(command, manifest="from link", output="to write")
+    command.add_argument("--place", required=True, help="where the class finds the manifest")
+    command.add_argument("--cpp-class", help="the name in C++. Without it, the class is in Python")
+    command.set_defaults(run=commands.interface)
+
+    command = subparsers.add_parser("bundle", parents=[common], help="write a tar")
+    paths(command, contents="JSON: pairs of a path in the tar and a file", output="to write")
+    command.set_defaults(run=commands.bundle)
     return parser

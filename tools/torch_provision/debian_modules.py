@@ -37,6 +37,9 @@ def bazel_options() -> list[str]:
     folder = cache.ensure(cache.location("debian-modules", Path(__file__)), _install)
     places = {name: folder / "usr/share/bazel" / place for name, (*_, place) in _MODULES.items()}
     places |= {name: folder / "placeholders" / name for name in _PLACEHOLDERS}
+    if not _uses_modules(Path.cwd()):
+        overrides = (f"--override_repository={name}={place}" for name, place in places.items())
+        return ["--noenable_bzlmod", *overrides]
     return [
         f"--registry={(folder / 'empty-registry').as_uri()}",
         "--lockfile_mode=off",
@@ -44,6 +47,16 @@ def bazel_options() -> list[str]:
         "--noenable_workspace",
         *(f"--override_module={name}={place}" for name, place in places.items()),
     ]
+
+
+def _uses_modules(start: Path) -> bool:
+    """False in a workspace that has only a WORKSPACE file."""
+    for folder in (start, *start.parents):
+        if (folder / "MODULE.bazel").exists():
+            return True
+        if (folder / "WORKSPACE").is_file() or (folder / "WORKSPACE.bazel").is_file():
+            return False
+    return True
 
 
 def _install(folder: Path) -> None:

@@ -53,6 +53,11 @@ def native(lock: Path) -> Path:
         for script in folder.glob("*/sysroot/usr/lib64/lib*.so"):
             if not script.is_symlink() and script.read_bytes().startswith(b"/* GNU ld script"):
                 _rewrite(script, re.sub(r" (/(usr/)?lib)", r" =\1", script.read_text()))
+        # Services ship this library, which is nine tenths debug information.
+        for strip in folder.glob("bin/*-linux-gnu-strip"):
+            library = (folder / "lib/libstdc++.so.6").resolve()
+            run([strip, "--strip-debug", library, "-o", folder / "small"], failure="strip fails.")
+            (folder / "small").replace(library)
 
     return _part(lock, fill)
 

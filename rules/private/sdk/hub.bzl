@@ -1,5 +1,7 @@
 """`@torch_sdk`: a label for each locked wheel, which costs no download until it is used."""
 
+load(":own_lock.bzl", "group_of", "parse_lock")
+
 _ALIAS = """\
 alias(
     name = {name},
@@ -9,15 +11,18 @@ alias(
 """
 
 def _sdk_hub_impl(rctx):
-    groups = {}
+    own = parse_lock(rctx.read(rctx.attr.own_lock) if rctx.attr.own_lock else "")
+    groups = {name: group_of(name, own) for name in own.packages}
     for lock, group in rctx.attr.locks.items():
-        for line in rctx.read(lock).splitlines():
-            if "==" in line:
-                groups.setdefault(line.partition("==")[0].replace("-", "_"), group)
-    aliases = [_ALIAS.format(name = repr(name), actual = repr(group)) for name, group in groups.items()]
+        for name in parse_lock(rctx.read(lock)).packages:
+            groups.setdefault(name, group)
+    aliases = [_ALIAS.format(name = repr(name), actual = repr("@torch_sdk_wheels_{}//:wheels".format(group))) for name, group in groups.items()]
     rctx.file("BUILD.bazel", "\n".join(aliases))
 
 sdk_hub = repository_rule(
     implementation = _sdk_hub_impl,
-    attrs = {"locks": attr.label_keyed_string_dict(doc = "Each lock, with the target that installs it.")},
+    attrs = {
+        "locks": attr.label_keyed_string_dict(doc = "Each lock, with the name of its group."),
+        "own_lock": attr.label(doc = "The consumer's, whose packages come first."),
+    },
 )

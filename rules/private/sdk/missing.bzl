@@ -3,7 +3,7 @@
 _BUILD = """\
 load("@rules_torch_export//rules/private/sdk:missing.bzl", "missing_target")
 
-[missing_target(name = name, message = {message}, visibility = ["//visibility:public"]) for name in {targets}]
+[missing_target(name = name, message = {message}, visibility = ["//visibility:public"]) for name in ["libexecutorch", "libtorchtrt", "wheels"]]
 """
 
 def _missing_target_impl(ctx):
@@ -11,11 +11,11 @@ def _missing_target_impl(ctx):
 
 missing_target = rule(implementation = _missing_target_impl, attrs = {"message": attr.string()})
 
-def _missing_part_impl(rctx):
-    rctx.file("BUILD.bazel", _BUILD.format(message = repr(rctx.attr.message), targets = repr(rctx.attr.targets)))
+def write_missing(rctx, message):
+    """Its targets fail, and not the fetch, so that `bazel query` still works."""
+    rctx.file("BUILD.bazel", _BUILD.format(message = repr(message)))
 
-# Its targets fail, and not the fetch, so that `bazel query` still works.
-missing_part = repository_rule(
-    implementation = _missing_part_impl,
-    attrs = {"message": attr.string(), "targets": attr.string_list()},
-)
+def _missing_part_impl(rctx):
+    write_missing(rctx, rctx.attr.message)
+
+missing_part = repository_rule(implementation = _missing_part_impl, attrs = {"message": attr.string()})

@@ -5,12 +5,26 @@ each time. Bazel 7 does not look inside such a folder, so the file `identity`, w
 lock, always travels with it.
 """
 
+load(":missing.bzl", "write_missing")
+load(":own_lock.bzl", "parse_lock", "share_of")
+
 _PYTHON_WRAPPER = """\
 #!/bin/sh
 exec "${0%/*}/root/bin/python3" "$@"
 """
 
 def _sdk_part_impl(rctx):
+    label, lock = rctx.attr.lock, rctx.path(rctx.attr.lock)
+    if rctx.attr.own_lock:
+        own, ours = [parse_lock(rctx.read(each)) for each in (rctx.attr.own_lock, Label("//tools:locks/wheels/torch.lock"))]
+        share = share_of(lock.basename.removesuffix(".lock"), own, ours)
+        if share.problem:
+            write_missing(rctx, share.problem)
+            return
+        if share.requirements:
+            rctx.file("own.lock", share.requirements, executable = False)
+            label, lock = rctx.attr.own_lock, rctx.path("own.lock")
+
     python = rctx.which("python3")
     if not python:
         fail("rules_torch_export installs its SDK with the host's python3 and pip, but PATH has no python3.")
@@ -21,13 +35,13 @@ def _sdk_part_impl(rctx):
     rctx.watch(rctx.attr.lock)
     rctx.template("BUILD.bazel", rctx.attr.build_file, executable = False)
 
-    rctx.report_progress("Installing " + rctx.attr.lock.name)
+    rctx.report_progress("Installing " + label.name)
     result = rctx.execute(
-        [python, "-I", "-B", entry_point, "sdk", rctx.attr.kind, rctx.path(rctx.attr.lock), "root"],
+        [python, "-I", "-B", entry_point, "sdk", rctx.attr.kind, lock, "root"],
         timeout = 4 * 3600,
     )
     if result.return_code:
-        fail("Could not install {}:\n{}".format(rctx.attr.lock, result.stderr))
+        fail("Could not install {}:\n{}".format(label, result.stderr))
     rctx.file("identity", result.stdout, executable = False)
     if rctx.attr.kind == "python":
         # A file inside `root` could not be an input beside the folder itself.
@@ -39,5 +53,6 @@ sdk_part = repository_rule(
         "build_file": attr.label(mandatory = True),
         "kind": attr.string(mandatory = True, values = ["native", "python", "wheels"]),
         "lock": attr.label(mandatory = True),
+        "own_lock": attr.label(doc = "The consumer's lock of wheels, whose share of the group takes the place of `lock`."),
     },
 )

@@ -6,6 +6,7 @@ load(":part.bzl", "sdk_part")
 
 # Each group has a lock in tools/locks/wheels. The others add to the first, and never repeat it.
 _WHEEL_GROUPS = ["torch", "pytest", "timm", "transformers", "executorch", "tvm", "tuning", "tensorrt_rtx", "cuda_headers"]
+_REPLACED_BY_OWN_LOCK = ["timm", "torch", "transformers"]
 _BUILD_FILES = {"executorch": "executorch", "tensorrt_rtx": "tensorrt", "torch": "torch", "tvm": "tvm"}
 _NO_CLASSIC_LOCK = (
     '`tensorrt = "classic"` needs your own lock of its wheels. In the root MODULE.bazel, call ' +
@@ -16,11 +17,12 @@ def _wheel_lock(group):
     return Label("//tools:locks/wheels/{}.lock".format(group))
 
 # buildifier: disable=unnamed-macro
-def sdk_repositories(tensorrt_classic_lock = None):
+def sdk_repositories(sdk_lock = None, tensorrt_classic_lock = None):
     """Declares `@torch_sdk` and the repositories behind it.
 
     Args:
-        tensorrt_classic_lock: The label of the consumer's lock, if it gives one.
+        sdk_lock: The label of the consumer's lock of wheels, if it gives one.
+        tensorrt_classic_lock: Likewise, for classic TensorRT.
     """
     for name in ["python", "compiler", "cc_libraries", "gtest"]:
         sdk_part(
@@ -34,14 +36,16 @@ def sdk_repositories(tensorrt_classic_lock = None):
             name = "torch_sdk_wheels_" + group,
             kind = "wheels",
             lock = _wheel_lock(group),
+            own_lock = sdk_lock,
             build_file = Label(":{}.BUILD.bazel".format(_BUILD_FILES.get(group, "wheels"))),
         )
     classic = "torch_sdk_wheels_tensorrt_classic"
     if tensorrt_classic_lock:
         sdk_part(name = classic, kind = "wheels", lock = tensorrt_classic_lock, build_file = Label(":tensorrt.BUILD.bazel"))
     else:
-        missing_part(name = classic, message = _NO_CLASSIC_LOCK, targets = ["libtorchtrt", "wheels"])
+        missing_part(name = classic, message = _NO_CLASSIC_LOCK)
     sdk_hub(
         name = "torch_sdk",
-        locks = {_wheel_lock(group): "@torch_sdk_wheels_{}//:wheels".format(group) for group in _WHEEL_GROUPS},
+        locks = {_wheel_lock(group): group for group in _WHEEL_GROUPS if not sdk_lock or group not in _REPLACED_BY_OWN_LOCK},
+        own_lock = sdk_lock,
     )

@@ -14,14 +14,32 @@ namespace torch_artifacts {
 inline constexpr DLDataType kFloat16{kDLFloat, 16, 1};
 inline constexpr DLDataType kBFloat16{kDLBfloat, 16, 1};
 
+// The bits of the half types, which C++17 lacks.
+struct Float16 {
+  uint16_t bits;
+};
+struct BFloat16 {
+  uint16_t bits;
+};
+
 template <typename T>
 constexpr DLDataType dtype_of() {
-  static_assert(std::is_arithmetic_v<T>, "use kFloat16 or kBFloat16 for the half types");
+  static_assert(std::is_arithmetic_v<T>, "use Float16 or BFloat16 for the half types");
   constexpr uint8_t code = std::is_same_v<T, bool>       ? kDLBool
                            : std::is_floating_point_v<T> ? kDLFloat
                            : std::is_signed_v<T>         ? kDLInt
                                                          : kDLUInt;
   return {code, 8 * sizeof(T), 1};
+}
+
+template <>
+constexpr DLDataType dtype_of<Float16>() {
+  return kFloat16;
+}
+
+template <>
+constexpr DLDataType dtype_of<BFloat16>() {
+  return kBFloat16;
 }
 
 constexpr bool same_dtype(DLDataType a, DLDataType b) {

@@ -3,8 +3,9 @@
 import contextlib
 import os
 import threading
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
@@ -30,23 +31,28 @@ def load(
         threads: How many threads a call uses. By default, the back end's own setting.
         verify: Whether to check each file's SHA-256. Sizes are always checked.
     """
-    if threads is not None and (type(threads) is not int or threads < 1):
-        raise LoadError(f"threads must be a positive integer, got {threads!r}.")
+    return Artifact.load(path, device=device, threads=threads, verify=verify)
+
+
+def manifest_of(given: Path) -> Manifest:
+    """Takes an artifact or its manifest."""
     # Links are not followed: under Bazel, their targets need not lie side by side.
-    given = Path(path)
     is_manifest = given.name.endswith(SUFFIX)
     manifest = Manifest.read(given if is_manifest else given.parent / (given.stem + SUFFIX))
     if not is_manifest and given.name not in (file.name for file in manifest.files):
         raise LoadError(f"The manifest of {given} describes {manifest.files[0].name} instead.")
-    chosen = preflight.check_hardware(manifest.target, None if device is None else str(device))
-    preflight.check_files(manifest, given.parent, digests=verify)
-    return Artifact(manifest, backends.load(manifest, given.parent, threads, chosen), chosen)
+    return manifest
 
 
-class Artifact:
-    """Is called like the model that it was built from. Any number of threads may call it."""
+class Artifact(torch.nn.Module):
+    """Is called like the model that it was built from. Any number of threads may call it.
+
+    As a module it has no parameters, passes no gradients on, and stays on its device.
+    """
 
     def __init__(self, manifest: Manifest, program: backends.Program, device: torch.device) -> None:
+        super().__init__()
+        self.training = False
         self.manifest = manifest
         self.device = device  # Where its inputs and outputs are.
         self._program = program
@@ -55,9 +61,41 @@ class Artifact:
         methods = manifest.signature.methods
         self._default = next(iter(methods)) if len(methods) == 1 else "forward"
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        device: str | torch.device | None = None,
+        threads: int | None = None,
+        verify: bool = True,
+    ) -> Self:
+        """As `torch_artifacts.load`, for a subclass."""
+        if threads is not None and (type(threads) is not int or threads < 1):
+            raise LoadError(f"threads must be a positive integer, got {threads!r}.")
+        given = Path(path)
+        manifest = manifest_of(given)
+        chosen = preflight.check_hardware(manifest.target, None if device is None else str(device))
+        preflight.check_files(manifest, given.parent, digests=verify)
+        return cls(manifest, backends.load(manifest, given.parent, threads, chosen), chosen)
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """Calls `forward`, or the only method."""
         return self.method(self._default)(*args, **kwargs)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            """The model's other methods, where this class leaves the name free."""
+            if "manifest" in vars(self) and name in self.manifest.signature.methods:
+                return self.method(name)
+            return super().__getattr__(name)
+
+    def __getstate__(self) -> Any:
+        raise TypeError(
+            "An artifact cannot be pickled or copied. Load it again, call new_instance(), or save "
+            "it within a torchscript_module."
+        )
 
     def method(self, name: str) -> "Method":
         methods = self.manifest.signature.methods
@@ -70,11 +108,11 @@ class Artifact:
         with self._lock:
             self._session.reset()
 
-    def new_instance(self) -> "Artifact":
+    def new_instance(self) -> Self:
         """Another instance over the same code and weights, with its own initial state."""
-        return Artifact(self.manifest, self._program, self.device)
+        return type(self)(self.manifest, self._program, self.device)
 
-    def _run(self, method: MethodSignature, leaves: list[Any]) -> list[torch.Tensor]:
+    def _run(self, method: MethodSignature, leaves: Sequence[Any]) -> list[torch.Tensor]:
         inputs = [in_layout(spec, leaf) for spec, leaf in zip(method.inputs, leaves, strict=True)]
         if torch.is_autocast_enabled(kind := self.manifest.target.device):
             # It would change the dtype of what torch's own kernels hand to compiled code.
@@ -92,11 +130,21 @@ class Method:
         self._artifact = artifact
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        signature, manifest = self.signature, self._artifact.manifest
         try:
-            leaves = flatten_arguments(signature, args, kwargs)
-            check_tensors(signature, manifest.signature.dims, leaves, self._artifact.device)
+            leaves = flatten_arguments(self.signature, args, kwargs)
+        except InputError as error:
+            raise InputError(f"{self.signature.name}: {error}") from None
+        return self.signature.result.build(iter(self.call_flat(leaves)).__next__)
+
+    def call_flat(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Takes and gives tensors in the order of the signature's `inputs` and `outputs`."""
+        signature, artifact = self.signature, self._artifact
+        try:
+            if torch.jit.is_tracing() or torch.compiler.is_exporting():
+                raise InputError("a trace would keep this one result. Use torchscript_module.")
+            if len(inputs) != len(signature.inputs):
+                raise InputError(f"it takes {len(signature.inputs)} tensors, got {len(inputs)}")
+            check_tensors(signature, artifact.manifest.signature.dims, inputs, artifact.device)
         except InputError as error:
             raise InputError(f"{signature.name}: {error}") from None
-        outputs = self._artifact._run(signature, leaves)
-        return signature.result.build(iter(outputs).__next__)
+        return artifact._run(signature, inputs)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import traceback
 
-from torch_exporter.backends import programs
+from torch_exporter.capture.graph import submodule_of
 
 _KEY = "origin"
 
@@ -23,7 +23,7 @@ class Origin(NamedTuple):
 class NotingOrigins(torch.fx.Interpreter):
     def run_node(self, node: torch.fx.Node) -> Any:
         # Tracing copies this entry to the nodes that it makes of this one.
-        node.meta["custom"] = {_KEY: (str(node.target), programs.submodule_of(node))}
+        node.meta["custom"] = {_KEY: (str(node.target), submodule_of(node))}
         with traceback.preserve_node_meta():
             return super().run_node(node)
 

@@ -88,12 +88,6 @@ def weights_as_traced(graph: Graph, weights: Weights) -> dict[str, torch.Tensor]
     return {name: spec.empty().copy_(weights[name]) for name, spec in graph.weights.items()}
 
 
-def submodule_of(node: torch.fx.Node) -> str:
-    """Where in the model a node of the graph comes from."""
-    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-    return str(paths[-1].partition(".")[2]) if paths else ""
-
-
 def memory_format(spec: TensorSpec) -> torch.memory_format:
     if spec.layout == "contiguous":
         return torch.contiguous_format

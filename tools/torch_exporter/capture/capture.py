@@ -13,9 +13,8 @@ from torch_exporter.capture import graph_json
 from torch_exporter.capture.faithfulness import check_against_eager
 from torch_exporter.capture.files import write_weights
 from torch_exporter.capture.graph import Graph, MethodGraph, WeightSpec
-from torch_exporter.capture.input_shapes import spec_of
+from torch_exporter.capture.input_shapes import followed_dims, spec_of
 from torch_exporter.capture.tracing import Traced, trace
-from torch_exporter.errors import ExportError
 from torch_exporter.model.user_model import UserModel
 
 
@@ -45,15 +44,8 @@ def capture(model: UserModel) -> Capture:
         )
         for name, each in zip(model.methods, traces, strict=True)
     }
-    followed = {name for method in signatures.values() for name in method.dim_names()}
-    for name, dim in model.spec.dims.items():
-        if name not in followed and dim.min < dim.max:
-            raise ExportError(
-                f"no input's shape follows dim '{name}'. Make it a parameter of the inputs "
-                "function and use it in a shape, or remove it from `dims`."
-            )
     signature = Signature(
-        dims={name: dim for name, dim in model.spec.dims.items() if name in followed},
+        dims=followed_dims(model, signatures.values()),
         state=tuple(spec_of(name, tensors[name], tuple(tensors[name].shape)) for name in state),
         methods=signatures,
     )

@@ -43,3 +43,9 @@ class Graph:
     methods: Mapping[str, MethodGraph]
     weights: Mapping[str, WeightSpec]  # The initial state is among them.
     precision: str  # The coarsest float type that any operator gives.
+
+
+def submodule_of(node: torch.fx.Node) -> str:
+    """Where in the model a node of the graph comes from."""
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    return str(paths[-1].partition(".")[2]) if paths else ""

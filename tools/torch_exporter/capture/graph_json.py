@@ -12,7 +12,9 @@ from typing import Any
 import torch
 from torch._export.serde import serialize as serde
 
+from torch_exporter.capture import custom_operators
 from torch_exporter.capture.graph import Graph, MethodGraph, WeightSpec
+from torch_exporter.errors import ExportError
 
 # The rest of a node's metadata holds source lines and memory addresses.
 _KEPT_METADATA = ("val", "unbacked_bindings", "nn_module_stack")
@@ -22,6 +24,11 @@ def dumps(graph: Graph) -> str:
     return json.dumps(
         {
             "precision": graph.precision,
+            "custom_operators": {
+                operator.name(): submodule
+                for each in graph.methods.values()
+                for operator, submodule in custom_operators.used_in(each.program).items()
+            },
             "weights": {name: dataclasses.asdict(spec) for name, spec in graph.weights.items()},
             "methods": {
                 name: {"reads": each.reads, "writes": each.writes, "program": _dump(each.program)}
@@ -31,8 +38,16 @@ def dumps(graph: Graph) -> str:
     )
 
 
-def loads(text: str) -> Graph:
+def loads(text: str, *, with_model: bool = False) -> Graph:
+    """`with_model` says that the model's code is imported, and will be in the artifact."""
     content = json.loads(text)
+    for name, submodule in () if with_model else content["custom_operators"].items():
+        raise ExportError(
+            f"this back end cannot hold the custom operator {name}"
+            + (f" (in submodule '{submodule}')" if submodule else "")
+            + ".\nDefine it with torch.library.custom_op, in torch's own operators and with no "
+            "branch on their values. Or use torch_package with `preserve_structure = True`."
+        )
     return Graph(
         methods={
             name: MethodGraph(_load(each["program"]), each["reads"], each["writes"])

@@ -1,12 +1,20 @@
 """Finds which axes follow which dim, by calling the inputs function at several sizes."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 
-from torch_artifacts.signature import DTYPES, Axis, Parameter, TensorSpec, dtype_name
+from torch_artifacts.signature import (
+    DTYPES,
+    Axis,
+    Dim,
+    MethodSignature,
+    Parameter,
+    TensorSpec,
+    dtype_name,
+)
 from torch_exporter.errors import ExportError
 from torch_exporter.model.user_model import UserModel
 
@@ -56,6 +64,17 @@ def infer_inputs(
                     "be `a * dim + b` for one dim; give any other axis a dim of its own."
                 )
     return parameters, specs
+
+
+def followed_dims(model: UserModel, methods: Iterable[MethodSignature]) -> dict[str, Dim]:
+    followed = {name for method in methods for name in method.dim_names()}
+    for name, dim in model.spec.dims.items():
+        if name not in followed and dim.min < dim.max:
+            raise ExportError(
+                f"no input's shape follows dim '{name}'. Make it a parameter of the inputs "
+                "function and use it in a shape, or remove it from `dims`."
+            )
+    return {name: dim for name, dim in model.spec.dims.items() if name in followed}
 
 
 def spec_of(name: str, tensor: torch.Tensor, shape: tuple[int | Axis | None, ...]) -> TensorSpec:

@@ -1,5 +1,6 @@
 """Imports the model's code from a tree that is laid out like Bazel's runfiles."""
 
+import importlib.metadata
 import importlib.util
 import os
 import re
@@ -7,7 +8,8 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-from torch_exporter.errors import while_doing
+import torch_sdk_check
+from torch_exporter.errors import ExportError, while_doing
 from torch_exporter.model.spec import ModelSpec
 
 
@@ -36,6 +38,7 @@ def import_main(spec: ModelSpec, root: Path) -> ModuleType:
         os.environ["RUNFILES_DIR"] = str(root)
     # These go last, so that the SDK's torch is the only one whatever `deps` brings.
     sys.path += [each for each in import_roots(spec, root) if each not in sys.path]
+    _require_one_sdk(import_roots(spec, root))
     with while_doing(f"importing {main.name}"):
         is_importable = spec.module not in sys.modules and _origin(spec.module) == str(main)
         # Only now, or resnet/resnet.py would hide its own package.
@@ -49,6 +52,15 @@ def import_main(spec: ModelSpec, root: Path) -> ModuleType:
         module = sys.modules[name] = importlib.util.module_from_spec(module_spec)
         module_spec.loader.exec_module(module)
         return module
+
+
+def _require_one_sdk(roots: list[str]) -> None:
+    """Code that was built for another torch or Python would fail obscurely, or not at all."""
+    brought = list(importlib.metadata.distributions(path=roots))
+    torches = [each for each in brought if each.name == "torch"]
+    problems = [torch_sdk_check.second_torch([importlib.metadata.distribution("torch"), *torches])]
+    for problem in filter(None, [*problems, *map(torch_sdk_check.other_python, brought)]):
+        raise ExportError(problem)
 
 
 def _origin(name: str) -> str | None:

@@ -27,6 +27,8 @@ class ModelSpec:
     strict: bool = False
     cases: str | None = None
     calibration: str | None = None
+    # For a torchscript_module: the spec of each artifact's model, by the factory's keyword.
+    submodels: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def read(cls, path: Path) -> Self:

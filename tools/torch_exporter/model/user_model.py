@@ -1,8 +1,9 @@
 """Builds the user's model, and calls the functions that they name in torch_model."""
 
+import contextlib
 import inspect
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -21,6 +22,10 @@ class UserModel:
     def __init__(self, spec: ModelSpec, root: Path) -> None:
         self.spec = spec
         self._checkpoint = [root / name for name in spec.weights]
+        self.submodels = {
+            name: UserModel(ModelSpec.read(root / path), root)
+            for name, path in spec.submodels.items()
+        }
         # The fused path of nn.Transformer cannot be exported, and treats padding differently.
         torch.backends.mha.set_fastpath_enabled(False)
         # Weights made on import cannot be told from chosen ones by building the model twice.
@@ -125,13 +130,23 @@ class UserModel:
                 [(name, Arguments.of(each).copy()) for name, each in calls] for calls in sequences
             ]
 
-    def _build(self, seed: int) -> torch.nn.Module:
+    def rebuilt_over(self, submodules: Mapping[str, torch.nn.Module]) -> torch.nn.Module:
+        """The same model, with these in place of the submodels."""
+        return self._build(self.spec.seed or 0, submodules)
+
+    def _build(
+        self, seed: int, submodules: Mapping[str, torch.nn.Module] | None = None
+    ) -> torch.nn.Module:
+        submodules = submodules or {name: each.module for name, each in self.submodels.items()}
         factory = getattr(self._main, self.spec.factory, None)
         if not callable(factory):
             raise ExportError(f"`factory` names '{self.spec.factory}', {self._not_in_main()}.")
         _seed_everything(seed)
-        with while_doing(f"`factory` {self.spec.factory}, with `factory_args`,"):
-            module = factory(**self.spec.factory_args)
+        with (
+            _left_alone(submodules),
+            while_doing(f"`factory` {self.spec.factory}, with `factory_args`,"),
+        ):
+            module = factory(**self.spec.factory_args, **submodules)
             if not isinstance(module, torch.nn.Module):
                 raise ExportError(
                     f"`factory` must give a torch.nn.Module, but gave {type(module).__name__}."
@@ -140,7 +155,8 @@ class UserModel:
             if tensor.device.type != "cpu" or torch.nn.parameter.is_lazy(tensor):
                 raise ExportError(f"`factory` must give '{name}' a value on the CPU.")
         if self._checkpoint:
-            checkpoints.load_into(module, self._checkpoint)
+            with _without(module, submodules.values()):
+                checkpoints.load_into(module, self._checkpoint)
         # Only now, since eval() may merge an adapter or cache something made from the weights.
         with while_doing("eval()"):
             module.eval()
@@ -189,6 +205,44 @@ def named_tensors(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
             for path, leaf in torch.utils._pytree.tree_leaves_with_path(value):
                 if isinstance(leaf, torch.Tensor):
                     yield f"{prefix}.{name}{''.join(map(str, path))}".removeprefix("."), leaf
+
+
+@contextlib.contextmanager
+def _left_alone(parts: Mapping[str, torch.nn.Module]) -> Iterator[None]:
+    """The artifacts were built from these models as they were."""
+    before = {
+        name: [(path, tensor.detach().clone()) for path, tensor in part.state_dict().items()]
+        for name, part in parts.items()
+    }
+    yield
+    for name, tensors in before.items():
+        now = parts[name].state_dict()
+        for path, tensor in tensors:
+            if (
+                path not in now
+                or now[path].dtype != tensor.dtype
+                or not _identical(tensor, now[path])
+            ):
+                raise ExportError(
+                    f"`factory` changes '{path}' of '{name}', but that artifact is compiled "
+                    "already. Initialize or convert only the module's own parts."
+                )
+
+
+@contextlib.contextmanager
+def _without(model: torch.nn.Module, parts: Collection[torch.nn.Module]) -> Iterator[None]:
+    """They bring their own weights."""
+    places = [
+        (owner, name, child)
+        for owner in model.modules()
+        for name, child in owner._modules.items()
+        if any(child is part for part in parts)
+    ]
+    for owner, name, _ in places:
+        owner._modules[name] = None
+    yield
+    for owner, name, child in places:
+        owner._modules[name] = child
 
 
 def _as_calls(item: Any, default_method: str) -> Any:

@@ -1,6 +1,5 @@
 // Runs AOTInductor packages. The stock package loader would give each method its own weights.
 
-#include <stdlib.h>
 #include <torch/version.h>
 
 #include <algorithm>
@@ -15,6 +14,7 @@
 #include "torch_artifacts/errors.h"
 #include "torch_artifacts/preflight.h"
 #include "torch_artifacts/safetensors.h"
+#include "torch_artifacts/scratch.h"
 #include "torch_artifacts/text.h"
 
 namespace torch_artifacts {
@@ -37,34 +37,10 @@ void copy_entry(const fs::path& package, const json& entry, std::ostream& destin
 }
 
 // Libraries load only from files. Once loaded, they no longer need them.
-class Scratch {
- public:
-  Scratch() {
-    std::string name = (fs::temp_directory_path() / "torch_artifacts_XXXXXX").string();
-    if (!mkdtemp(name.data())) throw std::system_error(errno, std::generic_category(), name);
-    folder_ = name;
-  }
-  Scratch(const Scratch&) = delete;
-  Scratch& operator=(const Scratch&) = delete;
-  ~Scratch() {
-    std::error_code ignored;
-    fs::remove_all(folder_, ignored);
-  }
-
-  std::string extract(const fs::path& package, const json& entry) const {
-    // Flat, and so inside the folder whatever the name holds.
-    std::string name = entry.at("name");
-    std::replace(name.begin(), name.end(), '/', '_');
-    const fs::path path = folder_ / name;
-    std::ofstream file(path, std::ios::binary);
-    copy_entry(package, entry, file);
-    if (!file.flush()) throw std::system_error(errno, std::generic_category(), path.string());
-    return path.string();
-  }
-
- private:
-  fs::path folder_;
-};
+std::string extract(const Scratch& scratch, const fs::path& package, const json& entry) {
+  return scratch.write(entry.at("name"),
+                       [&](std::ostream& file) { copy_entry(package, entry, file); });
+}
 
 class AotiProgram final : public Program {
  public:
@@ -103,13 +79,13 @@ class AotiProgram final : public Program {
     for (const json& model : details.at("models")) {
       std::vector<std::string> files;
       for (const json& entry : model.at("entries"))
-        files.push_back(scratch.extract(package, entry));
+        files.push_back(extract(scratch, package, entry));
       libraries.push_back(files.at(0));
     }
     // The last library lists every constant.
     weights_owner_ = std::make_unique<AotiRunner>(libraries.at(libraries.size() - 1), 1);
     weights_owner_->update_constant_buffer_from_blob(
-        scratch.extract(package, details.at("weights")));
+        extract(scratch, package, details.at("weights")));
     const AotiConstants constants = weights_owner_->extract_constants_map(/*use_inactive=*/false);
     const ThreadCountScope scope(threads);
     auto library = libraries.begin();

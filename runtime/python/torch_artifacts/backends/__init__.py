@@ -36,7 +36,8 @@ def load(manifest: Manifest, folder: Path, threads: int | None, device: torch.de
     except ImportError as error:
         raise LoadError(
             f"The runtime of back end '{manifest.backend}' is not installed ({error}). "
-            "Depend on the artifact through py_artifact_library."
+            "Depend on the artifact through py_artifact_library, or install that extra of the "
+            "torch-artifacts wheel."
         ) from error
     try:
         load_program = functools.partial(backend.load, manifest, folder, threads)

@@ -11,7 +11,7 @@ from torch.fx import traceback
 
 from torch_artifacts.signature import Signature
 from torch_exporter.backends import programs
-from torch_exporter.capture.graph import Graph
+from torch_exporter.capture.graph import Graph, submodule_of
 from torch_exporter.errors import ExportError
 
 SUBMODULE = "submodule"  # In a node's "custom" metadata: where in the model it comes from.
@@ -32,7 +32,7 @@ class _RowMajor(torch.fx.Interpreter):
         is_strided = node.target is _aten.as_strided.default
         if is_strided and not _is_whole(node.all_input_nodes[0].meta["val"]):
             raise ExportError("ExecuTorch runs as_strided only on a whole, contiguous tensor.")
-        self._submodule = programs.submodule_of(node)
+        self._submodule = submodule_of(node)
         return super().run_node(node)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:

@@ -7,7 +7,10 @@ from torch_artifacts.testing.cases import CaseFile
 from torch_exporter.backends import CompileRequest
 from torch_exporter.backends.package import preserving, repro, source
 from torch_exporter.backends.package.layout import EXAMPLES, PRESERVED, SOURCE, TENSORS
+from torch_exporter.capture.custom_operators import used_in
 from torch_exporter.errors import ExportError
+
+_NO_REPRO = 'raise SystemExit("There is no repro: the model needs its own custom operators.")\n'
 
 
 def compile(request: CompileRequest) -> None:
@@ -15,7 +18,8 @@ def compile(request: CompileRequest) -> None:
         raise ExportError(f"`options`: torch.package has no settings, but '{key}' is given.")
     graph, signature = request.graph, request.signature
     if path := request.extra_outputs.get("repro"):
-        path.write_text(repro.repro(graph, signature), encoding="utf-8")
+        is_plain = not any(used_in(each.program) for each in graph.methods.values())
+        path.write_text(repro.repro(graph, signature) if is_plain else _NO_REPRO, encoding="utf-8")
     if request.settings.get("preserve_structure"):
         preserving.write(request, request.code / PRESERVED)
         return

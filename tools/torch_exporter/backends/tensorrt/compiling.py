@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from torch_artifacts.signature import Dim
+from torch_exporter import torchscript_files
 from torch_exporter.backends import CompileRequest, build_gpu, programs, symbols, trial
 from torch_exporter.backends.tensorrt import engines, library, partitioning, precision, scripting
 from torch_exporter.backends.tensorrt.layout import ARTIFACT, DETAILS
@@ -140,7 +141,7 @@ def _build_script(request: CompileRequest, methods: Mapping[str, Lowered], conve
         with while_doing(f"scripting the parts of '{name}' that stay in torch"):
             modules.append(scripting.method_module(lowered.module, calls))
     with while_doing("scripting the parts that stay in torch"):
-        scripting.save(scripting.script(modules), request.code / ARTIFACT)
+        torchscript_files.save(scripting.script(modules), request.code / ARTIFACT)
     return report
 
 

@@ -1,10 +1,7 @@
 """Joins engines and torch parts in one TorchScript module, which Python and C++ both load."""
 
-import io
 import operator
-import zipfile
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, Optional
 
 import torch
@@ -163,13 +160,3 @@ def script(methods: Sequence[torch.fx.GraphModule]) -> torch.jit.ScriptModule:
         whole.add_module(f"method{number}", method)
     scripted: torch.jit.ScriptModule = torch.jit.script(whole.eval())
     return scripted
-
-
-def save(module: torch.jit.ScriptModule, path: Path) -> None:
-    """Without the debug records, which quote source files by their paths."""
-    stored = io.BytesIO()
-    torch.jit.save(module, stored)
-    with zipfile.ZipFile(stored) as source, zipfile.ZipFile(path, "w") as archive:
-        for name in source.namelist():
-            if not name.endswith((".debug_pkl", "serialization_id")):
-                archive.writestr(zipfile.ZipInfo(name), source.read(name))

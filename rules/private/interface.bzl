@@ -1,0 +1,25 @@
+"""Registers the action that writes an artifact's typed class."""
+
+load(":exporter.bzl", "run_exporter")
+
+def write_interface(ctx, artifact, output, place, cpp_class = None):
+    """Writes a header or a Python module.
+
+    Args:
+        ctx: The context of a rule with MODEL_ACTION_ATTRS.
+        artifact: Its TorchArtifactInfo.
+        output: The file to write.
+        place: The path by which the class finds the manifest.
+        cpp_class: For C++, the name of the class.
+    """
+    args = ctx.actions.args().add("--manifest", artifact.manifest).add("--output", output).add("--place=" + place)
+    run_exporter(
+        ctx,
+        exporter = ctx.attr._exporter[DefaultInfo].files_to_run,
+        command = "interface",
+        args = [args.add_all("--cpp-class", [cpp_class] if cpp_class else [])],
+        inputs = [artifact.manifest],
+        outputs = [output],
+        mnemonic = "ArtifactInterface",
+        progress_message = "Writing the class of %{label}",
+    )

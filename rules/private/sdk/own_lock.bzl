@@ -1,0 +1,73 @@
+"""Shares a consumer's lock out among the SDK's repositories of wheels."""
+
+# These stay apart, so that they are fetched only when needed. All else joins torch. A lock that has
+# a group's first package replaces the group, and must then have the others too.
+_BACK_ENDS = {
+    "executorch": ["executorch"],
+    "tensorrt_rtx": ["torch_tensorrt_rtx", "tensorrt_rtx_cu13_bindings", "tensorrt_rtx_cu13_libs"],
+    "tvm": ["apache_tvm", "apache_tvm_ffi"],
+}
+_WITHOUT_WHEEL = ["tensorrt_rtx", "tensorrt_rtx_cu13"]  # They only rename the bindings.
+_BUILT_FOR_ONE_TORCH = ["executorch", "tensorrt_rtx"]
+_BYTE_ORDER_MARK = "\357\273\277"
+_REQUIRED = ["numpy", "safetensors", "torch"]
+_NAME_CHARACTERS = "abcdefghijklmnopqrstuvwxyz0123456789_"
+
+def parse_lock(text):
+    """Reads a requirements file.
+
+    Args:
+        text: Its content.
+
+    Returns:
+        A struct: `options`, the lines that start with a dash; and `packages`, the lines of each
+        package by its name as a label has it.
+    """
+    options, packages = [], {}
+    for line in text.replace("\r\n", "\n").replace("\\\n", " ").split("\n"):
+        line = line.removeprefix(_BYTE_ORDER_MARK).strip()
+        spelt = line.lower().replace("-", "_").replace(".", "_")
+        name = spelt.removesuffix(spelt.lstrip(_NAME_CHARACTERS))
+        if line.startswith("-"):
+            options.append(line)
+        elif name and name not in _WITHOUT_WHEEL:
+            packages.setdefault(name, []).append(line)
+    return struct(options = options, packages = packages)
+
+def group_of(package, own):
+    """The group that installs a package of the consumer's parsed lock."""
+    groups = [group for group, names in _BACK_ENDS.items() if package in names and names[0] in own.packages]
+    return groups[0] if groups else "torch"
+
+def _torch_release(lock):
+    return ".".join(lock.packages["torch"][0].partition("==")[2].split(" ")[0].split(".")[:2])
+
+def share_of(group, own, ours):
+    """Says what one repository installs.
+
+    Args:
+        group: The repository's group of wheels.
+        own: The consumer's parsed lock.
+        ours: The SDK's parsed lock of torch.
+
+    Returns:
+        A struct with `requirements`, the text to install; or `problem`, why the group cannot be
+        used; or neither, if the SDK's lock of the group serves.
+    """
+    for name in _REQUIRED:
+        if name not in own.packages:
+            fail("The lock of `torch_export.sdk` lacks {}. It must be a requirements file in UTF-8, with {}.".format(name, ", ".join(_REQUIRED)))
+    lines = [line for name, entries in own.packages.items() if group_of(name, own) == group for line in entries]
+    lacking = [name.replace("_", "-") for name in _BACK_ENDS.get(group, []) if name not in own.packages]
+    if lines and lacking:
+        return struct(requirements = None, problem = "Add {} to the lock of `torch_export.sdk`.".format(" and ".join(lacking)))
+    if lines:
+        return struct(requirements = "\n".join(own.options + lines + [""]), problem = None)
+    problem = None
+    if group in _BUILT_FOR_ONE_TORCH and _torch_release(own) != _torch_release(ours):
+        problem = "The SDK's {0} is built for torch {1}, but the lock of `torch_export.sdk` has torch {2}. Add the matching {0} to the lock.".format(
+            _BACK_ENDS[group][0].replace("_", "-"),
+            _torch_release(ours),
+            _torch_release(own),
+        )
+    return struct(requirements = None, problem = problem)

@@ -1,0 +1,21 @@
+"""Set-up for a WORKSPACE file. Under Bzlmod, MODULE.bazel does the same."""
+
+load("//rules/private/sdk:repositories.bzl", "sdk_repositories")
+
+# Keep MODULE.bazel in step.
+_BACK_ENDS = ["aoti", "aoti_cuda", "executorch", "package", "tensorrt", "tensorrt_classic", "tvm", "tvm_cuda"]
+
+# buildifier: disable=unnamed-macro
+def torch_export_repositories(sdk_lock = None, tensorrt_classic_lock = None):
+    """Declares `@torch_sdk`, and registers the back ends.
+
+    The workspace must also have bazel_skylib, platforms, rules_cc and rules_python, and must name this
+    repository `rules_torch_export`.
+
+    Args:
+        sdk_lock: As the `lock` of the module extension's `sdk` tag.
+        tensorrt_classic_lock: As that of its `tensorrt_classic` tag.
+    """
+    sdk_repositories(sdk_lock = sdk_lock, tensorrt_classic_lock = tensorrt_classic_lock)
+    native.register_toolchains("@rules_torch_export//rules/platforms:gpu_host")
+    native.register_toolchains(*["@rules_torch_export//rules/toolchains:" + name for name in _BACK_ENDS])

@@ -1,0 +1,214 @@
+// Runs the TorchScript of a torchscript_module. Its methods take and give nested values.
+
+#include <ATen/ScalarOps.h>
+#include <ATen/core/grad_mode.h>
+#include <torch/csrc/jit/runtime/graph_executor.h>
+#include <torch/csrc/jit/serialization/import.h>
+#include <torch/version.h>
+
+#include <charconv>
+#include <mutex>
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <sstream>
+
+#include "torch_artifacts/backend.h"
+#include "torch_artifacts/backends/libtorch.h"
+#include "torch_artifacts/backends/torchscript_operators.h"
+#include "torch_artifacts/files.h"
+#include "torch_artifacts/preflight.h"
+
+namespace torch_artifacts {
+namespace {
+
+using c10::IValue;
+using nlohmann::json;
+using torch::jit::Module;
+
+IValue plain_value(const json& value) {
+  if (value.is_string()) return value.get<std::string>();
+  if (value.is_boolean()) return value.get<bool>();
+  return value.is_null() ? IValue() : IValue(value.get<int64_t>());
+}
+
+// docs/formats.md describes a nest.
+IValue constant(const json& nest) {
+  if (!nest.contains("float")) return plain_value(nest.at("value"));
+  const std::string text = nest.at("float");
+  double number = 0;
+  std::from_chars(text.data(), text.data() + text.size(), number);
+  return number;
+}
+
+IValue nested(const json& nest, c10::TypePtr type, std::vector<Tensor>::const_iterator& next) {
+  const std::string kind = nest.at("kind");
+  if (kind == "tensor") return to_aten(*next++);
+  if (kind == "constant") return constant(nest);
+  if (const auto optional = type->cast<c10::OptionalType>()) type = optional->getElementType();
+  const json items = nest.value("items", json::array());
+  if (const auto dict_type = type->cast<c10::DictType>()) {
+    c10::impl::GenericDict dict(dict_type->getKeyType(), dict_type->getValueType());
+    for (size_t index = 0; index < items.size(); ++index) {
+      dict.insert(plain_value(nest.at("keys").at(index)),
+                  nested(items[index], dict_type->getValueType(), next));
+    }
+    return dict;
+  }
+  if (const auto list_type = type->cast<c10::ListType>()) {
+    c10::impl::GenericList list(list_type->getElementType());
+    for (const json& item : items) list.push_back(nested(item, list_type->getElementType(), next));
+    return list;
+  }
+  const auto tuple_type = type->expect<c10::TupleType>();
+  std::vector<IValue> parts;
+  for (const json& item : items) {
+    parts.push_back(nested(item, tuple_type->elements().at(parts.size()), next));
+  }
+  return c10::ivalue::Tuple::createNamed(std::move(parts), tuple_type);
+}
+
+void flatten(const json& nest, const IValue& value, std::vector<Tensor>& outputs) {
+  const auto require = [](bool holds) {
+    if (!holds)
+      throw std::runtime_error("The module's result is not nested as its signature says.");
+  };
+  if (nest.at("kind") == "tensor" || nest.at("kind") == "number") {
+    const at::Tensor tensor =
+        value.isTensor() ? value.toTensor() : at::scalar_to_tensor(value.toScalar());
+    outputs.push_back(from_aten(tensor.clone(at::MemoryFormat::Contiguous)));
+    return;
+  }
+  if (nest.at("kind") == "constant") {
+    require(value == constant(nest));
+    return;
+  }
+  const json items = nest.value("items", json::array());
+  std::vector<IValue> parts;
+  if (value.isGenericDict()) {
+    require(value.toGenericDict().size() == items.size());
+    for (const json& key : nest.value("keys", json::array())) {
+      parts.push_back(value.toGenericDict().at(plain_value(key)));
+    }
+  } else {
+    parts = value.isTuple() ? value.toTupleRef().elements().vec() : value.toListRef().vec();
+  }
+  require(parts.size() == items.size());
+  for (size_t index = 0; index < parts.size(); ++index)
+    flatten(items[index], parts[index], outputs);
+}
+
+// The module that holds what a path leads to, and that attribute's name.
+std::pair<Module, std::string> locate(Module module, const std::string& path) {
+  size_t start = 0;
+  for (size_t dot; (dot = path.find('.', start)) != std::string::npos; start = dot + 1) {
+    module = module.attr(path.substr(start, dot - start)).toModule();
+  }
+  return {module, path.substr(start)};
+}
+
+class ScriptSession final : public Session {
+ public:
+  ScriptSession(Module module, const json& details, int threads)
+      : module_(std::move(module)), details_(details), threads_(threads) {
+    for (const std::string path : details.at("buffers")) {
+      const auto [owner, name] = locate(module_, path);
+      initial_[path] = owner.attr(name).toTensor().clone();
+    }
+  }
+
+  void reset() override {
+    const c10::InferenceMode ordinary(false);
+    for (const auto& [path, initial] : initial_) {
+      auto [owner, name] = locate(module_, path);
+      owner.setattr(name, initial.clone());
+    }
+    for (const std::string path : details_.at("handles")) {
+      const auto [owner, name] = locate(module_, path);
+      owner.attr(name).toModule().get_method("reset")({});
+    }
+  }
+
+  std::vector<Tensor> run(const MethodSignature& signature,
+                          const std::vector<Tensor>& inputs) override {
+    const ThreadCountScope scope(threads_);
+    const c10::InferenceMode ordinary(false);
+    const at::NoGradGuard no_grad;
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    // TorchScript's optimizer would compile kernels of its own.
+    const torch::jit::GraphOptimizerEnabledGuard plain(false);
+    const json& nests = details_.at("methods").at(signature.name);
+    const torch::jit::Method method = module_.get_method(signature.name);
+    const c10::FunctionSchema& schema = method.function().getSchema();
+    torch::jit::Kwargs arguments;
+    auto next = inputs.begin();
+    for (const json& parameter : nests.at("parameters")) {
+      const std::string name = parameter.at("name");
+      const c10::Argument& declared =
+          schema.arguments().at(schema.argumentIndexWithName(name).value());
+      arguments.emplace(name, nested(parameter.at("nest"), declared.type(), next));
+    }
+    std::vector<Tensor> outputs;
+    try {
+      flatten(nests.at("result"), method({}, arguments), outputs);
+    } catch (const std::exception& error) {
+      const std::string text = error.what();
+      const size_t found = text.rfind(kNestedInputError);
+      if (found == std::string::npos) throw;
+      const size_t start = found + kNestedInputError.size();
+      throw InputError(text.substr(start, text.find('\n', start) - start));
+    }
+    return outputs;
+  }
+
+ private:
+  Module module_;
+  const json& details_;
+  const int threads_;
+  std::map<std::string, at::Tensor> initial_;
+};
+
+class ScriptProgram final : public Program {
+ public:
+  ScriptProgram(const Manifest& manifest, std::string content, int threads)
+      : details_(json::parse(manifest.details_json)),
+        threads_(threads),
+        has_state_(!manifest.signature.state.empty()),
+        content_(std::move(content)),
+        unused_(read()) {
+    if (!has_state_) std::string().swap(content_);
+  }
+
+  // State lies among the weights, so a session that has any needs a module of its own.
+  std::unique_ptr<Session> new_session() const override {
+    const c10::InferenceMode ordinary(false);
+    const std::lock_guard lock(mutex_);
+    const std::optional<Module> module = has_state_ ? std::exchange(unused_, {}) : unused_;
+    return std::make_unique<ScriptSession>(module ? *module : read(), details_, threads_);
+  }
+
+ private:
+  Module read() const {
+    const c10::InferenceMode ordinary(false);
+    std::istringstream stream(content_);
+    return torch::jit::load(stream);
+  }
+
+  const json details_;
+  const int threads_;
+  const bool has_state_;
+  std::string content_;  // In memory, since a new instance must not see a file that has changed.
+  mutable std::mutex mutex_;
+  mutable std::optional<Module> unused_;
+};
+
+std::unique_ptr<Program> load_program(const Manifest& manifest, const std::filesystem::path& folder,
+                                      int threads) {
+  check_version(manifest, "torch", TORCH_VERSION, /*later_will_do=*/true);
+  return std::make_unique<ScriptProgram>(manifest, read_file(folder / manifest.files.front().name),
+                                         threads);
+}
+
+const bool kRegistered = register_backend("torchscript", load_program);
+
+}  // namespace
+}  // namespace torch_artifacts

@@ -1,0 +1,48 @@
+#ifndef TORCH_ARTIFACTS_SCRATCH_H_
+#define TORCH_ARTIFACTS_SCRATCH_H_
+
+#include <stdlib.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <filesystem>
+#include <fstream>
+#include <string>
+#include <system_error>
+
+namespace torch_artifacts {
+
+// A temporary folder.
+class Scratch {
+ public:
+  Scratch() {
+    std::string name = (std::filesystem::temp_directory_path() / "torch_artifacts_XXXXXX").string();
+    if (!mkdtemp(name.data())) throw std::system_error(errno, std::generic_category(), name);
+    folder_ = name;
+  }
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+  ~Scratch() {
+    std::error_code ignored;
+    std::filesystem::remove_all(folder_, ignored);
+  }
+
+  // `fill` takes the new file's stream. Returns its path.
+  template <typename Fill>
+  std::string write(std::string name, const Fill& fill) const {
+    // Flat, and so inside the folder whatever the name holds.
+    std::replace(name.begin(), name.end(), '/', '_');
+    const std::string path = (folder_ / name).string();
+    std::ofstream file(path, std::ios::binary);
+    fill(file);
+    if (!file.flush()) throw std::system_error(errno, std::generic_category(), path);
+    return path;
+  }
+
+ private:
+  std::filesystem::path folder_;
+};
+
+}  // namespace torch_artifacts
+
+#endif  // TORCH_ARTIFACTS_SCRATCH_H_

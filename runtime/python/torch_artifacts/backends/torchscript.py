@@ -1,0 +1,87 @@
+"""Runs the TorchScript of a torchscript_module, and through it the artifacts that it holds."""
+
+import functools
+import io
+import operator
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torch_artifacts import preflight
+from torch_artifacts.arguments import flatten_result
+from torch_artifacts.backends.libtorch import thread_count
+from torch_artifacts.errors import InputError
+from torch_artifacts.manifest import Manifest
+from torch_artifacts.torchscript import INPUT_ERROR
+
+
+class Program:
+    def __init__(self, manifest: Manifest, read: Callable[[], Any], threads: int | None) -> None:
+        self.manifest, self.threads, self._read = manifest, threads, read
+        self._unused = [read()]
+        if not manifest.signature.state:
+            del self._read  # Frees the file's bytes.
+
+    def new_session(self) -> "_Session":
+        """State lies among the weights, so a session that has any needs a module of its own."""
+        if not self.manifest.signature.state:
+            return _Session(self, self._unused[0])
+        try:
+            module = self._unused.pop()
+        except IndexError:
+            module = self._read()
+        return _Session(self, module)
+
+
+class _Session:
+    def __init__(self, program: Program, module: Any) -> None:
+        self._manifest, self._threads, self._module = program.manifest, program.threads, module
+        self._initial = {x: self._at(x).clone() for x in self._manifest.details["buffers"]}
+
+    def _at(self, path: str) -> Any:
+        return operator.attrgetter(path)(self._module) if path else self._module
+
+    def reset(self) -> None:
+        with torch.inference_mode(False):
+            for path, initial in self._initial.items():
+                owner, _, name = path.rpartition(".")
+                setattr(self._at(owner), name, initial.clone())
+        for path in self._manifest.details["handles"]:
+            self._at(path).reset()
+
+    def run(self, method: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        signature, next_input = self._manifest.signature.methods[method], iter(inputs).__next__
+        names = self._manifest.details["methods"][method]["parameters"]
+        kwargs = {
+            entry["name"]: parameter.nest.build(next_input)
+            for entry, parameter in zip(names, signature.parameters, strict=True)
+        }
+        try:
+            with (
+                thread_count(self._threads),
+                torch.inference_mode(False),
+                torch.no_grad(),
+                # TorchScript's optimizer would compile kernels of its own.
+                torch.jit.optimized_execution(False),
+            ):
+                result = self._module._c._get_method(method)(**kwargs)
+        except RuntimeError as error:
+            if INPUT_ERROR not in str(error):
+                raise
+            raise InputError(str(error).rpartition(INPUT_ERROR)[2].splitlines()[0]) from None
+        outputs = flatten_result(signature, result)
+        return [each.clone(memory_format=torch.contiguous_format) for each in outputs]
+
+
+def load(manifest: Manifest, folder: Path, threads: int | None) -> Program:
+    preflight.check_version(manifest, "torch", torch.__version__, later_will_do=True)
+    # In memory, since a new instance must not see a file that has changed.
+    content = (folder / manifest.files[0].name).read_bytes()
+    return Program(manifest, functools.partial(_read, content), threads)
+
+
+def _read(content: bytes) -> Any:
+    with torch.inference_mode(False):
+        return torch.jit.load(io.BytesIO(content))

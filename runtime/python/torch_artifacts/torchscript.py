@@ -1,0 +1,57 @@
+"""Importing this lets `torch.jit.load` open a torchscript_module.
+
+Such a file holds its artifacts' bytes, and reaches them through the operators below, which the
+C++ runtime defines too. A handle is a tensor that keeps a loaded artifact alive.
+"""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torch_artifacts.artifact import load
+from torch_artifacts.errors import InputError, LoadError
+
+INPUT_ERROR = "An artifact within the module refuses its input: "
+
+_LIBRARY = torch.library.Library("torch_artifacts", "DEF")
+
+
+def handle_for(artifact: Any) -> torch.Tensor:
+    handle = torch.empty(0)
+    vars(handle)["artifact"] = artifact
+    return handle
+
+
+def _artifact(handle: torch.Tensor) -> Any:
+    if "artifact" not in vars(handle):
+        raise LoadError("This tensor is not an artifact's handle. Load the file again.")
+    return vars(handle)["artifact"]
+
+
+def _open(names: list[str], files: list[torch.Tensor]) -> torch.Tensor:
+    """The manifest comes first."""
+    with tempfile.TemporaryDirectory(prefix="torch_artifacts_") as folder:
+        paths = [Path(folder, Path(name).name) for name in names]
+        for path, content in zip(paths, files, strict=True):
+            path.write_bytes(content.cpu().numpy().data)
+        return handle_for(load(paths[0]))
+
+
+def _call(handle: torch.Tensor, method: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The outputs come back to where the inputs are."""
+    artifact = _artifact(handle)
+    try:
+        outputs = artifact.method(method).call_flat([each.to(artifact.device) for each in inputs])
+    except InputError as error:
+        raise InputError(f"{INPUT_ERROR}{error}") from None
+    return [each.to(inputs[0].device if inputs else "cpu") for each in outputs]
+
+
+for _schema, _function in {
+    "open(str[] names, Tensor[] files) -> Tensor": _open,
+    "call(Tensor(a!) handle, str method, Tensor[] inputs) -> Tensor[]": _call,
+    "reset(Tensor(a!) handle) -> ()": lambda handle: _artifact(handle).reset(),
+}.items():
+    _LIBRARY.impl(_LIBRARY.define(_schema), _function, "CompositeImplicitAutograd")

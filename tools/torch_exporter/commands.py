@@ -1,0 +1,114 @@
+"""What each command of the command line does with its options."""
+
+import argparse
+import json
+import os
+import shutil
+from pathlib import Path
+
+from torch_artifacts.manifest import Manifest
+from torch_artifacts.testing.cases import CaseFile
+from torch_exporter import backends
+from torch_exporter import bundle as bundling
+from torch_exporter.capture.files import Weights, read_signature
+from torch_exporter.interfaces import cc_header, py_module
+from torch_exporter.model import sources
+from torch_exporter.model.spec import ModelSpec
+from torch_exporter.model.user_model import UserModel
+from torch_exporter.narrowing import narrow
+from torch_exporter.references import files as reference_files
+from torch_exporter.references import samples
+
+
+def _model(options: argparse.Namespace) -> UserModel:
+    if options.files:
+        options.root = sources.stage(options.files, options.scratch / "sources")
+    options.root = options.root.absolute()
+    return UserModel(ModelSpec.read(options.model), options.root)
+
+
+def capture(options: argparse.Namespace) -> None:
+    # Here, since the commands that handle no graph would spend half of their time on it.
+    from torch_exporter.capture import capture as capturing
+
+    capturing.capture(_model(options)).write(options.graph, options.weights, options.signature)
+
+
+def references(options: argparse.Namespace) -> None:
+    signature = read_signature(options.signature)
+    reference_files.to_store(_model(options), signature).write(options.output)
+
+
+def cases(options: argparse.Namespace) -> None:
+    signature = read_signature(options.signature)
+    narrowed = narrow(signature, options.dims, options.methods)
+    reference_files.to_test(_model(options), signature, narrowed, options.references).write(
+        options.output
+    )
+
+
+def examples(options: argparse.Namespace) -> None:
+    signature = read_signature(options.signature)
+    narrowed = narrow(signature, options.dims, options.methods)
+    samples.examples(_model(options), signature, narrowed).write(options.output)
+
+
+def calibration(options: argparse.Namespace) -> None:
+    samples.calibration(_model(options), read_signature(options.signature)).write(options.output)
+
+
+def compile(options: argparse.Namespace) -> None:
+    from torch_exporter.capture import graph_json
+
+    signature = read_signature(options.signature)
+    # First, since its code may define operators that the graph uses.
+    model = _model(options) if options.model else None
+    request = backends.CompileRequest(
+        graph=graph_json.loads(options.graph.read_text(), with_model=bool(model)),
+        signature=narrow(signature, options.dims, options.methods),
+        model_signature=signature,
+        code=options.code,
+        debug_files=options.debug_files or options.scratch / "debug",
+        scratch=options.scratch,
+        cpu=options.cpu,
+        cuda_archs=sorted(set(options.cuda_archs)),
+        compiler=os.path.abspath(shutil.which(options.compiler) or options.compiler),
+        settings=options.settings,
+        options=options.options,
+        extra_inputs={name: Path(path) for name, path in options.extra_input},
+        extra_outputs={group: Path(path) for group, path in options.extra_output},
+        weights=Weights(options.weights) if options.weights else None,
+        examples=CaseFile.read(options.examples).cases if options.examples else (),
+        calibration=CaseFile.read(options.calibration).cases if options.calibration else (),
+        model=model,
+    )
+    backends.compile(options.backend, request)
+
+
+def link(options: argparse.Namespace) -> None:
+    weights = Weights(options.weights)
+    backends.link(options.backend, options.code, weights, options.outputs, options.manifest)
+
+
+def script(options: argparse.Namespace) -> None:
+    from torch_exporter.torchscript import building
+
+    manifests = {name: Path(path) for name, path in options.artifact}
+    manifest = building.build(_model(options), manifests, options.mode, options.output)
+    manifest.write(options.manifest)
+    # With the precision, for the test of the eager model.
+    signature = manifest.signature.to_json() | {"precision": manifest.precision}
+    options.signature.write_text(json.dumps(signature))
+
+
+def interface(options: argparse.Namespace) -> None:
+    signature = Manifest.read(options.manifest).signature
+    if options.cpp_class:
+        text = cc_header.header(signature, options.cpp_class, options.place)
+    else:
+        text = py_module.module(signature, options.place)
+    options.output.write_text(text, encoding="utf-8")
+
+
+def bundle(options: argparse.Namespace) -> None:
+    bundling.write(options.output, dict(json.loads(os.fsdecode(options.contents.read_bytes()))))

@@ -1,0 +1,1 @@
+"""Builds a torchscript_module: the user's module around artifacts, as one file."""

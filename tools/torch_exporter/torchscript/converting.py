@@ -1,0 +1,113 @@
+"""Scripts or traces the user's module, and finds out what it changes."""
+
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from torch_artifacts.signature import MethodSignature, Signature
+from torch_exporter.errors import ExportError, while_doing
+from torch_exporter.model.user_model import UserModel
+
+_HARMLESS = r"torch\.\w+ results are registered as constants"
+_GET_DATA = vars(torch._C.TensorBase)["data"].__get__
+_READ_VALUES = ("allclose", "data", "equal", "is_nonzero")
+_USE_SCRIPT = 'Use `mode = "script"`.'
+
+
+class _RefusingUntraceable(torch.overrides.TorchFunctionMode):
+    """These hand a tensor's values to Python, and the tracer does not warn."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = "data" if func == _GET_DATA else getattr(func, "__name__", "")
+        copies = name in ("tensor", "as_tensor", "new_tensor") and any(
+            isinstance(leaf, torch.Tensor)
+            for leaf in pytree.tree_leaves(args[name == "new_tensor" :])
+        )
+        if torch.jit.is_tracing() and (copies or name in _READ_VALUES):
+            raise ExportError(f"a trace would keep what `{name}` gave in one call. {_USE_SCRIPT}")
+        return func(*args, **(kwargs or {}))
+
+
+def scripted(module: torch.nn.Module, signature: Signature) -> Any:
+    if module._forward_hooks or module._forward_pre_hooks:
+        raise ExportError("the runtimes would not run the module's own hooks. Wrap it in another.")
+    for name in signature.methods.keys() - {"forward"}:
+        torch.jit.export(getattr(type(module), name))
+    with while_doing("scripting the module"):
+        return torch.jit.script(module)
+
+
+def traced(module: torch.nn.Module, model: UserModel, signature: Signature) -> Any:
+    """At sizes above 1, which would pass for broadcasting."""
+    sizes = {name: max(dim.typical, min(2, dim.max)) for name, dim in model.spec.dims.items()}
+    examples = {}
+    for name, method in signature.methods.items():
+        call = model.inputs(name, sizes, 0)
+        ordered = sorted(method.parameters, key=lambda each: each.position or 0)
+        if [each.position for each in ordered] != list(range(len(ordered))):
+            raise ExportError(
+                f"a trace takes only the first parameters of '{name}', with none left out. "
+                f"{_USE_SCRIPT}"
+            )
+        examples[name] = (*call.args, *(call.kwargs[x.name] for x in ordered[len(call.args) :]))
+    if not all(isinstance(leaf, torch.Tensor) for leaf in pytree.tree_leaves(examples)):
+        raise ExportError(f"a trace takes only tensors as inputs. {_USE_SCRIPT}")
+    before = [(each, each.clone()) for each in module.buffers()]
+
+    def trace() -> Any:
+        result = torch.jit.trace_module(module, examples, check_trace=False, strict=False)
+        for buffer, initial in before:
+            buffer.copy_(initial)
+        return result
+
+    with (
+        while_doing("tracing the module"),
+        torch.no_grad(),
+        warnings.catch_warnings(record=True, action="ignore") as doubts,
+    ):
+        warnings.simplefilter("always", torch.jit.TracerWarning)
+        warnings.filterwarnings("ignore", _HARMLESS)
+        warnings.filterwarnings("ignore", module=r"torch\.(?!jit)")
+        result = trace()
+        # Apart, since under a mode all warnings seem to come from this file.
+        with warnings.catch_warnings(action="ignore"), _RefusingUntraceable():
+            trace()
+    for doubt in doubts:
+        raise ExportError(
+            f"a trace would keep what one call did at {Path(doubt.filename).name}:{doubt.lineno}: "
+            f"{str(doubt.message).partition('. ')[0]}. {_USE_SCRIPT}"
+        )
+    return result
+
+
+def parameter_names(module: Any, method: MethodSignature) -> list[str]:
+    """As TorchScript knows them."""
+    declared = module._c._get_method(method.name).schema.arguments[1:]
+    return [x.name if x.position is None else declared[x.position].name for x in method.parameters]
+
+
+def changes_its_buffers(module: Any, signature: Signature) -> bool:
+    """Errs towards yes. Any other attribute that changes would escape `reset`, and is refused."""
+    buffers = {path.rpartition(".")[2] for path, _ in module.named_buffers()}
+    graphs = [module._c._get_method(name).inlined_graph for name in signature.methods]
+    changes = False
+    for node in (node for graph in graphs for node in _nodes(graph)):
+        if node.kind() == "prim::SetAttr" and node.s("name") not in buffers:
+            raise ExportError(
+                f"the module assigns to '{node.s('name')}', which is not a buffer. Keep state in "
+                "buffers, with register_buffer."
+            )
+        is_own = not node.kind().startswith("torch_artifacts::")
+        changes |= node.kind() == "prim::SetAttr" or (is_own and "!)" in node.schema())
+    return changes
+
+
+def _nodes(block: Any) -> Iterator[Any]:
+    for node in block.nodes():
+        yield node
+        for inner in node.blocks():
+            yield from _nodes(inner)

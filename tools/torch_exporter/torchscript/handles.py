@@ -1,0 +1,69 @@
+"""Holds an artifact within TorchScript. While building, its eager model runs in its place."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy
+import torch
+
+from torch_artifacts import torchscript
+from torch_artifacts.arguments import check_tensors
+from torch_artifacts.manifest import Manifest
+from torch_artifacts.signature import MethodSignature, Signature
+from torch_exporter.model.eager import Eager
+from torch_exporter.model.user_model import UserModel
+
+
+class Handle(torch.nn.Module):
+    names: list[str]
+    files: list[torch.Tensor]
+
+    def __init__(self, path: Path, manifest: Manifest, model: UserModel) -> None:
+        super().__init__()
+        self.names = [path.name, *(file.name for file in manifest.files)]
+        contents = (numpy.fromfile(path.with_name(name), numpy.uint8) for name in self.names)
+        self.files = list(map(torch.from_numpy, contents))
+        self.handle = torchscript.handle_for(_StandIn(model, manifest.signature))
+
+    @torch.jit.export
+    def __getstate__(self) -> tuple[list[str], list[torch.Tensor]]:
+        return self.names, self.files
+
+    @torch.jit.export
+    def __setstate__(self, state: tuple[list[str], list[torch.Tensor]]) -> None:
+        self.training = False
+        self.names, self.files = state
+        self.handle = torch.ops.torch_artifacts.open(self.names, self.files)
+
+    def forward(self, method: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        outputs: list[torch.Tensor] = torch.ops.torch_artifacts.call(self.handle, method, inputs)
+        return outputs
+
+    @torch.jit.export
+    def reset(self) -> None:
+        torch.ops.torch_artifacts.reset(self.handle)
+
+
+class _StandIn:
+    """As much of an Artifact as the operators use. It refuses the same inputs, and needs no GPU."""
+
+    device = "cpu"
+
+    def __init__(self, model: UserModel, signature: Signature) -> None:
+        self._eager, self._signature = Eager(model, signature), signature
+        self.reset = self._eager.reset
+
+    def method(self, name: str) -> "_StandInMethod":
+        return _StandInMethod(self._eager, self._signature, self._signature.methods[name])
+
+
+@dataclasses.dataclass
+class _StandInMethod:
+    eager: Eager
+    whole: Signature
+    signature: MethodSignature
+
+    def call_flat(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        check_tensors(self.signature, self.whole.dims, inputs)
+        return self.eager(self.signature, inputs)

@@ -1,0 +1,75 @@
+"""Finds a module's signature by running it, since torch.export cannot follow its branches."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from torch_artifacts.arguments import flatten_result
+from torch_artifacts.nesting import Nest
+from torch_artifacts.signature import MethodSignature, Signature, TensorSpec, dtype_name
+from torch_exporter.capture.input_shapes import followed_dims, infer_inputs, spec_of
+from torch_exporter.errors import ExportError, while_doing
+from torch_exporter.model.arguments import describe
+from torch_exporter.model.eager import Eager
+from torch_exporter.model.user_model import UserModel, named_tensors
+
+
+class _NotingDtypes(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.seen: set[str] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        tensors = (each for each in pytree.tree_leaves(result) if isinstance(each, torch.Tensor))
+        self.seen.update(dtype_name(each.dtype) for each in tensors)
+        return result
+
+
+def infer(model: UserModel, state: Sequence[TensorSpec]) -> tuple[Signature, set[str]]:
+    """`state` is all that a call may change. Also returns the dtypes that operators gave."""
+    eager, noting = Eager(model, Signature({}, tuple(state), {})), _NotingDtypes()
+    typical = {name: dim.typical for name, dim in model.spec.dims.items()}
+    names = {spec.name for spec in state}
+    fixed = [(path, x, x._version) for path, x in named_tensors(model.module) if path not in names]
+    methods = {}
+    for name in model.methods:
+        (parameters, inputs), call = infer_inputs(model, name), model.inputs(name, typical, 0)
+        with while_doing(f"running '{name}' in eager PyTorch"), torch.no_grad(), noting:
+            value = model.entry_point(name)(*call.args, **call.kwargs)
+        for path in (path for path, tensor, version in fixed if tensor._version != version):
+            raise ExportError(
+                f"'{name}' changes '{path}', which is not a buffer. Keep state in buffers, with "
+                "register_buffer."
+            )
+        result = _with_numbers(describe(value, "output", {}))
+        method = MethodSignature(name, parameters, result, inputs, ())
+        paths = [path.removeprefix("output." if result.keys else "") for path in _paths(result)]
+        if not paths:
+            raise ExportError(f"'{name}' returns no tensor. Return one, such as its new state.")
+        # Another branch may give other lengths.
+        outputs = [
+            spec_of(path, tensor.contiguous(), (None,) * tensor.dim())
+            for path, tensor in zip(paths, flatten_result(method, value), strict=True)
+        ]
+        methods[name] = dataclasses.replace(method, outputs=tuple(outputs))
+        eager.reset()
+    return Signature(followed_dims(model, methods.values()), tuple(state), methods), noting.seen
+
+
+def _with_numbers(nest: Nest) -> Nest:
+    """One call cannot show whether a number is constant."""
+    if isinstance(nest.value, int | float):
+        return Nest("number")
+    return dataclasses.replace(nest, items=tuple(map(_with_numbers, nest.items)))
+
+
+def _paths(nest: Nest, path: str = "output") -> Iterator[str]:
+    if nest.kind in ("tensor", "number"):
+        yield path
+    for label, item in zip(nest.keys or range(len(nest.items)), nest.items, strict=True):
+        yield from _paths(item, f"{path}.{label}")

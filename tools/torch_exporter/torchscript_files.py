@@ -1,0 +1,17 @@
+"""Saves TorchScript reproducibly."""
+
+import io
+import zipfile
+from pathlib import Path
+
+import torch
+
+
+def save(module: torch.jit.ScriptModule, path: Path) -> None:
+    """Without the debug records, which quote source files by their paths."""
+    stored = io.BytesIO()
+    torch.jit.save(module, stored)
+    with zipfile.ZipFile(stored) as source, zipfile.ZipFile(path, "w") as archive:
+        for name in source.namelist():
+            if not name.endswith((".debug_pkl", "serialization_id")):
+                archive.writestr(zipfile.ZipInfo(name), source.read(name))
