@@ -1,14 +1,18 @@
 """A wrong attribute fails in analysis, by name."""
 
 load("@bazel_skylib//lib:unittest.bzl", "analysistest", "asserts")
-load("//rules:defs.bzl", "cc_artifact_test", "executorch_program", "py_artifact_library", "py_artifact_test", "torch_aot_library", "torch_model", "torch_package", "trt_engine", "tvm_module")
+load("//rules:defs.bzl", "artifact_bundle", "cc_artifact_library", "cc_artifact_test", "executorch_program", "py_artifact_library", "py_artifact_test", "torch_aot_library", "torch_model", "torch_package", "torchscript_module", "trt_engine", "tvm_module")
 
 _MODEL = {"factory": "make_model", "srcs": ["//models:linear.py"]}
 _ARTIFACT = {"model": "//models:linear"}
 _USER = {"artifact": "//models:linear_aoti"}
 
 _CASES = {
+    "bundle_folder": (artifact_bundle, {"artifacts": ["//models:linear_aoti"], "package_dir": "a/../.."}, "must stay within the tar"),
+    "bundle_of_python": (artifact_bundle, {"binary": "//tools/benchmarks:inference"}, "`binary` must be a cc_binary"),
+    "cc_library_of_package": (cc_artifact_library, {"artifact": "//models:linear_package"}, "has no C++ loader. Use py_artifact_library"),
     "cc_test_of_package": (cc_artifact_test, {"artifact": "//models:linear_package"}, "has no C++ loader. Test it with py_artifact_test"),
+    "cpp_class": (cc_artifact_library, _USER | {"cpp_class": "a b"}, "`cpp_class` must be the name of a class"),
     "cpu": (torch_aot_library, _ARTIFACT | {"cpu": "native"}, "`cpu` must be one of"),
     "cuda_archs": (trt_engine, _ARTIFACT | {"cuda_archs": ["sm_86"]}, "`cuda_archs` must list compute capabilities"),
     "cuda_archs_on_cpu": (torch_aot_library, _ARTIFACT | {"cuda_archs": [86]}, '`cuda_archs` needs `device = "cuda"`'),
@@ -27,6 +31,8 @@ _CASES = {
     "library-name": (py_artifact_library, _USER, "`name` must be usable as the name of a Python module"),
     "main": (torch_model, _MODEL | {"srcs": ["//models:linear.py", "//models/pretrained:resnet18.py"]}, "`main` must say"),
     "min_cosine": (cc_artifact_test, _USER | {"min_cosine": {"output": 2}}, "`min_cosine` must be a number from 0 to 1"),
+    "mode": (torchscript_module, _MODEL | {"artifacts": {}, "mode": "export"}, '`mode` must be "script" or "trace"'),
+    "module_as_model": (tvm_module, {"model": "//models:linear_traced"}, "cannot be compiled again"),
     "options": (torch_aot_library, _ARTIFACT | {"options": ["fast"]}, "`options` must be a dict"),
     "quantize": (executorch_program, _ARTIFACT | {"quantize": "int4"}, '`quantize` must be "int8"'),
     "quantize_portable": (executorch_program, _ARTIFACT | {"quantize": "int8", "xnnpack": False}, "`quantize` needs `xnnpack`"),

@@ -1,24 +1,22 @@
 """A day in another workspace. The tests share it, and each puts back what it changes."""
 
 import json
-import os
 import re
 import shutil
-import subprocess
 import tempfile
 from pathlib import Path
 
 import pytest
 import torch
+from workspaces import CHECKOUT, Workspace
 
-CHECKOUT = Path("MODULE.bazel").resolve().parent
 TESTS = ["//models:scaler.test", "//models:py_test", "//models:cc_test"]
 UPDATE = "bazel run //models:scaler.update"
 
 
-class Workspace:
+class Consumer(Workspace):
     def __init__(self, scratch):
-        self.root = scratch / "consumer"
+        super().__init__(scratch / "consumer", scratch / "out")
         self.source = self.root / "models/scaler.py"
         self.references = self.root / "models/scaler.references.safetensors"
         self._scratch = scratch
@@ -32,23 +30,6 @@ class Workspace:
     def train(self, bias):
         weights = {"weight": torch.tensor([[1.0, 2.0]]), "bias": torch.tensor([bias])}
         torch.save(weights, self.root / "models/scaler.pt")
-
-    def bazel(self, command, *arguments, succeeds=True):
-        outer = ("PYTHON", "RUNFILES", "TEST_")
-        env = {key: value for key, value in os.environ.items() if not key.startswith(outer)}
-        # As on a host without a GPU or a C++ compiler.
-        env["CUDA_VISIBLE_DEVICES"] = ""
-        env["BAZEL_DO_NOT_DETECT_CPP_TOOLCHAIN"] = "1"
-        result = subprocess.run(
-            [CHECKOUT / "tools/bazel", f"--output_base={self._scratch}/out", command, *arguments],
-            cwd=self.root,
-            env=env,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        assert (result.returncode == 0) == succeeds, result.stdout
-        return result.stdout
 
     def actions_run_by(self, *arguments):
         log = self._scratch / "actions.json"
@@ -65,7 +46,7 @@ class Workspace:
 @pytest.fixture(scope="module")
 def started():
     with tempfile.TemporaryDirectory() as scratch:
-        workspace = Workspace(Path(scratch))
+        workspace = Consumer(Path(scratch))
         try:
             workspace.train(bias=3.0)
             workspace.bazel("run", "//models:scaler.update")

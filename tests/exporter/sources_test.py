@@ -1,4 +1,7 @@
+import sys
+
 import pytest
+from scratch_models import refusal, with_forward
 
 from torch_exporter.model import sources
 from torch_exporter.model.spec import ModelSpec
@@ -28,3 +31,18 @@ def test_main_imports_as_it_would_in_a_py_binary(tmp_path, files):
     main = next(iter(files))
     spec = ModelSpec(main, "", module=main.removesuffix(".py").replace("/", "."), imports=["."])
     assert sources.import_main(spec, tmp_path).VALUE == 7
+
+
+@pytest.mark.parametrize(
+    ("name", "tag", "message"),
+    [
+        ("torch", "cp311-cp311", "bring torch 1.0 and 2."),
+        ("scipy", "cp312-cp312", "scipy for Python 3.12, but the SDK has 3.11"),
+    ],
+)
+def test_deps_for_another_torch_or_python_are_named(tmp_path, monkeypatch, name, tag, message):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (info := tmp_path / f"wheels/{name}-1.0.dist-info").mkdir(parents=True)
+    (info / "METADATA").write_text(f"Name: {name}\nVersion: 1.0\n")
+    (info / "WHEEL").write_text(f"Tag: {tag}-linux_x86_64\n")
+    assert message in refusal(tmp_path, with_forward("return -x"), imports=["wheels"])

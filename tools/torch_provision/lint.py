@@ -10,7 +10,14 @@ from torch_provision import bootstrap, conda, sdk
 from torch_provision.host import LOCKS, ProvisionError, run, say
 
 _REPOSITORY = LOCKS.parents[1]
-_SHELL_SCRIPTS = (".ci/run", "tools/bazel", "tools/lint", "tools/update_locks", "*.sh")
+_SHELL_SCRIPTS = (
+    ".ci/run",
+    "tools/bazel",
+    "tools/lint",
+    "tools/release",
+    "tools/update_locks",
+    "*.sh",
+)
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -1,0 +1,35 @@
+"""Runs Bazel, and other commands, as a user would outside of this test."""
+
+import os
+import subprocess
+from pathlib import Path
+
+CHECKOUT = Path("MODULE.bazel").resolve().parent
+
+
+def run(*command, cwd=None, succeeds=True, stdin="", **variables):
+    """Returns all that it prints."""
+    outer = ("PYTHON", "RUNFILES", "TEST_")
+    env = {key: value for key, value in os.environ.items() if not key.startswith(outer)}
+    result = subprocess.run(
+        command,
+        cwd=cwd,
+        env=env | variables,
+        input=stdin,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    assert (result.returncode == 0) == succeeds, result.stdout
+    return result.stdout
+
+
+class Workspace:
+    def __init__(self, root, output_base):
+        self.root, self.output_base = root, output_base
+
+    def bazel(self, *arguments, succeeds=True, host_compiler=False):
+        """As on a host without a GPU."""
+        variables = {} if host_compiler else {"BAZEL_DO_NOT_DETECT_CPP_TOOLCHAIN": "1"}
+        command = CHECKOUT / "tools/bazel", f"--output_base={self.output_base}", *arguments
+        return run(*command, cwd=self.root, succeeds=succeeds, CUDA_VISIBLE_DEVICES="", **variables)
