@@ -21,7 +21,9 @@ def test_names_stay_data():
         model.forward(inputs["x"], not_a_name=inputs["not a name"]), expected
     )
     torch.testing.assert_close(model(inputs["x"], not_a_name=inputs["not a name"]), expected)
-    torch.testing.assert_close(model.method("forward")(**inputs), expected)
+    torch.testing.assert_close(model(**inputs), expected)
+    with pytest.raises(torch_artifacts.InputError, match="mean one argument"):
+        model(**inputs, not_a_name=inputs["not a name"])
 
 
 def test_methods_are_typed():

@@ -23,6 +23,7 @@ _check.require_one_sdk()
 import torch as _torch  # noqa: E402
 
 import torch_artifacts as _artifacts  # noqa: E402
+from torch_artifacts import typed as _typed  # noqa: E402
 
 MANIFEST: str = _os.path.abspath(_os.path.join(_os.path.dirname(__file__), {manifest!a}))
 {types}
@@ -36,8 +37,9 @@ def load(*, device: str | None = None, threads: int | None = None, verify: bool 
     return Model.load(MANIFEST, device=device, threads=threads, verify=verify)
 '''
 _METHOD = """
+    @_typed.calls({original!a}, {original_names!a})
     def {name}({parameters}) -> {result}:
-        return self.method({original!a})(**{{{arguments}}})  # type: ignore[no-any-return]
+        raise AssertionError  # The decorator makes the call.
 """
 _CALL = """
     if _typing.TYPE_CHECKING:
@@ -99,6 +101,6 @@ def _method(method: MethodSignature, name: str, types: _Types) -> str:
         name=name,
         original=method.name,
         parameters=declared,
-        arguments=", ".join(f"{original!a}: {each}" for original, each in spellings.items()),
+        original_names={each: name for name, each in spellings.items() if each != name},
         result=types.of(method.result),
     )

@@ -1,0 +1,26 @@
+"""What the classes of py_artifact_library are made of."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, cast
+
+from torch_artifacts.artifact import Artifact
+from torch_artifacts.errors import InputError
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def calls(method: str, original_names: Mapping[str, str]) -> Callable[[_Function], _Function]:
+    """Keeps only the signature. The artifact binds the arguments, and raises InputError."""
+
+    def decorate(declaration: _Function) -> _Function:
+        @functools.wraps(declaration)
+        def call(self: Artifact, /, *args: Any, **kwargs: Any) -> Any:
+            named = {original_names.get(name, name): value for name, value in kwargs.items()}
+            if len(named) < len(kwargs):
+                raise InputError(f"{method}: two of the keywords {list(kwargs)} mean one argument")
+            return self.method(method)(*args, **named)
+
+        return cast(_Function, call)
+
+    return decorate
