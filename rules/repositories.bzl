@@ -1,6 +1,9 @@
-"""Set-up for a WORKSPACE file. Under Bzlmod, MODULE.bazel does the same."""
+"""The rule that fetches checkpoints, and the set-up for a WORKSPACE file."""
 
+load("//rules/private:huggingface_files.bzl", _huggingface_files = "huggingface_files")
 load("//rules/private/sdk:repositories.bzl", "sdk_repositories")
+
+huggingface_files = _huggingface_files
 
 # Keep MODULE.bazel in step.
 _BACK_ENDS = ["aoti", "aoti_cuda", "executorch", "package", "tensorrt", "tensorrt_classic", "tvm", "tvm_cuda"]

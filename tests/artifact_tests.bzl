@@ -3,7 +3,20 @@
 load("//rules:defs.bzl", "cc_artifact_test", "py_artifact_test")
 
 # buildifier: disable=unnamed-macro
-def artifact_tests(artifacts):
+def artifact_tests(artifacts, **kwargs):
+    """Declares the tests.
+
+    Args:
+        artifacts: Their names. One that ends in `package` has no C++ loader.
+        **kwargs: For each test.
+
+    Returns:
+        The tests' names.
+    """
+    names = []
     for artifact in artifacts:
-        py_artifact_test(name = artifact + "_py_test", artifact = artifact)
-        cc_artifact_test(name = artifact + "_cc_test", artifact = artifact)
+        for language, test in [("py", py_artifact_test), ("cc", cc_artifact_test)]:
+            if language == "py" or not artifact.endswith("package"):
+                names.append("{}_{}_test".format(artifact, language))
+                test(name = names[-1], artifact = artifact, **kwargs)
+    return names

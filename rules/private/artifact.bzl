@@ -2,6 +2,7 @@
 
 load("//rules:providers.bzl", "TorchArtifactInfo", "TorchModelInfo")
 load(":attributes.bzl", "decode_dict", "decode_dims")
+load(":debug_target.bzl", "CompilingInfo")
 load(":exporter.bzl", "run_exporter")
 load(":gpu.bzl", "GPU_GROUP")
 load(":model_actions.bzl", "MODEL_ACTION_ATTRS", "declare_cases", "declare_samples", "run_model")
@@ -57,13 +58,13 @@ def build_artifact(ctx, *, toolchain_type, suffixes, cpu = None, cuda_archs = []
     if "examples" in inputs and is_narrowed:
         inputs["examples"] = declare_samples(ctx, model, "examples", narrowing)
     common = ctx.actions.args().add("--backend", backend.exporter_module).add("--code", code.path)
-    args = ctx.actions.args().add_all(narrowing).add("--debug-files", debug_files.path).add_all("--cpu", [cpu] if cpu else [])
-    args.add_all("--cuda-archs", cuda_archs).add_all(["--on-gpu"] if on_gpu else [])
-    args.add("--settings", json.encode(settings)).add("--options", json.encode(decode_dict(ctx, "options")))
+    options = decode_dict(ctx, "options")
+    compiling = narrowing + ["--settings", json.encode(settings), "--options", json.encode(options)] + (["--cpu", cpu] if cpu else [])
+    compiling += ["--cuda-archs"] + [str(arch) for arch in cuda_archs] if cuda_archs else []
+    compiling += [word for name, file in extra_inputs.items() for word in ["--extra-input", name, file]]
+    args = ctx.actions.args().add_all(compiling).add("--debug-files", debug_files.path).add_all(["--on-gpu"] if on_gpu else [])
     for name, file in inputs.items():
         args.add("--" + name, file)
-    for name, file in extra_inputs.items():
-        args.add_all("--extra-input", [name, file])
     for group, file in extras.items():
         args.add_all("--extra-output", [group, file])
     compile_action = dict(
@@ -93,7 +94,14 @@ def build_artifact(ctx, *, toolchain_type, suffixes, cpu = None, cuda_archs = []
     )
 
     files = depset(outputs + [manifest])
+    debugging = compiling + ["--backend", backend.exporter_module, "--suffixes"] + suffixes + (["--on-gpu"] if cuda_archs else [])
+    hardware = {"cpu": cpu, "cuda_archs": cuda_archs or None}
     return [
+        CompilingInfo(
+            arguments = None if "model" in compile_needs else debugging,
+            attributes = hardware | {"options": options or None} | settings,
+            backend = backend,
+        ),
         DefaultInfo(files = files, runfiles = ctx.runfiles(transitive_files = files)),
         OutputGroupInfo(debug_files = depset([debug_files]), **{group: depset([file]) for group, file in extras.items()}),
         TorchArtifactInfo(

@@ -13,7 +13,9 @@ def _torch_backend_toolchain_impl(ctx):
         cc_runtime = ctx.attr.cc_runtime[0][CcInfo] if ctx.attr.cc_runtime else None,
         cc_test_runner = ctx.attr.cc_test_runner[0] if ctx.attr.cc_test_runner else None,
         compile_mnemonic = ctx.attr.compile_mnemonic,
+        compiler = ctx.files.compiler,
         exporter = ctx.attr.exporter[DefaultInfo].files_to_run,
+        exporter_library = ctx.attr.exporter_library,
         exporter_module = ctx.attr.exporter_module,
         py_runtime = ctx.attr.py_runtime,
         py_test_runner = ctx.attr.py_test_runner,
@@ -27,7 +29,9 @@ torch_backend_toolchain = rule(
         "cc_runtime": attr.label(providers = [CcInfo], cfg = with_sdk_cc, doc = "The C++ runtime with this back end, if there is one."),
         "cc_test_runner": attr.label(executable = True, cfg = with_sdk_cc, doc = "What cc_artifact_test runs."),
         "compile_mnemonic": attr.string(mandatory = True, doc = "The mnemonic of its compile action."),
+        "compiler": attr.label(doc = "The SDK's C++ compiler, if the exporter needs it."),
         "exporter": attr.label(mandatory = True, executable = True, cfg = "exec", doc = "An exporter that can import `exporter_module`."),
+        "exporter_library": attr.label(mandatory = True, providers = [PyInfo], doc = "The code of `exporter`, for `.debug`."),
         "exporter_module": attr.string(mandatory = True, doc = "The Python package with `compiling` and `linking`."),
         "py_runtime": attr.label(mandatory = True, providers = [PyInfo], doc = "The Python runtime with this back end."),
         "py_test_runner": attr.label(default = "//tools:artifact_checks", providers = [PyInfo], doc = "What py_artifact_test runs."),
@@ -46,11 +50,14 @@ def backend(name, compiler = None, name_in_manifests = None, package = None, tag
         **kwargs: Passed to torch_backend_toolchain.
     """
     native.toolchain_type(name = name + "_type")
-    exporter_program(name = name + "_exporter", compiler = compiler, library = "//tools:{}_exporter".format(name), tags = tags)
+    library = "//tools:{}_exporter".format(name)
+    exporter_program(name = name + "_exporter", compiler = compiler, library = library, tags = tags)
     torch_backend_toolchain(
         name = name + "_backend",
         backend = name_in_manifests or name,
+        compiler = compiler,
         exporter = name + "_exporter",
+        exporter_library = library,
         exporter_module = "torch_exporter.backends." + (package or name),
         tags = tags,
         **kwargs

@@ -25,17 +25,18 @@ def write_settings(ctx, settings):
     ctx.actions.write(file, json.encode(settings))
     return file
 
-def artifact_test_inputs(ctx):
+def artifact_test_inputs(ctx, **more):
     """Writes the settings that either language's runner reads.
 
     Args:
         ctx: The context of a rule with ARTIFACT_TEST_ATTRS.
+        **more: Settings for one runner.
 
     Returns:
         The settings file, and a depset of it and all that it names.
     """
     artifact = ctx.attr.artifact[TorchArtifactInfo]
-    settings = write_settings(ctx, {
+    settings = write_settings(ctx, more | {
         "cases": artifact.cases.short_path,
         "manifest": artifact.manifest.short_path,
         "tolerances": {name: _decode_tolerance(ctx, name) for name in _TOLERANCES},

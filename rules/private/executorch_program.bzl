@@ -2,6 +2,7 @@
 
 load("//rules:providers.bzl", "TorchArtifactInfo")
 load(":artifact.bzl", "ARTIFACT_ATTRS", "build_artifact")
+load(":debug_target.bzl", "debug_target")
 
 _TOOLCHAIN_TYPE = Label("//rules/toolchains:executorch_type")
 
@@ -56,3 +57,4 @@ def executorch_program(name, model, dims = {}, methods = [], xnnpack = True, qua
         options = json.encode(options),
         **kwargs
     )
+    debug_target(name, "executorch_program", kwargs)

@@ -14,6 +14,7 @@ load(":source_file.bzl", "if_present", "is_local_file")
 load(":update_references.bzl", "update_references")
 
 MODEL_ATTRS = MODEL_ACTION_ATTRS | {
+    "allow_narrowing": attr.bool(),
     "calibration": attr.string(),
     "cases": attr.string(),
     "data": attr.label_list(allow_files = True, aspects = [find_sdk_folders]),
@@ -21,11 +22,13 @@ MODEL_ATTRS = MODEL_ACTION_ATTRS | {
     "dims": attr.string(),
     "factory": attr.string(mandatory = True),
     "factory_args": attr.string(),
+    "ignore_keys": attr.string_list(),
     "inputs": attr.string(),
     "main": attr.label(allow_single_file = [".py"]),
     "methods": attr.string_list(),
     "references": attr.label_list(allow_files = True),
     "references_name": attr.string(),
+    "rename_keys": attr.string_dict(),
     "seed": attr.string(),
     "srcs": attr.label_list(allow_files = [".py"], allow_empty = False, mandatory = True),
     "strict": attr.bool(),
@@ -45,7 +48,8 @@ def _main(ctx):
 
 def _checked_values(ctx):
     """The attributes that the exporter takes as they are."""
-    values = {name: getattr(ctx.attr, name) for name in ["factory", "factory_args", "methods", "strict"]}
+    values = {name: getattr(ctx.attr, name) for name in ["allow_narrowing", "factory", "factory_args", "ignore_keys", "methods", "strict"]}
+    values["rename_keys"] = ctx.attr.rename_keys.items()
     values |= {"calibration": ctx.attr.calibration or None, "cases": ctx.attr.cases or None, "dims": decode_dims(ctx)}
     values |= {name: json.decode(getattr(ctx.attr, name)) for name in ["inputs", "seed"]}
 
@@ -65,6 +69,9 @@ def _checked_values(ctx):
         fail("`inputs` has the keys {}, but `methods` is {}".format(inputs.keys(), ctx.attr.methods))
     if values["seed"] != None and (type(values["seed"]) != "int" or values["seed"] < 0):
         fail("`seed` must be an integer from 0, got {}".format(repr(values["seed"])))
+    for attribute in ["allow_narrowing", "ignore_keys", "rename_keys"]:
+        if values[attribute] and not ctx.attr.weights:
+            fail("`{}` is about the checkpoint, and needs `weights`".format(attribute))
     if not ctx.attr.factory_args.startswith("{"):
         fail("`factory_args` must be a dict of keyword arguments, got {}".format(ctx.attr.factory_args))
     return values

@@ -3,17 +3,19 @@
 load("//rules:providers.bzl", "TorchArtifactInfo")
 load(":checks.bzl", "ARTIFACT_TEST_ATTRS", "artifact_test_inputs", "pytest_program")
 load(":gpu.bzl", "GPU_EXEC_GROUPS", "test_placement")
-load(":python.bzl", "PYTHON_ATTRS")
+load(":python.bzl", "PYTHON_ATTRS", "import_roots", "library_files")
 
 def _py_artifact_test_impl(ctx):
     artifact = ctx.attr.artifact[TorchArtifactInfo]
-    settings, files = artifact_test_inputs(ctx)
+
+    # A model's libraries may have more roots than PYTHONPATH can hold.
+    settings, files = artifact_test_inputs(ctx, imports = import_roots(artifact.py_runtime))
     program = pytest_program(
         ctx,
         module = "artifact_test",
-        libraries = [artifact.py_test_runner] + artifact.py_runtime,
+        libraries = [artifact.py_test_runner],
         settings = settings,
-        files = [files],
+        files = [files] + [library_files(library) for library in artifact.py_runtime],
     )
     return [program] + test_placement(artifact)
 

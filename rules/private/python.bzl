@@ -23,6 +23,10 @@ def library_files(target):
     """A py_library's code and data, and those of its deps."""
     return depset(transitive = [target[PyInfo].transitive_sources, target[DefaultInfo].default_runfiles.files])
 
+def import_roots(libraries):
+    """From the root of the runfiles."""
+    return depset(transitive = [library[PyInfo].imports for library in libraries]).to_list()
+
 def python_program(ctx, *, libraries, arguments, env = {}, files = []):
     """Makes the rule's executable, which runs the SDK's Python.
 
@@ -36,8 +40,7 @@ def python_program(ctx, *, libraries, arguments, env = {}, files = []):
     Returns:
         The rule's DefaultInfo.
     """
-    roots = depset(transitive = [library[PyInfo].imports for library in libraries]).to_list()
-    variables = _ENV | env | {"PYTHONPATH": ":".join([in_runfiles(ctx, root) for root in roots])}
+    variables = _ENV | env | {"PYTHONPATH": ":".join([in_runfiles(ctx, root) for root in import_roots(libraries)])}
     lines = ["unset PYTHONHOME"] + ["export {}={}".format(name, value) for name, value in variables.items()]
     words = [in_runfiles(ctx, word) if type(word) == "File" else shell.quote(word) for word in arguments]
     lines.append('exec {} {} "$@"'.format(in_runfiles(ctx, ctx.file._python), " ".join(words)))

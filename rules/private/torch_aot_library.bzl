@@ -2,6 +2,7 @@
 
 load("//rules:providers.bzl", "TorchArtifactInfo")
 load(":artifact.bzl", "ARTIFACT_ATTRS", "build_artifact")
+load(":debug_target.bzl", "debug_target")
 load(":gpu.bzl", "GPU_EXEC_GROUPS", "gpu_compatibility")
 load(":target.bzl", "DEVICE_ATTRS", "TARGET_ATTRS", "device_archs", "target_cpu")
 
@@ -59,3 +60,4 @@ def torch_aot_library(name, model, dims = {}, methods = [], cpu = None, freeze =
         cuda_archs = json.encode(cuda_archs),
         **(gpu_compatibility(kwargs, to_build = True) if is_cuda else kwargs)
     )
+    debug_target(name, "torch_aot_library", kwargs, device = device)

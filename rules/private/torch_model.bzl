@@ -16,10 +16,8 @@ def _torch_model_impl(ctx):
         mnemonic = "TorchCapture",
         progress_message = "Capturing %{label}",
     )
-    return [
-        DefaultInfo(files = depset([graph, weights, model.signature])),
-        model_info(ctx, model, graph = graph, weights = weights),
-    ]
+    info = model_info(ctx, model, graph = graph, weights = weights)
+    return [DefaultInfo(files = depset([graph, weights, model.signature])), OutputGroupInfo(cases = depset([info.cases])), info]
 
 _torch_model = rule(implementation = _torch_model_impl, attrs = MODEL_ATTRS, provides = [TorchModelInfo])
 
@@ -40,11 +38,15 @@ def torch_model(
         cases = None,
         calibration = None,
         strict = False,
+        rename_keys = {},
+        ignore_keys = [],
+        allow_narrowing = False,
         **kwargs):
     """Declares a PyTorch model, and captures it once for all back ends.
 
     `bazel run :<name>.update` writes `references`. If that is set, `:<name>.test` checks eager
-    PyTorch against it.
+    PyTorch against it. The output group `cases` holds all that artifact tests replay, for
+    `torch-artifacts verify --references`.
 
     Args:
         name: The target's name.
@@ -63,6 +65,9 @@ def torch_model(
         cases: A function that yields `(name, [(method, inputs), ...])`: more cases to store and test.
         calibration: A function that yields data to quantize on: inputs, or lists of `(method, inputs)`.
         strict: Whether to trace with TorchDynamo, as in `torch.export`.
+        rename_keys: Dotted parts of the checkpoint's keys, and what the model calls them. They are replaced in order.
+        ignore_keys: Patterns, such as `head.*`, of keys that may be missing, extra or of another shape.
+        allow_narrowing: Whether the checkpoint's floats may be rounded to the model's narrower dtype.
         **kwargs: Common attributes, such as `visibility` and `tags`.
     """
     declare_model(
@@ -83,5 +88,8 @@ def torch_model(
         cases = cases,
         calibration = calibration,
         strict = strict,
+        rename_keys = rename_keys,
+        ignore_keys = ignore_keys,
+        allow_narrowing = allow_narrowing,
         **kwargs
     )

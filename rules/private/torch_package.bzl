@@ -3,6 +3,7 @@
 load("@rules_python//python:py_info.bzl", "PyInfo")
 load("//rules:providers.bzl", "TorchArtifactInfo")
 load(":artifact.bzl", "ARTIFACT_ATTRS", "build_artifact")
+load(":debug_target.bzl", "debug_target")
 
 _TOOLCHAIN_TYPE = Label("//rules/toolchains:package_type")
 
@@ -62,3 +63,4 @@ def torch_package(name, model, dims = {}, methods = [], preserve_structure = Fal
         options = json.encode(options),
         **kwargs
     )
+    debug_target(name, "torch_package", kwargs)

@@ -2,6 +2,7 @@
 
 load("//rules:providers.bzl", "TorchArtifactInfo")
 load(":artifact.bzl", "ARTIFACT_ATTRS", "build_artifact")
+load(":debug_target.bzl", "debug_target")
 load(":gpu.bzl", "GPU_EXEC_GROUPS", "gpu_compatibility")
 load(":target.bzl", "CUDA_ATTRS", "target_cuda_archs")
 
@@ -100,3 +101,4 @@ def trt_engine(
         options = json.encode(options),
         **gpu_compatibility(kwargs, to_build = is_classic)
     )
+    debug_target(name, "trt_engine", kwargs)

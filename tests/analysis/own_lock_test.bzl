@@ -33,6 +33,17 @@ def _own_lock_test_impl(ctx):
     without_tvm = parse_lock(_LOCK.replace("Apache.TVM", "other"))
     asserts.equals(env, None, share_of("tvm", without_tvm, ours).requirements)
     asserts.true(env, "Add apache-tvm-ffi" in share_of("tvm", parse_lock(_LOCK.replace("-ffi", "-other")), ours).problem)
+
+    # Fuzzing: whatever the damage, no line is dropped without a word.
+    state = 1
+    for _ in range(2000):
+        state = state * 48271 % 2147483647
+        place = state % len(_LOCK)
+        text = _LOCK[:place] + ["", "\n", "\r", "\\", "#", "-", "\n./", "\n\303\251", "\n="][state // 1000 % 9] + _LOCK[place + state // 10000 % 3:]
+        own = parse_lock(text)
+        lines = [line.strip() for line in text.replace("\r\n", "\n").replace("\\\n", " ").split("\n")]
+        kept = own.options + [line for entries in own.packages.values() for line in entries]
+        asserts.equals(env, sorted([line for line in lines if line and line[0] != "#"]), sorted(kept))
     return unittest.end(env)
 
 own_lock_test = unittest.make(_own_lock_test_impl)

@@ -1,9 +1,10 @@
-"""Builds that must fail. They do so before the C++ compiler has anything to do."""
+"""What Inductor would get wrong, or is asked wrongly."""
 
 import os
 from pathlib import Path
 
 import pytest
+from scratch_artifacts import Built, compiler
 from scratch_models import captured, compile_request, with_forward
 
 from torch_exporter.backends.aoti import compiling
@@ -34,3 +35,15 @@ def test_a_cut_that_overruns_the_smallest_size_is_refused(tmp_path):
     model = captured(tmp_path, source, dims={"n": (1, 4, 9)})
     with pytest.raises(ExportError, match="axis of length 1, which the cut does not fit"):
         compiling.compile(compile_request(tmp_path, model, cpu="x86-64-v3", compiler=str(COMPILER)))
+
+
+def test_methods_whose_libraries_are_the_same_stay_apart(tmp_path):
+    source = """
+        class Model(nn.Module):
+            def upper(self, x): return torch.linalg.solve_triangular(x, x + 1, upper=True)
+            def lower(self, x): return torch.linalg.solve_triangular(x, x + 1, upper=False)
+        def get_inputs(): return torch.rand(4, 4) + 2 * torch.eye(4)
+    """
+    request = {"cpu": "x86-64-v3", "compiler": compiler()}
+    built = Built(tmp_path, source, "aoti", ["m.pt2"], request=request, methods=["upper", "lower"])
+    assert not built.failures() and not built.failures_from_cc("aoti")

@@ -1,9 +1,14 @@
 """A day in another workspace. The tests share it, and each puts back what it changes."""
 
+import functools
+import hashlib
+import http.server
 import json
+import os
 import re
 import shutil
 import tempfile
+import threading
 from pathlib import Path
 
 import pytest
@@ -16,7 +21,7 @@ UPDATE = "bazel run //models:scaler.update"
 
 class Consumer(Workspace):
     def __init__(self, scratch):
-        super().__init__(scratch / "consumer", scratch / "out")
+        super().__init__(scratch / "my consumer", scratch / "out")
         self.source = self.root / "models/scaler.py"
         self.references = self.root / "models/scaler.references.safetensors"
         self._scratch = scratch
@@ -98,6 +103,66 @@ def test_a_broken_model_shows_its_line_and_keeps_the_references(workspace):
     line = source[: source.index("* GAIN")].count("\n") + 1
     assert f"  models/scaler.py:{line}\n" in log and "GIAN" in log and "Traceback" not in log
     assert workspace.references.read_bytes() == before
+
+
+def test_a_branch_on_values_is_explained_briefly_and_a_flag_shows_all(workspace):
+    source = workspace.source.read_text()
+    workspace.source.write_text(source.replace("* GAIN", "* (GAIN if x.sum() > 0 else 1)"))
+    log = workspace.bazel("build", "//models:scaler", succeeds=False)
+    assert "//models:scaler: tracing 'forward' failed\n  models/scaler.py:" in log
+    assert "torch.where or torch.cond" in log and "Traceback" not in log
+    flag = re.search(r"--@\S+verbose", log)[0]
+    assert "Traceback" in workspace.bazel("build", flag, "//models:scaler", succeeds=False)
+
+
+def test_debug_finds_an_operator_and_its_repro_fails_under_bazel(workspace):
+    try:
+        log = workspace.bazel("run", "//models:wrong_aoti.debug")
+        assert "aten.relu.default\n  models/scaler.py:" in log
+        log = workspace.bazel(
+            "test", "//wrong_aoti_repro:test", "--test_output=errors", succeeds=False
+        )
+        assert "case 'computed/cases/fault', call 1" in log
+    finally:
+        shutil.rmtree(workspace.root / "wrong_aoti_repro", ignore_errors=True)
+
+
+def test_a_checkpoint_comes_from_a_hub_by_commit_and_hash(workspace, tmp_path):
+    module, commit, tokens = workspace.root / "MODULE.bazel", "0123456789" * 4, []
+    (folder := tmp_path / f"team/scaler/resolve/{commit}").mkdir(parents=True)
+    (folder / "config.json").write_text("{}")
+    (folder / "weights.pt").write_bytes(content := os.urandom(64))
+    digest = hashlib.sha256(content).hexdigest()
+
+    class Hub(http.server.SimpleHTTPRequestHandler):
+        def do_GET(self):
+            tokens.append(self.headers["Authorization"])
+            super().do_GET()
+
+    def query(revision, sha256, **expectation):
+        files = {"weights.pt": sha256, "config.json": hashlib.sha256(b"{}").hexdigest()}
+        module.write_text(
+            f'{before}hub = use_repo_rule("@rules_torch_export//rules:repositories.bzl", '
+            f'"huggingface_files")\nhub(name = "net", repo = "team/scaler", '
+            f'commit = "{revision}", files = {files})\n'
+        )
+        variables = f"HF_ENDPOINT=http://127.0.0.1:{server.server_port}/", "HF_TOKEN=secret"
+        flags = [f"--repo_env={each}" for each in variables]
+        return workspace.bazel("cquery", "--output=files", "@net", *flags, **expectation)
+
+    before = module.read_text()
+    server = http.server.HTTPServer(("127.0.0.1", 0), functools.partial(Hub, directory=tmp_path))
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    try:
+        assert "a branch or a tag can move" in query("main", digest, succeeds=False)
+        assert "Checksum was" in query(commit, "0" * 64, succeeds=False)
+        assert f'"weights.pt": "{digest}"' in query(commit, "", succeeds=False)
+        log = query(commit, digest)
+        assert "net/weights.pt" in log and "config.json" not in log
+        assert set(tokens) == {"Bearer secret"}
+    finally:
+        server.shutdown()
+        module.write_text(before)
 
 
 def test_an_update_that_stops_half_way_keeps_the_references(workspace):

@@ -114,6 +114,11 @@ def test_what_xnnpack_miscomputes_stays_portable(tmp_path):
     assert not build(tmp_path, source, seed=0).failures()
 
 
+def test_nan_comes_through_pointwise_operators(tmp_path):
+    body = "y = x.log(); return y.exp(), y.maximum(x), x.minimum(y), y.relu(), y.sigmoid(), y + x"
+    assert not build(tmp_path, with_forward(body)).failures()
+
+
 @pytest.mark.parametrize(
     ("layers", "shape"),
     [

@@ -1,10 +1,15 @@
+import argparse
 import json
 import pathlib
+from unittest import mock
 
+import numpy
 import pytest
 import safetensors.torch
 import torch
-from scratch_models import load, refusal
+from scratch_models import captured, load, refusal
+
+from torch_exporter.capture import graph_json
 
 MODEL = """
     def Model(): return nn.Linear(2, 1)
@@ -17,8 +22,11 @@ def prefixed(prefix):
     return {prefix + key: value for key, value in WEIGHTS.items()}
 
 
-def assert_loads(folder, *files):
-    assert load(folder, MODEL, weights=files).module(torch.tensor([2.0, 1.0])).item() == 1.25
+def assert_loads(folder, *files, **attributes):
+    """Back ends see nothing but the graph and these tensors, so the artifact is the same."""
+    model = captured(folder, MODEL, weights=files, **attributes)
+    torch.testing.assert_close(model.tensors, WEIGHTS, rtol=0, atol=0)
+    assert graph_json.dumps(model.graph) == graph_json.dumps(captured(folder, MODEL, seed=0).graph)
 
 
 @pytest.mark.parametrize(
@@ -27,6 +35,7 @@ def assert_loads(folder, *files):
         WEIGHTS,
         {"state_dict": WEIGHTS, "optimizer": {"step": 3}},
         {"model": prefixed("module."), "epoch": 1},
+        {"model": WEIGHTS, "args": argparse.Namespace(lr=0.1), "best": numpy.float64(0.9)},
         prefixed("_orig_mod.module."),
         {key: value.half() for key, value in WEIGHTS.items()},
     ],
@@ -34,6 +43,85 @@ def assert_loads(folder, *files):
 def test_checkpoints_as_people_save_them(tmp_path, content):
     torch.save(content, tmp_path / "saved.pt")
     assert_loads(tmp_path, "saved.pt")
+
+
+def test_tensors_saved_on_a_gpu(tmp_path):
+    # That tag is all that tells such a file from another.
+    with mock.patch.object(torch.serialization, "location_tag", lambda _: "cuda:3"):
+        torch.save(WEIGHTS, tmp_path / "saved.pt")
+    assert b"cuda:3" in (tmp_path / "saved.pt").read_bytes()
+    assert_loads(tmp_path, "saved.pt")
+
+
+def test_the_format_of_torch_1_5(tmp_path):
+    torch.save(WEIGHTS, tmp_path / "saved.pt", _use_new_zipfile_serialization=False)
+    assert_loads(tmp_path, "saved.pt")
+
+
+@pytest.mark.parametrize(
+    ("model", "prefix"),
+    [
+        ("nn.Sequential(nn.Linear(2, 1))", "module.0._orig_mod."),
+        ("nn.Sequential(nn.DataParallel(nn.Linear(2, 1)))", "0."),
+        ("nn.ModuleDict({'module': nn.Linear(2, 1)})", "module.module."),
+    ],
+)
+def test_wrappers_around_any_part(tmp_path, model, prefix):
+    torch.save(prefixed(prefix), tmp_path / "saved.pt")
+    module = load(
+        tmp_path, f"\ndef Model(): return {model}", weights=["saved.pt"], methods=["eval"]
+    )
+    assert [each.tolist() for each in module.module.parameters()] == [[[1.5, -2.0]], [0.25]]
+
+
+def test_an_ambiguous_mapping_is_refused(tmp_path):
+    torch.save(prefixed("module.") | prefixed("_orig_mod."), tmp_path / "saved.pt")
+    assert "lacks:\n  bias\n  weight" in refusal(tmp_path, MODEL, weights=["saved.pt"])
+
+
+def test_renaming_takes_whole_parts_in_order(tmp_path):
+    torch.save({"net.gamma": WEIGHTS["weight"], "net.bias": WEIGHTS["bias"]}, tmp_path / "saved.pt")
+    assert_loads(tmp_path, "saved.pt", rename_keys={"net.gamma": "net.weight", "net": ""})
+    for renames, message in [
+        ({"gam": "weight"}, "no key of the checkpoint has the part 'gam'"),
+        ({"gamma": "bias"}, "gives one name to:\n  net.gamma and net.bias"),
+    ]:
+        assert message in refusal(tmp_path, MODEL, weights=["saved.pt"], rename_keys=renames)
+
+
+@pytest.mark.parametrize(
+    "head", [{}, {"head.weight": torch.ones(9, 9)}, {"head.old": torch.ones(1)}]
+)
+def test_ignored_keys_must_be_unused(tmp_path, head):
+    source = """
+        class Model(nn.Linear):
+            def __init__(self):
+                super().__init__(2, 1)
+                self.head = nn.Linear(1, 1)
+            def classify(self, x): return self.head(self(x))
+        def get_inputs(): return torch.randn(2)
+    """
+    torch.save(WEIGHTS | head, tmp_path / "saved.pt")
+    given = {"weights": ["saved.pt"], "ignore_keys": ["head.*", "bias"]}
+    torch.testing.assert_close(captured(tmp_path, source, **given).tensors, WEIGHTS)
+    assert "random values to head.weight" in refusal(
+        tmp_path, source, methods=["classify"], **given
+    )
+    assert "'haed.*' matches no key" in refusal(
+        tmp_path, source, **given | {"ignore_keys": ["haed.*"]}
+    )
+
+
+def test_narrowing_takes_the_users_word_and_never_overflows_or_casts_integers(tmp_path):
+    given = {"weights": ["saved.pt"], "allow_narrowing": True}
+    torch.save({key: value.double() for key, value in WEIGHTS.items()}, tmp_path / "saved.pt")
+    assert "set `allow_narrowing`" in refusal(tmp_path, MODEL, weights=["saved.pt"])
+    assert_loads(tmp_path, "saved.pt", allow_narrowing=True)
+    torch.save(WEIGHTS | {"bias": torch.tensor([1e300], dtype=float)}, tmp_path / "saved.pt")
+    assert "too large for the model's dtype:\n  bias" in refusal(tmp_path, MODEL, **given)
+    saved = torch.nn.BatchNorm1d(2).state_dict() | {"num_batches_tracked": torch.tensor(1.0)}
+    torch.save(saved, tmp_path / "saved.pt")
+    assert "never cast" in refusal(tmp_path, "\ndef Model(): return nn.BatchNorm1d(2)", **given)
 
 
 def test_shards(tmp_path):
@@ -107,3 +195,41 @@ def test_a_saved_copy_of_a_computed_buffer_must_equal_it(tmp_path):
     assert load(tmp_path, source, weights=["same.pt"]).module.bias.item() == 0.25
     torch.save(WEIGHTS | {"positions": torch.arange(1, 4)}, tmp_path / "other.pt")
     assert "model lacks:\n  positions" in refusal(tmp_path, source, weights=["other.pt"])
+
+
+def test_ignored_keys_that_are_not_random_must_be_unused_too(tmp_path):
+    source = MODEL.replace("nn.Linear(2, 1)", "nn.Sequential(nn.Linear(2, 1), nn.LayerNorm(1))")
+    torch.save(prefixed("0."), tmp_path / "saved.pt")
+    said = refusal(tmp_path, source, weights=["saved.pt"], ignore_keys=["1.*"])
+    assert "`ignore_keys` covers 1.weight, 1.bias, which the model uses" in said
+
+
+def test_hooks_see_the_saved_version_and_extra_state(tmp_path):
+    source = """
+        class Model(nn.Linear):
+            _version = 2
+            def __init__(self): super().__init__(2, 1); self.unit = None
+            def get_extra_state(self): return {"unit": "m"}
+            def set_extra_state(self, state): self.unit = state["unit"]
+            def _load_from_state_dict(self, saved, prefix, notes, *rest):
+                assert notes["version"] == 2
+                super()._load_from_state_dict(saved, prefix, notes, *rest)
+    """
+    wrapped = torch.nn.DataParallel(load(tmp_path, source).module)
+    torch.save(wrapped.state_dict(), tmp_path / "saved.pt")
+    assert load(tmp_path, source, weights=["saved.pt"]).module.unit == "m"
+
+
+@pytest.mark.parametrize("wrap", ["nn.utils.weight_norm", "nn.utils.parametrizations.weight_norm"])
+def test_weight_norm_loads_and_its_dtype_is_checked_after_the_hooks(tmp_path, wrap):
+    source = MODEL.replace("nn.Linear(2, 1)", f"{wrap}(nn.Linear(2, 1))")
+    saved = {
+        "weight_g": torch.tensor([[5.0]]),
+        "weight_v": WEIGHTS["weight"],
+        "bias": torch.ones(1),
+    }
+    torch.save(saved, tmp_path / "saved.pt")
+    model = captured(tmp_path, source, weights=["saved.pt"])
+    assert model.graph.methods["forward"](model.tensors, [torch.tensor([1.0, 0])])[1] == [4]
+    torch.save(saved | {"weight_g": saved["weight_g"].double()}, tmp_path / "saved.pt")
+    assert "would be rounded" in refusal(tmp_path, source, weights=["saved.pt"])

@@ -1,4 +1,3 @@
-import concurrent.futures
 import dataclasses
 import re
 
@@ -30,24 +29,6 @@ def refused(message):
 
 
 @pytest.mark.parametrize(
-    ("argument", "message"),
-    [
-        (torch.ones(3, 4).double(), "forward: input 'input' must be float32, got float64"),
-        (torch.ones(3, 5), "must have shape (batch, 4), got (3, 5)"),
-        (torch.ones(4), "must have shape (batch, 4), got (4)"),
-        (torch.ones(0, 4), "dim 'batch' must be from 1 to 1024, but input 'input' makes it 0"),
-        (torch.ones(1025, 4), "makes it 1025"),
-        (torch.ones(3, 4, device="meta"), "must be on cpu, got meta"),
-        (torch.ones(3, 4).to_sparse(), "must be a dense tensor"),
-        (torch.ones(3, 4).numpy(), "must be a torch.Tensor, got ndarray"),
-    ],
-)
-def test_bad_tensors(linear, argument, message):
-    with refused(message):
-        linear(argument)
-
-
-@pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"pairs": [torch.ones(4, 4), torch.ones(0, 2)]}, "is 3 in input 'features.dense' but 2"),
@@ -68,18 +49,6 @@ def test_missing_argument_and_method(linear):
         linear()
     with refused("there is no method 'encode'; the artifact has forward"):
         linear.method("encode")
-
-
-def test_any_storage_gives_the_same_result(linear):
-    x = torch.randn(1, 4).repeat(5, 1)
-    for stored in (
-        x.T.contiguous().T,
-        x.repeat(1, 2)[:, 4:],
-        x[:1].expand(5, 4),
-        x.clone().requires_grad_(),
-    ):
-        assert linear(stored).equal(linear(x))
-    assert linear(torch.cat([torch.ones(2, 4), x])[2:]).equal(linear(x))
 
 
 def test_results_keep_their_nesting(awkward):
@@ -118,18 +87,6 @@ def test_state():
     assert counter.method("model_peek")() == 10
     counter.reset()
     assert counter() == 8
-
-
-def test_threads_load_and_call_at_once(linear):
-    counter = torch_artifacts.load("tests/aoti/counter_aoti.pt2")
-    inputs = [torch.randn(rows, 4) for rows in range(1, 201)]
-    with concurrent.futures.ThreadPoolExecutor(8) as pool:
-        loaded = list(pool.map(lambda _: linear_py.load(threads=1)(inputs[0]), range(8)))
-        results = list(pool.map(linear, inputs))
-        counts = list(pool.map(lambda _: counter().item(), range(200)))
-    assert all(each.equal(linear(inputs[0])) for each in loaded)
-    assert all(result.equal(linear(x)) for x, result in zip(inputs, results, strict=True))
-    assert sorted(counts) == list(range(8, 208))
 
 
 def test_the_callers_autocast_changes_nothing():

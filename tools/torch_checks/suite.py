@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import pytest
 from torch_artifacts.testing.cases import Case, CaseFile
 
 SETTINGS: dict[str, Any] = json.loads(Path(os.environ["TORCH_CHECK_SETTINGS"]).read_bytes())
+sys.path += [str(Path.cwd().parent / root) for root in SETTINGS.get("imports", ())]
 FILE = CaseFile.read(Path(SETTINGS["cases"]))
 _UPDATE = (
     "If the model or its weights changed on purpose, write the references again:\n"

@@ -2,12 +2,14 @@
 
 import argparse
 import contextlib
+import functools
 import json
 import os
 import sys
 import tempfile
 import traceback
 from pathlib import Path
+from typing import Any
 
 from torch_exporter import commands, errors, quiet
 
@@ -16,8 +18,12 @@ _VERBOSE_HINT = "--@rules_torch_export//rules/settings:verbose shows the full lo
 
 def main() -> None:
     options = _parser().parse_args()
-    with tempfile.TemporaryDirectory(prefix="torch_exporter_") as scratch:
+    with (
+        tempfile.TemporaryDirectory(prefix="torch_exporter_") as scratch,
+        open(os.dup(1), "w") as terminal,
+    ):
         options.scratch = Path(scratch)
+        options.say = functools.partial(print, file=terminal, flush=True)
         # Otherwise torch asks for the user's name, and shares a cache between actions.
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{scratch}/inductor"
         # What a library finds in the user's caches would be an undeclared input.
@@ -57,6 +63,15 @@ def _parser() -> argparse.ArgumentParser:
     narrowing.add_argument("--methods", type=json.loads, default=[], help="JSON: fewer methods")
     backend = group()
     backend.add_argument("--backend", required=True, help="the back end's Python package")
+    named_file: Any = {"nargs": 2, "action": "append", "default": [], "metavar": ("NAME", "FILE")}
+    compiling = argparse.ArgumentParser(add_help=False, parents=[backend, narrowing])
+    compiling.add_argument("--extra-input", **named_file)
+    compiling.add_argument("--cpu", help="for a back end that makes machine code")
+    compiling.add_argument("--cuda-archs", type=int, nargs="+", default=[], help="such as 80 86")
+    compiling.add_argument("--on-gpu", action="store_true", help="let the compiler see the GPUs")
+    compiling.add_argument("--compiler", default=os.environ.get("CXX", "g++"), help="a g++")
+    compiling.add_argument("--settings", type=json.loads, default={}, help="JSON: rule attributes")
+    compiling.add_argument("--options", type=json.loads, default={}, help="JSON: rule `options`")
 
     parser = argparse.ArgumentParser(prog="python -m torch_exporter")
     subparsers = parser.add_subparsers(required=True)
@@ -88,22 +103,13 @@ def _parser() -> argparse.ArgumentParser:
     paths(command, signature="from capture", output="to write")
     command.set_defaults(run=commands.calibration)
 
-    command = subparsers.add_parser(
-        "compile", parents=[common, tree, backend, narrowing], help="make code"
-    )
+    command = subparsers.add_parser("compile", parents=[common, tree, compiling], help="make code")
     paths(command, graph="from capture", signature="from capture", code="the folder to write")
     command.add_argument("--weights", type=Path, help="from capture, to build them into the code")
     for name in ("examples", "calibration"):
         command.add_argument(f"--{name}", type=Path, help="from the command of that name")
     command.add_argument("--model", type=Path, help="as for capture, to package the model's code")
-    for name in ("--extra-input", "--extra-output"):
-        command.add_argument(name, nargs=2, action="append", default=[], metavar=("NAME", "FILE"))
-    command.add_argument("--cpu", help="for a back end that makes machine code")
-    command.add_argument("--cuda-archs", type=int, nargs="+", default=[], help="such as 80 86")
-    command.add_argument("--on-gpu", action="store_true", help="let the compiler see the GPUs")
-    command.add_argument("--compiler", default=os.environ.get("CXX", "g++"), help="a g++")
-    command.add_argument("--settings", type=json.loads, default={}, help="JSON: rule attributes")
-    command.add_argument("--options", type=json.loads, default={}, help="JSON: rule `options`")
+    command.add_argument("--extra-output", **named_file)
     command.add_argument("--debug-files", type=Path, help="the folder for generated source")
     command.set_defaults(run=commands.compile)
 
@@ -111,6 +117,19 @@ def _parser() -> argparse.ArgumentParser:
     paths(command, code="from compile", weights="from capture", manifest="to write")
     command.add_argument("--outputs", type=Path, nargs="+", required=True, help="artifact first")
     command.set_defaults(run=commands.link)
+
+    command = subparsers.add_parser(
+        "debug", parents=[common, model, compiling], help="find the operator that is wrong"
+    )
+    paths(command, output="the folder to write the repro to")
+    command.add_argument("--case", help="the one case to look at")
+    for name in ("--rtol", "--atol", "--min-cosine"):
+        command.add_argument(name, type=float, help="as for py_artifact_test")
+    command.add_argument("--references", type=Path, help="the committed cases")
+    command.add_argument("--suffixes", nargs="+", required=True, help="of the artifact's files")
+    command.add_argument("--rule", required=True, help="for the repro's BUILD file")
+    command.add_argument("--attributes", type=json.loads, default={}, help="JSON: likewise")
+    command.set_defaults(run=commands.debug)
 
     command = subparsers.add_parser("script", parents=[common, model], help="make TorchScript")
     paths(command, output="to write", manifest="to write", signature="to write")

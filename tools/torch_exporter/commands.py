@@ -1,9 +1,11 @@
 """What each command of the command line does with its options."""
 
 import argparse
+import functools
 import json
 import os
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 from torch_artifacts.manifest import Manifest
@@ -23,7 +25,7 @@ from torch_exporter.references import samples
 def _model(options: argparse.Namespace) -> UserModel:
     if options.files:
         options.root = sources.stage(options.files, options.scratch / "sources")
-    options.root = options.root.absolute()
+    options.root = Path(os.path.abspath(options.root))
     return UserModel(ModelSpec.read(options.model), options.root)
 
 
@@ -57,18 +59,12 @@ def calibration(options: argparse.Namespace) -> None:
     samples.calibration(_model(options), read_signature(options.signature)).write(options.output)
 
 
-def compile(options: argparse.Namespace) -> None:
-    from torch_exporter.capture import graph_json
-
-    signature = read_signature(options.signature)
-    # First, since its code may define operators that the graph uses.
-    model = _model(options) if options.model else None
-    request = backends.CompileRequest(
-        graph=graph_json.loads(options.graph.read_text(), with_model=bool(model)),
-        signature=narrow(signature, options.dims, options.methods),
-        model_signature=signature,
-        code=options.code,
-        debug_files=options.debug_files or options.scratch / "debug",
+def _request(options: argparse.Namespace) -> Callable[..., backends.CompileRequest]:
+    """With the rule's attributes filled in."""
+    return functools.partial(
+        backends.CompileRequest,
+        code=options.scratch,
+        debug_files=options.scratch,
         scratch=options.scratch,
         cpu=options.cpu,
         cuda_archs=sorted(set(options.cuda_archs)),
@@ -76,6 +72,21 @@ def compile(options: argparse.Namespace) -> None:
         settings=options.settings,
         options=options.options,
         extra_inputs={name: Path(path) for name, path in options.extra_input},
+    )
+
+
+def compile(options: argparse.Namespace) -> None:
+    from torch_exporter.capture import graph_json
+
+    signature = read_signature(options.signature)
+    # First, since its code may define operators that the graph uses.
+    model = _model(options) if options.model else None
+    request = _request(options)(
+        graph=graph_json.loads(options.graph.read_text(), with_model=bool(model)),
+        signature=narrow(signature, options.dims, options.methods),
+        model_signature=signature,
+        code=options.code,
+        debug_files=options.debug_files or options.scratch / "debug",
         extra_outputs={group: Path(path) for group, path in options.extra_output},
         weights=Weights(options.weights) if options.weights else None,
         examples=CaseFile.read(options.examples).cases if options.examples else (),
@@ -88,6 +99,20 @@ def compile(options: argparse.Namespace) -> None:
 def link(options: argparse.Namespace) -> None:
     weights = Weights(options.weights)
     backends.link(options.backend, options.code, weights, options.outputs, options.manifest)
+
+
+def debug(options: argparse.Namespace) -> None:
+    from torch_exporter.debugging.investigation import Investigation
+    from torch_exporter.debugging.subject import Setup
+    from torch_exporter.debugging.workshop import Workshop
+
+    workshop = Workshop(options.backend, options.suffixes, options.scratch)
+    tolerances = {name: getattr(options, name) for name in ("atol", "min_cosine", "rtol")}
+    output = Path(os.environ.get("BUILD_WORKING_DIRECTORY", ""), options.output)
+    setup = Setup(workshop, _request(options), tolerances)
+    investigation = Investigation(setup, options.rule, options.attributes, output, options.say)
+    model, narrowing = _model(options), (options.dims, options.methods)
+    investigation.run(model, options.root, narrowing, options.references, options.case)
 
 
 def script(options: argparse.Namespace) -> None:

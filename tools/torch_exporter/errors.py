@@ -4,7 +4,7 @@ import contextlib
 import linecache
 import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 _MOST_FRAMES = 6
@@ -17,6 +17,7 @@ _ADVICE = {
 }
 # Lines in torch's messages that are meant for its own developers.
 _NOISE = re.compile(r"TORCH_LOGS|TORCHDYNAMO_|draft_export|^(User|Framework) stack")
+_OURS = re.compile(r"/(torch|torch_exporter|torch_artifacts)/")
 
 
 class ExportError(Exception):
@@ -34,6 +35,13 @@ def while_doing(activity: str) -> Iterator[None]:
         raise ExportError(f"{activity} failed") from error
 
 
+def listing(title: str, items: Iterable[str]) -> str:
+    lines = sorted(items)
+    if len(lines) > _MOST_LINES:
+        lines[_MOST_LINES:] = [f"and {len(lines) - _MOST_LINES} more"]
+    return "\n  ".join([f"{title}:", *lines])
+
+
 def explain(error: BaseException, source_root: Path | None) -> str:
     """A short account of the error, with no frames but those of files under `source_root`."""
     cause = error.__cause__ if isinstance(error, ExportError) else error
@@ -45,12 +53,26 @@ def explain(error: BaseException, source_root: Path | None) -> str:
     details = [line for line in summary.splitlines() if line.strip() and not _NOISE.search(line)]
     details = details[:_MOST_LINES] or [type(cause).__name__]
     if source_root:
-        for filename, line in _user_frames(cause, source_root)[-_MOST_FRAMES:]:
-            lines += [f"  {filename}:{line}", f"    {linecache.getline(filename, line).strip()}"]
+        lines += source_lines(_user_frames(cause, source_root))
     lines += details
     lines += [advice for sign, advice in _ADVICE.items() if sign in summary.lower() + summary]
     text = "\n".join(lines)
-    return re.sub(rf"{re.escape(str(source_root))}/(_main/)?", "", text) if source_root else text
+    return relative_to(source_root, text) if source_root else text
+
+
+def source_lines(places: Sequence[tuple[str, int]]) -> Iterator[str]:
+    for filename, line in places[-_MOST_FRAMES:]:
+        yield f"  {filename}:{line}"
+        yield f"    {linecache.getline(filename, line).strip()}"
+
+
+def relative_to(source_root: Path, text: str) -> str:
+    return re.sub(rf"{re.escape(str(source_root))}/(_main/)?", "", text)
+
+
+def is_users(filename: str, source_root: Path) -> bool:
+    inner = filename.removeprefix(str(source_root))
+    return filename.startswith(f"{source_root}/") and not _OURS.search(inner)
 
 
 def _user_frames(error: BaseException, root: Path) -> list[tuple[str, int]]:
@@ -62,11 +84,6 @@ def _user_frames(error: BaseException, root: Path) -> list[tuple[str, int]]:
     places = [(frame.filename, frame.lineno or 0) for frame in frames]
     if isinstance(error, SyntaxError) and error.filename:
         places.append((error.filename, error.lineno or 0))
-    ours = re.compile(r"/(torch|torch_exporter|torch_artifacts)/")
-    found = [
-        (filename, line)
-        for filename, line in places
-        if filename.startswith(f"{root}/") and not ours.search(filename.removeprefix(str(root)))
-    ]
+    found = [place for place in places if is_users(place[0], root)]
     earlier = error.__cause__ or error.__context__
     return found or (_user_frames(earlier, root) if earlier else [])

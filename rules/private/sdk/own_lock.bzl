@@ -20,7 +20,7 @@ def parse_lock(text):
         text: Its content.
 
     Returns:
-        A struct: `options`, the lines that start with a dash; and `packages`, the lines of each
+        A struct: `options`, the lines that name no package; and `packages`, the lines of each
         package by its name as a label has it.
     """
     options, packages = [], {}
@@ -28,7 +28,9 @@ def parse_lock(text):
         line = line.removeprefix(_BYTE_ORDER_MARK).strip()
         spelt = line.lower().replace("-", "_").replace(".", "_")
         name = spelt.removesuffix(spelt.lstrip(_NAME_CHARACTERS))
-        if line.startswith("-"):
+
+        # The installer judges what names no package, such as a path.
+        if line and not line[0].isalnum() and not line.startswith("#"):
             options.append(line)
         elif name and name not in _WITHOUT_WHEEL:
             packages.setdefault(name, []).append(line)

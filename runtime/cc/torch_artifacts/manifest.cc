@@ -4,9 +4,10 @@
 #include <cerrno>
 #include <cstring>
 #include <fstream>
-#include <nlohmann/json.hpp>
 
 #include "torch_artifacts/errors.h"
+#include "torch_artifacts/files.h"
+#include "torch_artifacts/json.h"
 #include "torch_artifacts/text.h"
 
 namespace torch_artifacts {
@@ -53,28 +54,37 @@ static void validate(const Manifest& manifest) {
   for (const MethodSignature& method : manifest.signature.methods) {
     for (const TensorSpec& spec : method.inputs) {
       for (const Axis& axis : spec.shape) {
-        const bool is_valid = axis.dim.empty()
-                                  ? axis.offset >= 0
-                                  : axis.scale > 0 && manifest.signature.dims.count(axis.dim);
+        const bool is_valid = axis.dim.empty() ? axis.offset >= 0
+                                               : axis.scale > 0 && axis.offset > INT32_MIN &&
+                                                     manifest.signature.dims.count(axis.dim);
         if (!is_valid) throw std::invalid_argument(concat("'", spec.name, "' has a bad shape"));
       }
     }
   }
 }
 
+// Compiled code trusts the manifest: with a wider dim, it would run past its buffers.
+static void require_unchanged(json& root) {
+  const std::string stated = root.at("sha256");
+  root.erase("sha256");
+  if (stated != sha256_of(root.dump(-1, ' ', /*ensure_ascii=*/true))) {
+    throw std::invalid_argument("it was edited or damaged, as its SHA-256 shows");
+  }
+}
+
 Manifest Manifest::read(const std::filesystem::path& path) {
-  std::ifstream stream(path);
-  if (!stream) {
+  if (!std::ifstream(path)) {
     throw LoadError(concat("Cannot read ", path.string(), ": ", std::strerror(errno),
                            ". Keep the manifest beside its artifact."));
   }
   try {
-    const json root = json::parse(stream);
+    json root = parse_json(read_file(path, kMostManifestBytes));
     if (root.at("format_version") != kManifestFormatVersion) {
       throw LoadError(concat(path.string(), " has format version ",
                              root.at("format_version").dump(), ", but this runtime reads version ",
                              kManifestFormatVersion, ". Upgrade the runtime."));
     }
+    require_unchanged(root);
     const json& target = root.at("target");
     const json& signature = root.at("signature");
     const Manifest manifest{

@@ -1,8 +1,9 @@
 #include "torch_artifacts/safetensors.h"
 
 #include <cstring>
-#include <nlohmann/json.hpp>
 #include <stdexcept>
+
+#include "torch_artifacts/json.h"
 
 namespace torch_artifacts {
 namespace {
@@ -19,17 +20,20 @@ Safetensors Safetensors::parse(std::string_view bytes) {
   std::memcpy(&header_size, bytes.data(), sizeof header_size);
   bytes.remove_prefix(sizeof header_size);
   require(header_size <= bytes.size());
-  const auto header = nlohmann::json::parse(bytes.substr(0, header_size));
+  const auto header = parse_json(bytes.substr(0, header_size));
   bytes.remove_prefix(header_size);
 
+  require(header.is_object());
   Safetensors result;
+  uint64_t unclaimed = bytes.size();  // Or a small file could ask for any amount of memory.
   for (const auto& [name, entry] : header.items()) {
     if (name == "__metadata__") {
       entry.get_to(result.metadata);
       continue;
     }
     const auto [begin, end] = entry.at("data_offsets").get<std::pair<uint64_t, uint64_t>>();
-    require(begin <= end && end <= bytes.size());
+    require(begin <= end && end <= bytes.size() && end - begin <= unclaimed);
+    unclaimed -= end - begin;
     const DLDataType dtype = parse_dtype(entry.at("dtype").get<std::string>());
     const Tensor view = Tensor::view(bytes.data() + begin, dtype, entry.at("shape"));
     require((end - begin) / (dtype.bits / 8) == static_cast<uint64_t>(view.numel()));

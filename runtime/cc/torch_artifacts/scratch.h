@@ -27,6 +27,8 @@ class Scratch {
     std::filesystem::remove_all(folder_, ignored);
   }
 
+  const std::filesystem::path& folder() const { return folder_; }
+
   // `fill` takes the new file's stream. Returns its path.
   template <typename Fill>
   std::string write(std::string name, const Fill& fill) const {

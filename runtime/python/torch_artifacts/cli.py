@@ -5,14 +5,13 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from torch_artifacts.arguments import check_tensors
 from torch_artifacts.artifact import Artifact, load, manifest_of
 from torch_artifacts.errors import InputError, LoadError
 from torch_artifacts.manifest import Manifest
 from torch_artifacts.signature import TensorSpec
 from torch_artifacts.testing.cases import Case, CaseFile, CasesError
 from torch_artifacts.testing.compare import Tolerances
-from torch_artifacts.testing.replay import flat_caller, replay
+from torch_artifacts.testing.replay import flat_caller, replay, why_outside
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -71,7 +70,8 @@ def _replay(artifact: Artifact, options: argparse.Namespace) -> None:
     except (CasesError, OSError) as error:
         sys.exit(f"error: cannot read {options.references}: {error}")
     for case in cases:
-        if reason := _why_skipped(case, manifest):
+        _require_same_model(case, manifest)
+        if reason := why_outside(case, manifest.signature):
             print(f"SKIPPED {case.name}: {reason}")
             continue
         artifact.reset()
@@ -85,18 +85,10 @@ def _replay(artifact: Artifact, options: argparse.Namespace) -> None:
         sys.exit("\n".join(failures) or f"error: no case of {options.references} could be run.")
 
 
-def _why_skipped(case: Case, manifest: Manifest) -> str | None:
+def _require_same_model(case: Case, manifest: Manifest) -> None:
     for call in case.calls:
         method = manifest.signature.methods.get(call.method)
-        if not method:
-            return f"the artifact has no method '{call.method}'"
-        if call.inputs is None:
-            return "its inputs are too large to be stored, and only the model's code makes them"
-        names = [*call.inputs, *(each.name for each in call.outputs)]
-        if names != [spec.name for spec in (*method.inputs, *method.outputs)]:
-            sys.exit(f"error: case '{case.name}' has {names}, and so is for another model.")
-        try:
-            check_tensors(method, manifest.signature.dims, list(call.inputs.values()))
-        except InputError as error:
-            return str(error)
-    return None
+        if method and call.inputs is not None:
+            names = [*call.inputs, *(each.name for each in call.outputs)]
+            if names != [spec.name for spec in (*method.inputs, *method.outputs)]:
+                sys.exit(f"error: case '{case.name}' has {names}, and so is for another model.")

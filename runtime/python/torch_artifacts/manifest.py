@@ -7,12 +7,25 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
+from torch_artifacts import limits
 from torch_artifacts.errors import LoadError
 from torch_artifacts.signature import Signature
 
 FORMAT_VERSION = 1
 SUFFIX = ".manifest.json"
 ANY = "any"  # The architecture and CPU of an artifact that holds no machine code.
+_TOO_LARGE = f"is larger than the limit of {limits.MANIFEST_BYTES >> 20} MiB"
+
+
+def digest(content: Mapping[str, Any]) -> str:
+    """Compiled code trusts the manifest: with a wider dim, it would run past its buffers."""
+
+    def refuse(number: str) -> None:
+        raise ValueError(f"it holds the float {number}, which C++ may spell otherwise")
+
+    plain = json.loads(json.dumps(content), parse_float=refuse, parse_constant=refuse)
+    canonical = json.dumps(plain, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(canonical.encode()).hexdigest()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,17 +73,24 @@ class Manifest:
         content["target"] = dataclasses.asdict(self.target)
         content["files"] = [dataclasses.asdict(file) for file in self.files]
         content["signature"] = self.signature.to_json()
-        path.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n")
+        text = json.dumps(content | {"sha256": digest(content)}, indent=2) + "\n"
+        if len(text) > limits.MANIFEST_BYTES:
+            raise ValueError(f"the manifest {_TOO_LARGE}. Stack some inputs, outputs or buffers.")
+        path.write_text(text)
 
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
-            content = json.loads(path.read_bytes())
+            if path.stat().st_size > limits.MANIFEST_BYTES:
+                raise ValueError(f"it {_TOO_LARGE}")
+            content = limits.parse_json(path.read_bytes())
             if content["format_version"] != FORMAT_VERSION:
                 raise LoadError(
                     f"{path} has format version {content['format_version']}, but this runtime "
                     f"reads version {FORMAT_VERSION}. Upgrade the runtime."
                 )
+            if content.pop("sha256") != digest(content):
+                raise ValueError("it was edited or damaged, as its SHA-256 shows")
             files = tuple(File(**file) for file in content["files"])
             if not files or any("/" in file.name for file in files):
                 raise ValueError("its files must lie beside it")
@@ -90,7 +110,7 @@ class Manifest:
             raise LoadError(
                 f"Cannot read {path}: {error.strerror}. Keep the manifest beside its artifact."
             ) from error
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise LoadError(
                 f"{path} is not a valid manifest ({error!r}). Copy it from the build again."
             ) from error

@@ -43,6 +43,8 @@ class CompileRequest:
     examples: Sequence[Case] = ()
     calibration: Sequence[Case] = ()
     model: UserModel | None = None
+    # `.debug` wants wrong results built, and also parts of a graph, which settings may not fit.
+    is_for_debugging: bool = False
 
     @property
     def precision(self) -> str:

@@ -23,7 +23,8 @@ def disagreement(
     run: Callable[[str, list[torch.Tensor]], Sequence[torch.Tensor]],
 ) -> str | None:
     """`run` takes a method's name, state and inputs, and returns its outputs and new state."""
-    for call in (call for case in request.examples for call in case.calls):
+    cases = () if request.is_for_debugging else request.examples
+    for call in (call for case in cases for call in case.calls):
         assert call.inputs is not None
         method = request.signature.methods[call.method]
         specs = programs.arguments(request.signature, call.method)

@@ -15,6 +15,7 @@ from torch_exporter.capture.files import write_weights
 from torch_exporter.capture.graph import Graph, MethodGraph, WeightSpec
 from torch_exporter.capture.input_shapes import followed_dims, spec_of
 from torch_exporter.capture.tracing import Traced, trace
+from torch_exporter.model import random_weights
 from torch_exporter.model.user_model import UserModel
 
 
@@ -33,9 +34,10 @@ class Capture:
 
 
 def capture(model: UserModel) -> Capture:
+    random_names = random_weights.find(model)
     traces = [trace(model, method) for method in model.methods]
     tensors, methods = _share_tensors(model.module, traces)
-    model.refuse_random_weights(tensors.values())
+    random_weights.refuse(model, random_names, tensors.values())
 
     state = list(dict.fromkeys(name for method in methods.values() for name in method.writes))
     signatures = {

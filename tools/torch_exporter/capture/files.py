@@ -13,6 +13,7 @@ import torch
 from torch_artifacts.signature import Signature
 
 _SOURCE_KEY = "source"
+_BYTES_A_MAPPING = 32 * 2**20
 
 
 def write_weights(
@@ -22,15 +23,24 @@ def write_weights(
 
 
 class Weights:
-    """Reads one tensor at a time."""
+    """Reads one tensor at a time. Memory holds little more than those that are still in use."""
 
     def __init__(self, path: Path) -> None:
-        self._file = safetensors.safe_open(path, "pt")
+        self._path = path
+        self._map_again()
         self.source: dict[str, Any] = json.loads(self._file.metadata()[_SOURCE_KEY])
 
     def __getitem__(self, name: str) -> torch.Tensor:
+        # What was read of a mapping stays resident until all of its tensors are gone.
+        if self._bytes_read > _BYTES_A_MAPPING:
+            self._map_again()
         tensor: torch.Tensor = self._file.get_tensor(name)
+        self._bytes_read += tensor.nbytes
         return tensor
+
+    def _map_again(self) -> None:
+        self._file = safetensors.safe_open(self._path, "pt")
+        self._bytes_read = 0
 
 
 def read_signature(path: Path) -> Signature:

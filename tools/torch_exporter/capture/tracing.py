@@ -87,7 +87,7 @@ def trace(model: UserModel, method: str) -> Traced:
         names = [name.removeprefix("output.") for name in names]
 
     reads, writes = _reads_and_writes(program, method, inputs)
-    outputs = _output_specs(program, inputs, names)
+    outputs = output_specs(program.graph, inputs, names)
     return Traced(
         MethodSignature(method, parameters, result, inputs, outputs), program, reads, writes
     )
@@ -135,10 +135,11 @@ def _reads_and_writes(
     return reads, tuple(writes)
 
 
-def _output_specs(
-    program: torch.export.ExportedProgram, inputs: tuple[TensorSpec, ...], names: list[str]
+def output_specs(
+    graph: torch.fx.Graph, inputs: tuple[TensorSpec, ...], names: list[str]
 ) -> tuple[TensorSpec, ...]:
-    placeholders = program.graph.find_nodes(op="placeholder")
+    """For the graph's last results, given the specs of its last arguments."""
+    placeholders = graph.find_nodes(op="placeholder")
     in_dims: dict[sympy.Expr, sympy.Expr] = {}
     for spec, node in zip(inputs, placeholders[len(placeholders) - len(inputs) :], strict=True):
         for axis, length in zip(spec.shape, node.meta["val"].shape, strict=True):
@@ -158,7 +159,8 @@ def _output_specs(
             return int(offset) if term == 0 else None
         return Axis(dim.name, int(scale), int(offset))
 
-    values = [node.meta["val"] for node in program.graph.output_node().args[0][-len(names) :]]
+    results: Any = graph.output_node().args[0]
+    values = [node.meta["val"] for node in results[-len(names) :]]
     return tuple(
         spec_of(name, value, tuple(map(axis_of, value.shape)))
         for name, value in zip(names, values, strict=True)

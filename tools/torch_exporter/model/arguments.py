@@ -7,9 +7,11 @@ from typing import Any, Self
 
 import torch
 
+from torch_artifacts import limits
 from torch_artifacts.containers import map_tensors, parts_of
 from torch_artifacts.nesting import Nest
 from torch_artifacts.signature import Parameter
+from torch_exporter.budget import Budget
 from torch_exporter.errors import ExportError
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -58,14 +60,19 @@ class Arguments:
         replacements = iter(tensors)
         return self._mapped(lambda _: next(replacements))
 
-    def copy(self) -> "Arguments":
-        return self._mapped(lambda tensor: tensor.detach().clone())
+    def copy(self, budget: Budget) -> "Arguments":
+        leaves: dict[str, Any] = {}
+        for name, value in (*enumerate(self.args), *self.kwargs.items()):
+            describe(value, str(name), leaves)
+        tensors = leaves.values()
+        budget.spend(sum(each.nbytes for each in tensors))
+        return self.with_tensors(each.detach().clone() for each in tensors)
 
     def _mapped(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Arguments":
         return Arguments(map_tensors(self.args, change), map_tensors(self.kwargs, change))
 
 
-def describe(value: Any, path: str, leaves: dict[str, Any]) -> Nest:
+def describe(value: Any, path: str, leaves: dict[str, Any], depth: int = 0) -> Nest:
     """The value's nesting. Its tensors and symbolic numbers are added to `leaves` by path."""
     if isinstance(value, (torch.Tensor, *_SYMBOLIC)):
         if path in leaves:
@@ -80,7 +87,12 @@ def describe(value: Any, path: str, leaves: dict[str, Any]) -> Nest:
             f"'{path}' is a {type(value).__name__}. Inputs and outputs may hold tensors, numbers, "
             "strings and None, in tuples, lists, dataclasses and dicts with str or int keys."
         )
-    items = tuple(describe(part, f"{path}.{key}", leaves) for key, part in parts.items())
+    if depth == limits.NESTING:
+        raise ExportError(
+            f"'{path.partition('.')[0]}' is nested more than {limits.NESTING} levels deep, or "
+            "holds itself. Flatten it."
+        )
+    items = tuple(describe(part, f"{path}.{key}", leaves, depth + 1) for key, part in parts.items())
     if kind in ("tuple", "list"):
         return Nest(kind, items)
     return Nest(kind, items, tuple(parts), "" if kind == "dict" else type(value).__name__)

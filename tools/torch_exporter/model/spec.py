@@ -23,6 +23,9 @@ class ModelSpec:
     dims: Mapping[str, Dim] = dataclasses.field(default_factory=dict)
     methods: Sequence[str] = ()
     weights: Sequence[str] = ()
+    rename_keys: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    ignore_keys: Sequence[str] = ()
+    allow_narrowing: bool = False
     seed: int | None = None
     strict: bool = False
     cases: str | None = None
@@ -35,6 +38,8 @@ class ModelSpec:
         fields = json.loads(path.read_bytes())
         fields["dims"] = {name: Dim(*sizes) for name, sizes in fields.get("dims", {}).items()}
         fields["factory_args"] = _literal(fields.get("factory_args", "{}"))
+        # Also as pairs, since their order counts and Bazel's JSON sorts a dict.
+        fields["rename_keys"] = dict(fields.get("rename_keys", {}))
         return cls(**fields)
 
 

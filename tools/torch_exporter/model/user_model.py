@@ -1,17 +1,18 @@
 """Builds the user's model, and calls the functions that they name in torch_model."""
 
 import contextlib
+import gc
 import inspect
 import random
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy
 import torch
 
 from torch_artifacts.manifest import File
+from torch_exporter.budget import Budget
 from torch_exporter.errors import ExportError, while_doing
 from torch_exporter.model import checkpoints, sources
 from torch_exporter.model.arguments import Arguments
@@ -31,43 +32,20 @@ class UserModel:
         # Weights made on import cannot be told from chosen ones by building the model twice.
         _seed_everything(spec.seed or 0)
         before = torch.get_rng_state()
-        self._main = sources.import_main(spec, root)
-        self.module_name = self._main.__name__
+        self.main = sources.import_main(spec, root)
+        self.module_name = self.main.__name__
         self.import_roots = [*sources.import_roots(spec, root), str((root / spec.main).parent)]
-        self._import_was_random = not torch.equal(before, torch.get_rng_state())
+        self.import_was_random = not torch.equal(before, torch.get_rng_state())
+        self.loaded = checkpoints.Loaded()  # Into the module that was built last.
         self.module = self._build(spec.seed or 0)
         self.methods = self._method_names()
 
-    def refuse_random_weights(self, used: Iterable[torch.Tensor]) -> None:
-        """Forgetting the checkpoint must not ship noise with green tests."""
-        if self.spec.seed is not None:
-            return
-        tensors = dict(named_tensors(self.module))
-        if self.spec.weights:
-            loaded = {id(each) for each in self.module.state_dict(keep_vars=True).values()}
-            tensors = {name: each for name, each in tensors.items() if id(each) not in loaded}
-        # A seed that the factory sets for itself makes its values no less random.
-        seed = torch.manual_seed
-        with mock.patch.object(torch, "manual_seed", lambda given: seed(given + 1)):
-            other = dict(named_tensors(self._build(seed=1))) if tensors else {}
-        random_names = [
-            name
-            for name, each in tensors.items()
-            if not _identical(each, other[name])
-            or (self._import_was_random and each is other[name] and each.requires_grad)
-        ]
-        addresses = {each.data_ptr() for each in used} if self._import_was_random else set()
-        random_names += [
-            name
-            for name, each in vars(self._main).items()
-            if isinstance(each, torch.Tensor) and each.data_ptr() in addresses
-        ]
-        if random_names:
-            raise ExportError(
-                f"the factory gives random values to {', '.join(random_names[:5])}"
-                f"{' and more' if len(random_names) > 5 else ''}. Name a checkpoint that holds "
-                "them in `weights`, or set `seed` to accept random values."
-            )
+    def rebuild(self, seed: int) -> None:
+        # Two models and their checkpoint would take three times its size in memory.
+        del self.module
+        self.loaded = checkpoints.Loaded()
+        gc.collect()
+        self.module = self._build(seed)
 
     def weights_source(self) -> dict[str, Any]:
         source: dict[str, Any] = {"source": "factory"}
@@ -109,10 +87,11 @@ class UserModel:
         function = self._function("cases", self.spec.cases)
         _seed_everything(seed)
         cases: dict[str, list[tuple[str, Arguments]]] = {}
+        budget = Budget("`cases`")
         with while_doing("`cases`, which must yield (name, [(method, inputs), ...]),"):
             for name, calls in function():
                 # Copied at once, since a generator may fill the same tensor again.
-                steps = [(method, Arguments.of(inputs).copy()) for method, inputs in calls]
+                steps = [(method, Arguments.of(inputs).copy(budget)) for method, inputs in calls]
                 if not isinstance(name, str) or name in cases or not steps:
                     raise ExportError(f"`cases`: {name!r} needs a name of its own, and a call.")
                 cases[name] = steps
@@ -122,12 +101,14 @@ class UserModel:
         """The sequences of calls that the `calibration` function yields."""
         assert self.spec.calibration
         function = self._function("calibration", self.spec.calibration)
+        budget = Budget("`calibration`")
         default = self.methods[0] if len(self.methods) == 1 else "forward"
         _seed_everything(seed)
         with while_doing("`calibration`, which must yield inputs or [(method, inputs), ...],"):
             sequences = (_as_calls(item, default) for item in function())
             return [
-                [(name, Arguments.of(each).copy()) for name, each in calls] for calls in sequences
+                [(name, Arguments.of(each).copy(budget)) for name, each in calls]
+                for calls in sequences
             ]
 
     def rebuilt_over(self, submodules: Mapping[str, torch.nn.Module]) -> torch.nn.Module:
@@ -138,7 +119,7 @@ class UserModel:
         self, seed: int, submodules: Mapping[str, torch.nn.Module] | None = None
     ) -> torch.nn.Module:
         submodules = submodules or {name: each.module for name, each in self.submodels.items()}
-        factory = getattr(self._main, self.spec.factory, None)
+        factory = getattr(self.main, self.spec.factory, None)
         if not callable(factory):
             raise ExportError(f"`factory` names '{self.spec.factory}', {self._not_in_main()}.")
         _seed_everything(seed)
@@ -156,7 +137,7 @@ class UserModel:
                 raise ExportError(f"`factory` must give '{name}' a value on the CPU.")
         if self._checkpoint:
             with _without(module, submodules.values()):
-                checkpoints.load_into(module, self._checkpoint)
+                self.loaded = checkpoints.load_into(module, self._checkpoint, self.spec)
         # Only now, since eval() may merge an adapter or cache something made from the weights.
         with while_doing("eval()"):
             module.eval()
@@ -183,7 +164,7 @@ class UserModel:
         return self._function("inputs", names if isinstance(names, str) else names[method])
 
     def _function(self, attribute: str, name: str) -> Callable[..., Any]:
-        function = getattr(self._main, name, None) or getattr(self.module, name, None)
+        function = getattr(self.main, name, None) or getattr(self.module, name, None)
         if not callable(function):
             raise ExportError(
                 f"`{attribute}` names '{name}', {self._not_in_main()}, nor does the model."
@@ -221,7 +202,7 @@ def _left_alone(parts: Mapping[str, torch.nn.Module]) -> Iterator[None]:
             if (
                 path not in now
                 or now[path].dtype != tensor.dtype
-                or not _identical(tensor, now[path])
+                or not identical(tensor, now[path])
             ):
                 raise ExportError(
                     f"`factory` changes '{path}' of '{name}', but that artifact is compiled "
@@ -253,7 +234,7 @@ def _as_calls(item: Any, default_method: str) -> Any:
     return [(default_method, tuple(item))]  # A DataLoader yields its arguments in a list.
 
 
-def _identical(first: torch.Tensor, second: torch.Tensor) -> bool:
+def identical(first: torch.Tensor, second: torch.Tensor) -> bool:
     return first.shape == second.shape and bool(
         ((first == second) | (first.isnan() & second.isnan())).all()
     )

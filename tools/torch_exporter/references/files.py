@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Iterable
 from pathlib import Path
 
-from torch_artifacts.arguments import check_tensors
-from torch_artifacts.errors import InputError
 from torch_artifacts.signature import Signature
 from torch_artifacts.testing.cases import Call, Case, CaseFile, Expected
+from torch_artifacts.testing.replay import why_outside
+from torch_exporter.budget import Budget
 from torch_exporter.errors import ExportError
 from torch_exporter.model.eager import Eager
 from torch_exporter.model.user_model import UserModel
@@ -50,12 +50,15 @@ def to_test(
 
     result = CaseFile(skipped=file.skipped, problems=file.problems)
     result.skipped |= {f"computed/{name}": reason for name, reason in computed.skipped.items()}
+    budget = Budget("the stored and the computed cases")
     for origin, cases in (("stored", file.cases), ("computed", computed.cases)):
         for case in cases:
             name = f"{origin}/{case.name}"
-            if reason := _outside(narrowed, case):
+            if reason := why_outside(case, narrowed):
                 result.skipped[name] = f"the artifact is narrower than its model: {reason}"
             else:
+                for call in case.calls:
+                    budget.spend(_bytes_of(call))
                 result.cases.append(dataclasses.replace(case, name=name))
     return result
 
@@ -68,7 +71,7 @@ def _compute(
     most_elements: int,
 ) -> CaseFile:
     eager = Eager(model, signature)
-    file = CaseFile()
+    file, budget = CaseFile(), Budget("the cases")
     for case in planned:
         calls: list[Call] = []
         for name, recipe in case.calls:
@@ -88,10 +91,16 @@ def _compute(
                 for spec, output in zip(method.outputs, outputs, strict=True)
             ]
             calls.append(Call(name, inputs, expected, recipe))
+            budget.spend(_bytes_of(calls[-1]))
         eager.reset()
         if calls:
             file.cases.append(Case(case.name, calls))
     return file
+
+
+def _bytes_of(call: Call) -> int:
+    outputs = (x for each in call.outputs for x in (each.values, each.indices) if x is not None)
+    return sum(tensor.nbytes for tensor in (*(call.inputs or {}).values(), *outputs))
 
 
 def _compact(call: Call) -> Call:
@@ -100,15 +109,3 @@ def _compact(call: Call) -> Call:
         return call
     recipe = {**call.recipe, "sha256": digest(call.inputs)}
     return dataclasses.replace(call, inputs=None, recipe=recipe)
-
-
-def _outside(signature: Signature, case: Case) -> str | None:
-    for call in case.calls:
-        assert call.inputs is not None
-        if call.method not in signature.methods:
-            return f"it has no method '{call.method}'"
-        try:
-            check_tensors(signature.methods[call.method], signature.dims, [*call.inputs.values()])
-        except InputError as error:
-            return str(error)
-    return None

@@ -1,11 +1,10 @@
 """Chooses the cases that test a signature."""
 
 import dataclasses
-import math
 from collections.abc import Iterator, Mapping
 
-from torch_artifacts.signature import DTYPES, MethodSignature, Signature
-from torch_exporter.references.recipes import InputMaker, Recipe
+from torch_artifacts.signature import MethodSignature, Signature
+from torch_exporter.references.recipes import InputMaker, Recipe, input_bytes
 
 USER_CASES_SEED = 7
 LARGEST_INPUTS = 64 * 2**20  # In bytes, for one call.
@@ -22,12 +21,7 @@ class Planned:
     def input_bytes(self, signature: Signature) -> int:
         """Of its largest generated call."""
         return max(
-            sum(
-                math.prod(spec.shape_at(recipe["sizes"])) * DTYPES[spec.dtype].itemsize
-                for spec in signature.methods[method].inputs
-            )
-            if "sizes" in recipe
-            else 0
+            input_bytes(signature.methods[method], recipe["sizes"]) if "sizes" in recipe else 0
             for method, recipe in self.calls
         )
 

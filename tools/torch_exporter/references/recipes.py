@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +10,8 @@ import torch
 
 from torch_artifacts.arguments import check_tensors, flatten_arguments
 from torch_artifacts.errors import InputError
-from torch_artifacts.signature import Signature
+from torch_artifacts.signature import DTYPES, MethodSignature, Signature
+from torch_exporter.budget import Budget
 from torch_exporter.errors import ExportError
 from torch_exporter.model.arguments import Arguments
 from torch_exporter.model.user_model import UserModel
@@ -55,6 +57,8 @@ class InputMaker:
         self, method: str, sizes: Mapping[str, int], seed: int
     ) -> dict[str, torch.Tensor]:
         smallest = {name: dim.min for name, dim in self._model.spec.dims.items()}
+        size = input_bytes(self._signature.methods[method], smallest | dict(sizes))
+        Budget(f"the inputs of '{method}' at {dict(sizes)}").spend(size)
         arguments = self._model.inputs(method, smallest | dict(sizes), seed)
         return self.flatten(method, arguments, f"the inputs function at {dict(sizes)}")
 
@@ -68,6 +72,10 @@ class InputMaker:
         except InputError as error:
             raise ExportError(f"{origin} does not fit '{name}': {error}.") from None
         return {spec.name: leaf.detach() for spec, leaf in zip(method.inputs, leaves, strict=True)}
+
+
+def input_bytes(method: MethodSignature, sizes: Mapping[str, int]) -> int:
+    return sum(math.prod(x.shape_at(sizes)) * DTYPES[x.dtype].itemsize for x in method.inputs)
 
 
 def digest(inputs: Mapping[str, torch.Tensor]) -> str:

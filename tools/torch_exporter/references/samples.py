@@ -2,10 +2,11 @@
 
 from torch_artifacts.signature import Signature
 from torch_artifacts.testing.cases import Call, Case, CaseFile
+from torch_exporter.budget import Budget
 from torch_exporter.errors import ExportError
 from torch_exporter.model.eager import Eager
 from torch_exporter.model.user_model import UserModel
-from torch_exporter.references.recipes import InputMaker
+from torch_exporter.references.recipes import InputMaker, input_bytes
 
 # Tests and tracing use other seeds.
 _EXAMPLES_SEED = 3000
@@ -22,6 +23,10 @@ def calibration(model: UserModel, signature: Signature) -> CaseFile:
     maker = InputMaker(model, signature)
     if not model.spec.calibration:
         seeds = range(_CALIBRATION_SEED, _CALIBRATION_SEED + _CALIBRATION_ROUNDS)
+        budget = Budget("calibrating on the inputs function")
+        typical = {name: dim.typical for name, dim in signature.dims.items()}
+        for method in [*signature.methods.values()] * _CALIBRATION_ROUNDS:
+            budget.spend(input_bytes(method, typical))
         rounds = [_typical_calls(maker, signature, seed) for seed in seeds]
         return CaseFile(_chained(rounds, model, signature) if signature.state else rounds)
     cases = []

@@ -16,6 +16,7 @@ from torch_artifacts.testing.replay import replay
 from torch_exporter import targets, torchscript_files
 from torch_exporter.capture.input_shapes import spec_of
 from torch_exporter.errors import ExportError, while_doing
+from torch_exporter.model import random_weights
 from torch_exporter.model.user_model import UserModel
 from torch_exporter.references import files as references
 from torch_exporter.torchscript import converting, signatures, wrappers
@@ -26,7 +27,7 @@ def build(model: UserModel, paths: Mapping[str, Path], mode: str, output: Path) 
     """`paths` has each artifact's manifest, by the factory's keyword."""
     held = {name: Manifest.read(path) for name, path in paths.items()}
     places = _places(model)
-    model.refuse_random_weights(())
+    random_weights.refuse(model, random_weights.find(model), None)
     inner_state = [
         dataclasses.replace(spec, name=f"{places[name]}.{spec.name}")
         for name, each in held.items()

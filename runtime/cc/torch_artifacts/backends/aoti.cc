@@ -1,6 +1,8 @@
 // Runs AOTInductor packages. The stock package loader would give each method its own weights.
 
+#include <fcntl.h>
 #include <torch/version.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <fstream>
@@ -12,6 +14,7 @@
 #include "torch_artifacts/backends/aoti_model.h"
 #include "torch_artifacts/backends/libtorch.h"
 #include "torch_artifacts/errors.h"
+#include "torch_artifacts/files.h"
 #include "torch_artifacts/preflight.h"
 #include "torch_artifacts/safetensors.h"
 #include "torch_artifacts/scratch.h"
@@ -36,10 +39,32 @@ void copy_entry(const fs::path& package, const json& entry, std::ostream& destin
   }
 }
 
-// Libraries load only from files. Once loaded, they no longer need them.
-std::string extract(const Scratch& scratch, const fs::path& package, const json& entry) {
-  return scratch.write(entry.at("name"),
-                       [&](std::ostream& file) { copy_entry(package, entry, file); });
+std::string read_entry(const fs::path& package, const json& entry) {
+  std::ostringstream bytes;
+  copy_entry(package, entry, bytes);
+  return std::move(bytes).str();
+}
+
+// Libraries are never unloaded. So each new folder gets the same path, and dlopen reuses its code.
+std::string lasting_path(const Scratch& scratch) {
+  static const int reserved = open("/proc", O_RDONLY | O_CLOEXEC);
+  const int folder = open(scratch.folder().c_str(), O_RDONLY | O_CLOEXEC);
+  const int error = dup3(folder, reserved, O_CLOEXEC) < 0 ? errno : 0;
+  close(folder);
+  if (error) throw std::system_error(error, std::generic_category(), scratch.folder().string());
+  return concat("/proc/self/fd/", reserved);
+}
+
+// libtorch finds the other entries by the library's stem, so that stands for them all.
+std::string extract_library(const Scratch& scratch, const fs::path& package, const json& entries) {
+  std::string contents;
+  for (const json& entry : entries) contents += read_entry(package, entry);
+  const std::string stem = sha256_of(contents);
+  for (const json& entry : entries) {
+    scratch.write(stem + fs::path(entry.at("name").get<std::string>()).extension().string(),
+                  [&](std::ostream& file) { copy_entry(package, entry, file); });
+  }
+  return concat(lasting_path(scratch), "/", stem, ".so");
 }
 
 class AotiProgram final : public Program {
@@ -47,9 +72,7 @@ class AotiProgram final : public Program {
   AotiProgram(const Manifest& manifest, const fs::path& package, int threads) : threads(threads) {
     const json details = json::parse(manifest.details_json);
     if (!details.at("state").is_null()) {
-      std::ostringstream bytes;
-      copy_entry(package, details.at("state"), bytes);
-      const Safetensors stored = Safetensors::parse(bytes.str());
+      const Safetensors stored = Safetensors::parse(read_entry(package, details.at("state")));
       for (const TensorSpec& spec : manifest.signature.state) {
         initial_state.emplace(spec.name, stored.tensors.at(spec.name).in_layout(spec.layout));
       }
@@ -74,18 +97,15 @@ class AotiProgram final : public Program {
     // libtorch's constructors are reported to corrupt memory when they run side by side.
     static std::mutex construction;
     const std::lock_guard lock(construction);
-    const Scratch scratch;
+    const Scratch scratch;  // Libraries load only from files, and then no longer need them.
     std::vector<std::string> libraries;
     for (const json& model : details.at("models")) {
-      std::vector<std::string> files;
-      for (const json& entry : model.at("entries"))
-        files.push_back(extract(scratch, package, entry));
-      libraries.push_back(files.at(0));
+      libraries.push_back(extract_library(scratch, package, model.at("entries")));
     }
     // The last library lists every constant.
     weights_owner_ = std::make_unique<AotiRunner>(libraries.at(libraries.size() - 1), 1);
-    weights_owner_->update_constant_buffer_from_blob(
-        extract(scratch, package, details.at("weights")));
+    weights_owner_->update_constant_buffer_from_blob(scratch.write(
+        "weights", [&](std::ostream& file) { copy_entry(package, details.at("weights"), file); }));
     const AotiConstants constants = weights_owner_->extract_constants_map(/*use_inactive=*/false);
     const ThreadCountScope scope(threads);
     auto library = libraries.begin();

@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "torch_artifacts/arguments.h"
 #include "torch_artifacts/artifact.h"
 #include "torch_artifacts/testing/cases.h"
 #include "torch_artifacts/testing/compare.h"
@@ -45,6 +46,12 @@ std::string replay(const Case& test_case, const Artifact& artifact, const json& 
   for (const Call& call : test_case.calls) {
     ++number;
     const Method method = artifact.method(call.method);
+    std::vector<std::string> names;
+    for (const Expected& expected : call.outputs) names.push_back(expected.name);
+    if (const auto has = names_of(method.signature().outputs); names != has) {
+      throw std::invalid_argument(
+          concat("it has the outputs (", join(names), "), but the artifact (", join(has), ")"));
+    }
     std::map<std::string, Tensor> inputs = call.inputs;
     for (auto& [name, input] : inputs) input = input.to(artifact.device());
     const std::map<std::string, Tensor> outputs = method.call_named(inputs);
@@ -71,6 +78,12 @@ std::string replay(const Case& test_case, const Artifact& artifact, const json& 
   return failures;
 }
 
+std::string described(const std::exception& error) {
+  if (dynamic_cast<const InputError*>(&error)) return concat("InputError: ", error.what());
+  if (dynamic_cast<const LoadError*>(&error)) return concat("LoadError: ", error.what());
+  return error.what();
+}
+
 bool run(const json& settings) {
   const Artifact artifact = load(settings.at("manifest").get<std::string>());
   CaseFile file = CaseFile::read(settings.at("cases").get<std::string>());
@@ -81,7 +94,12 @@ bool run(const json& settings) {
   size_t passed = 0, failed = file.problems.size();
   bool references_differ = failed > 0;
   for (const Case& test_case : file.cases) {
-    const std::string failures = replay(test_case, artifact, settings.at("tolerances"));
+    std::string failures;
+    try {
+      failures = replay(test_case, artifact, settings.at("tolerances"));
+    } catch (const std::exception& error) {
+      failures = concat("case '", test_case.name, "': ", described(error), "\n");
+    }
     std::cout << (failures.empty() ? "PASSED " : "FAILED ") << test_case.name << "\n" << failures;
     ++(failures.empty() ? passed : failed);
     if (failures.empty()) continue;
@@ -108,7 +126,7 @@ int main(int argc, char** argv) {
     if (argc != 2) throw std::invalid_argument("usage: runner SETTINGS.json");
     return torch_artifacts::testing::run(nlohmann::json::parse(std::ifstream(argv[1]))) ? 0 : 1;
   } catch (const std::exception& error) {
-    std::cout << "FAILED " << error.what() << "\n";
+    std::cout << "FAILED " << torch_artifacts::testing::described(error) << "\n";
     return 1;
   }
 }

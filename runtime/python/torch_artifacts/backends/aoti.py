@@ -5,10 +5,14 @@ CPU, and gives each method its own copy of the weights.
 """
 
 import contextlib
+import functools
+import hashlib
+import os
 import tempfile
+import threading
 import weakref
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +25,7 @@ from torch_artifacts.errors import LoadError
 from torch_artifacts.manifest import Manifest
 
 _Runner: Any = torch._C._aoti.AOTIModelContainerRunnerCpu
+_LOADING = threading.Lock()
 
 
 class _Model:
@@ -62,10 +67,7 @@ class _Program:
         with zipfile.ZipFile(folder / manifest.files[0].name) as package, _scratch() as scratch:
             if details["state"]:
                 self.initial_state = safetensors.torch.load(package.read(details["state"]["name"]))
-            libraries = []
-            for model in details["models"]:
-                library, *_ = [package.extract(each["name"], scratch) for each in model["entries"]]
-                libraries.append(library)
+            libraries = [_extract(package, each["entries"], scratch) for each in details["models"]]
             # The last library lists every constant.
             self._weights_owner = _Runner(libraries[-1], 1)
             blob = package.extract(details["weights"]["name"], scratch)
@@ -114,14 +116,34 @@ def _release(filters: Iterable[torch.Tensor], nothing: torch.Tensor) -> None:
         tensor.data = nothing
 
 
+def _extract(package: zipfile.ZipFile, entries: Sequence[Mapping[str, Any]], folder: str) -> str:
+    """libtorch finds the other entries by the library's stem, so that stands for them all."""
+    contents = {Path(each["name"]).suffix: package.read(each["name"]) for each in entries}
+    stem = f"{folder}/{hashlib.sha256(b''.join(contents.values())).hexdigest()}"
+    for suffix, content in contents.items():
+        Path(stem + suffix).write_bytes(content)
+    return f"{stem}.so"
+
+
 @contextlib.contextmanager
 def _scratch() -> Iterator[str]:
-    """Libraries load only from files. Once loaded, they no longer need them."""
+    """Libraries load only from files. Once loaded, they no longer need them.
+
+    They are never unloaded. So each new folder gets the same path, and dlopen reuses its code.
+    """
     try:
-        with tempfile.TemporaryDirectory(prefix="torch_artifacts_") as folder:
-            yield folder
+        with _LOADING, tempfile.TemporaryDirectory(prefix="torch_artifacts_") as folder:
+            descriptor = os.open(folder, os.O_RDONLY)
+            os.dup2(descriptor, _reserved_descriptor(), inheritable=False)
+            os.close(descriptor)
+            yield f"/proc/self/fd/{_reserved_descriptor()}"
     except (OSError, RuntimeError) as error:
         raise LoadError(
             f"Cannot unpack and start the artifact: {error}\n"
             "TMPDIR must name a writable folder that allows execution and has room for it."
         ) from error
+
+
+@functools.cache
+def _reserved_descriptor() -> int:
+    return os.open("/proc", os.O_RDONLY)

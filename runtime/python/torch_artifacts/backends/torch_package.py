@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import itertools
+import linecache
+import weakref
 from pathlib import Path
 
 import torch
@@ -20,6 +22,7 @@ class _Program:
         self.threads = threads
         self.is_preserved = manifest.details["preserve_structure"]
         importer = torch.package.PackageImporter(str(folder / manifest.files[0].name))
+        weakref.finalize(self, _forget_source, importer.id())
         self._initial: torch.nn.Module = importer.load_pickle("model", "model.pkl")
         # These supply the model's own classes around the tensors.
         self.examples = importer.load_pickle("model", "example_inputs.pkl")
@@ -73,3 +76,10 @@ class _Session:
 def load(manifest: Manifest, folder: Path, threads: int | None) -> _Program:
     preflight.check_version(manifest, "torch", torch.__version__, later_will_do=True)
     return _Program(manifest, folder, threads)
+
+
+def _forget_source(importer_id: str) -> None:
+    """Through linecache, the importer would keep its modules and its open file for good."""
+    for name in list(linecache.cache):
+        if name.startswith(f"{importer_id}."):
+            linecache.cache.pop(name, None)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -9,6 +10,8 @@ from typing import Any, Self
 import safetensors
 import safetensors.torch
 import torch
+
+from torch_artifacts import limits
 
 FORMAT_VERSION = 1
 _METADATA_KEY = "rules_torch_export"
@@ -109,8 +112,12 @@ class CaseFile:
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
+            if Path(path).stat().st_size > limits.CASE_FILE_BYTES:
+                raise ValueError(
+                    f"it is larger than the limit of {limits.CASE_FILE_BYTES >> 20} MiB"
+                )
             with safetensors.safe_open(path, "pt") as file:
-                content = json.loads((file.metadata() or {})[_METADATA_KEY])
+                content = limits.parse_json((file.metadata() or {})[_METADATA_KEY])
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
             if content["format_version"] != FORMAT_VERSION:
                 raise CasesError(
@@ -121,8 +128,13 @@ class CaseFile:
                 Case(case["name"], [_call(each, tensors) for each in case["calls"]], case["stored"])
                 for case in content["cases"]
             ]
-            return cls(cases, content["skipped"], content["problems"])
-        except (safetensors.SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
+            for case in cases:
+                if not case.calls:
+                    raise ValueError(f"'{case.name}' has no call")
+            return cls(cases, dict(content["skipped"]), list(content["problems"]))
+        except CasesError:
+            raise
+        except (safetensors.SafetensorError, ValueError, KeyError, TypeError) as error:
             raise CasesError(f"it is not a file of cases ({error})") from error
 
 
@@ -136,7 +148,24 @@ def _call(call: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) -> Call:
         )
         for output in call["outputs"]
     ]
+    for output in outputs:
+        if not _fits_its_shape(output):
+            raise ValueError(f"the values of '{output.name}' do not fit its shape")
     inputs = call["inputs"]
     if inputs is not None:
         inputs = {each["name"]: tensors[each["values"]] for each in inputs}
     return Call(call["method"], inputs, outputs, call["recipe"])
+
+
+def _fits_its_shape(output: Expected) -> bool:
+    """Otherwise a comparison could pass without looking at the output."""
+    if not all(type(length) is int and 0 <= length < 2**63 for length in output.shape):
+        return False
+    whole, indices = math.prod(output.shape), output.indices
+    if indices is None:
+        return output.values.shape == (whole,)
+    return (
+        indices.dtype == torch.int64
+        and indices.shape == output.values.shape == (indices.numel(),) != (0,)
+        and 0 <= int(indices.min()) <= int(indices.max()) < whole
+    )

@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from torch_artifacts.arguments import flatten_result, in_layout
+from torch_artifacts.arguments import check_tensors, flatten_result, in_layout
 from torch_artifacts.artifact import Artifact
+from torch_artifacts.errors import InputError
 from torch_artifacts.signature import MethodSignature, Signature
 from torch_artifacts.testing.cases import Case
 from torch_artifacts.testing.compare import Tolerances, mismatch
@@ -23,10 +24,14 @@ def replay(
     layouts: bool = True,
 ) -> list[str]:
     """A line for each wrong output. The callee must be in its initial state."""
-    failures = []
+    failures: list[str] = []
     for number, step in enumerate(case.calls, 1):
         assert step.inputs is not None, "inputs that were not stored must be made again first"
         method = signature.methods[step.method]
+        names, has = ([each.name for each in x] for x in (step.outputs, method.outputs))
+        if names != has:
+            outputs_text = f"outputs ({', '.join(names)}), but the artifact ({', '.join(has)})"
+            return [*failures, f"case '{case.name}': it has the {outputs_text}"]
         outputs = call(method, [step.inputs[spec.name] for spec in method.inputs])
         for spec, actual, expected in zip(method.outputs, outputs, step.outputs, strict=True):
             problem = mismatch(actual, expected, tolerances)
@@ -38,6 +43,20 @@ def replay(
                     f"output '{expected.name}': {problem}"
                 )
     return failures
+
+
+def why_outside(case: Case, signature: Signature) -> str | None:
+    """Why something with that signature cannot take the case."""
+    for call in case.calls:
+        if call.method not in signature.methods:
+            return f"it has no method '{call.method}'"
+        if call.inputs is None:
+            return "the inputs are too large to be stored, and only the model's code makes them"
+        try:
+            check_tensors(signature.methods[call.method], signature.dims, [*call.inputs.values()])
+        except InputError as error:
+            return str(error)
+    return None
 
 
 def flat_caller(artifact: Artifact) -> FlatCaller:

@@ -8,7 +8,7 @@ GAIN = float(Path(__file__).with_name("gain.txt").read_text())
 
 class Scaler(torch.nn.Linear):
     def forward(self, x):
-        return super().forward(x) * GAIN + OFFSET
+        return super().forward(x).relu() * GAIN + OFFSET
 
 
 def get_inputs(batch):

@@ -75,7 +75,8 @@ def to_int8(
     with while_doing("quantizing"):
         converted = {name: convert_pt2e(observed[name]) for name in request.signature.methods}
     nodes = (node for module in converted.values() for node in module.graph.nodes)
-    if not any("quantized_decomposed" in str(node.target) for node in nodes):
+    is_quantized = any("quantized_decomposed" in str(node.target) for node in nodes)
+    if not is_quantized and not request.is_for_debugging:
         raise ExportError("`quantize`: XNNPACK can quantize no operator of this model.")
     return {name: _Flat(module) for name, module in converted.items()}
 

@@ -11,6 +11,7 @@ from torch.fx import traceback
 
 from torch_artifacts.signature import Signature
 from torch_exporter.backends import programs
+from torch_exporter.backends.strides import reads_hidden_strides
 from torch_exporter.capture.graph import Graph, submodule_of
 from torch_exporter.errors import ExportError
 
@@ -29,8 +30,7 @@ class _RowMajor(torch.fx.Interpreter):
         return [each.contiguous() for each in super().output(target, args, kwargs)]
 
     def run_node(self, node: torch.fx.Node) -> Any:
-        is_strided = node.target is _aten.as_strided.default
-        if is_strided and not _is_whole(node.all_input_nodes[0].meta["val"]):
+        if reads_hidden_strides(node):
             raise ExportError("ExecuTorch runs as_strided only on a whole, contiguous tensor.")
         self._submodule = submodule_of(node)
         return super().run_node(node)
@@ -45,13 +45,6 @@ class _RowMajor(torch.fx.Interpreter):
             kwargs = {**kwargs, "memory_format": torch.contiguous_format}
         with traceback.preserve_node_meta(), traceback.annotate({SUBMODULE: self._submodule}):
             return super().call_function(target, args, kwargs)
-
-
-def _is_whole(tensor: torch.Tensor) -> bool:
-    return (
-        tensor.is_contiguous()
-        and tensor.untyped_storage().nbytes() == tensor.numel() * tensor.itemsize
-    )
 
 
 def module_for(

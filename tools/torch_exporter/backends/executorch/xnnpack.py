@@ -20,6 +20,8 @@ def _careful(config: Any) -> type:
 
 def _goes_wrong(node: Any) -> bool:
     match _name(node):
+        case "aten::exp" | "aten::maximum" | "aten::minimum":
+            return True  # They would turn NaN into a number.
         case "aten::gelu":
             return bool(node.kwargs.get("approximate") == "tanh")
         case "aten::addmm":

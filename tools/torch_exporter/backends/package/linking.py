@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-import torch.package
 
 from torch_artifacts.arguments import in_layout
 from torch_artifacts.signature import MethodSignature, Signature
 from torch_artifacts.testing.cases import CaseFile
 from torch_exporter.backends import Linked
 from torch_exporter.backends.package.layout import EXAMPLES, PRESERVED, SOURCE, TENSORS
+from torch_exporter.backends.package.streaming import Streamed
 from torch_exporter.capture.files import Weights
 from torch_exporter.capture.graph import WeightSpec
 
@@ -45,9 +45,10 @@ def _write_flattened(code: Path, signature: Signature, weights: Weights, output:
     # Pickling finds a class by the name of its module.
     module = sys.modules[_MODULE] = types.ModuleType(_MODULE)
     exec(text, vars(module))
+    streamed = Streamed(weights)
     tensors = {
         kind: {
-            attribute: WeightSpec(**each["spec"]).empty().copy_(weights[each["name"]])
+            attribute: streamed.stand_in(each["name"], WeightSpec(**each["spec"]))
             for attribute, each in attributes.items()
         }
         for kind, attributes in json.loads((code / TENSORS).read_bytes()).items()
@@ -59,7 +60,7 @@ def _write_flattened(code: Path, signature: Signature, weights: Weights, output:
         examples[call.method] = tuple(inputs), dict[str, object]()
 
     # Given a path, it would write the file's name into the archive.
-    with output.open("wb") as stream, torch.package.PackageExporter(stream) as exporter:
+    with output.open("wb") as stream, streamed.exporter(stream) as exporter:
         exporter.save_source_string(_MODULE, text)
         exporter.save_pickle("model", "model.pkl", module.Model(**tensors).eval())
         exporter.save_pickle("model", "example_inputs.pkl", examples)

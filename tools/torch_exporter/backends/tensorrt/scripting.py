@@ -8,6 +8,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from torch_exporter.backends.origins import origin_of
+from torch_exporter.backends.strides import reads_hidden_strides
 from torch_exporter.backends.tensorrt import library
 from torch_exporter.backends.tensorrt.engines import Engine, examples_of
 from torch_exporter.errors import ExportError
@@ -144,9 +145,7 @@ def _fresh(graph: torch.fx.Graph, tensor: Any) -> torch.fx.Node:
 
 
 def _require_whole(node: torch.fx.Node) -> None:
-    example = node.all_input_nodes[0].meta["val"]
-    is_whole = example.untyped_storage().nbytes() == example.numel() * example.itemsize
-    if not example.is_contiguous() or not is_whole:
+    if reads_hidden_strides(node):
         raise ExportError(
             f"{origin_of(node).operator}{origin_of(node).place} reads a tensor by its strides, "
             "which engines do not keep. Give it a contiguous copy."

@@ -24,13 +24,14 @@ def compile(request: CompileRequest) -> None:
     tuned = log.schedules() if log else {}
     scheduler = Scheduler("cuda" if request.cuda_archs else request.cpu, options, tuned)
     module, recipe, functions = Library(request.graph, request.signature).translate(scheduler)
-    if log:
+    if log and not request.is_for_debugging:
         _refuse_stale(request, log.other_tasks(scheduler.tasks))
     with while_doing("compiling with TVM"):
         _build(request, module, request.cpu)
     (request.debug_files / "module.py").write_text(module.ir.script(), encoding="utf-8")
 
-    (request.code / RECIPE).write_text(json.dumps(recipe.steps))
+    used = {weight.step for each in functions.values() for weight in each.weights}
+    (request.code / RECIPE).write_text(json.dumps(recipe.to_json(used)))
     methods = {
         name: {"function": each.name, "weights": [str(weight.step) for weight in each.weights]}
         for name, each in functions.items()
@@ -58,7 +59,7 @@ def _build(request: CompileRequest, module: Module, cpu: str) -> None:
 
 def _tuning_log(request: CompileRequest) -> TuningLog | None:
     path = request.extra_inputs.get("tuning_log")
-    if path or "tune_command" in request.settings:
+    if path or ("tune_command" in request.settings and not request.is_for_debugging):
         require_pinned_dims(request.signature)
     return TuningLog.read(path) if path else None
 

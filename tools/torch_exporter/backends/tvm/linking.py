@@ -7,44 +7,47 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 
 from torch_artifacts.signature import MethodSignature, Signature
 from torch_exporter.backends import Linked
-from torch_exporter.backends.tvm import recipe
+from torch_exporter.backends.tvm import recipe, weights_file
 from torch_exporter.backends.tvm.layout import DETAILS, LIBRARY, RECIPE, stored_as
 from torch_exporter.capture.files import Weights
 
 
 def link(code: Path, signature: Signature, weights: Weights, outputs: Sequence[Path]) -> Linked:
-    library, weights_file = outputs
+    library, weights_path = outputs
     shutil.copyfile(code / LIBRARY, library)
-    steps, details = (json.loads((code / name).read_bytes()) for name in (RECIPE, DETAILS))
-    used = {name for method in details["methods"].values() for name in method["weights"]}
-    tensors = {}
-    for name in used:
-        prepared = recipe.follow(steps, int(name), weights)
-        tensors[name] = prepared.flatten().view(stored_as(prepared.dtype)).clone()
-    for spec in signature.state:
-        state = weights[spec.name]
-        in_memory_order = state.movedim(1, -1) if spec.layout == "channels_last" else state
-        tensors[f"state.{spec.name}"] = in_memory_order.clone(memory_format=torch.contiguous_format)
-    safetensors.torch.save_file(tensors, weights_file)
+    plan, details = (json.loads((code / name).read_bytes()) for name in (RECIPE, DETAILS))
+    state = {f"state.{spec.name}": spec for spec in signature.state}
+
+    def make(name: str) -> torch.Tensor:
+        if spec := state.get(name):
+            initial = weights[spec.name]
+            return initial.movedim(1, -1) if spec.layout == "channels_last" else initial
+        prepared = recipe.follow(plan["steps"], int(name), weights)
+        return prepared.flatten().view(stored_as(prepared.dtype))
+
+    examples = {name: make(name).to("meta") for name in state} | {
+        name: torch.empty(length, dtype=stored_as(getattr(torch, dtype)), device="meta")
+        for name, (dtype, length) in plan["results"].items()
+    }
+    weights_file.write(weights_path, examples, make)
     return Linked(
         backend="tvm",
         versions={
             name: importlib.metadata.version(f"apache-{name}") for name in ("tvm", "tvm-ffi")
         },
         stock_loader={
-            name: _stock_call(method, details["methods"][name], weights_file.name)
+            name: _stock_call(method, details["methods"][name], weights_path.name)
             for name, method in signature.methods.items()
         },
         details=details,
     )
 
 
-def _stock_call(method: MethodSignature, details: Mapping[str, Any], weights_file: str) -> str:
+def _stock_call(method: MethodSignature, details: Mapping[str, Any], weights_name: str) -> str:
     state = [f"tensors[{f'state.{piece}'!r}]" for piece in method.state]
     weights = f"*(tensors[name] for name in details['methods'][{method.name!r}]['weights'])"
     arguments = ", ".join([*state, *(spec.name for spec in method.inputs), weights])
@@ -52,6 +55,6 @@ def _stock_call(method: MethodSignature, details: Mapping[str, Any], weights_fil
         f"[{', '.join([spec.name for spec in method.outputs] + state)}] = "
         "tvm.relax.VirtualMachine(tvm.runtime.load_module(path), device)"
         f"[{details['function']!r}]({arguments})"
-        f"  # All lie on `device`, such as tvm.cpu(). `tensors` is {weights_file}. "
+        f"  # All lie on `device`, such as tvm.cpu(). `tensors` is {weights_name}. "
         "A channels_last tensor has its channel axis last."
     )

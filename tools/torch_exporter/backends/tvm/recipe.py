@@ -8,12 +8,13 @@ import dataclasses
 import functools
 import json
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
+from torch_artifacts.signature import dtype_name
 from torch_exporter.backends.tvm import packing
 from torch_exporter.capture.files import Weights
 
@@ -47,6 +48,12 @@ class Recipe:
 
     def example(self, step: Step) -> Any:
         return self._examples[step.number]
+
+    def to_json(self, used: Iterable[int]) -> dict[str, Any]:
+        """With the dtype and length of each result that kernels read."""
+        examples = {number: self._examples[number] for number in sorted(used)}
+        results = {number: [dtype_name(x.dtype), x.numel()] for number, x in examples.items()}
+        return {"steps": self.steps, "results": results}
 
     def _add(self, step: dict[str, Any], example: Any) -> Step:
         number = self._numbers.setdefault(json.dumps(step), len(self.steps))

@@ -13,11 +13,12 @@ from torch.utils import _pytree as pytree
 import torch_exporter.backends.tvm.operators  # noqa: F401 - fills the registry
 from torch_artifacts.signature import DTYPES
 from torch_exporter.backends.origins import origin_of
+from torch_exporter.backends.strides import reads_hidden_strides
 from torch_exporter.backends.tvm.codegen.elements import Element
 from torch_exporter.backends.tvm.codegen.method import Method
-from torch_exporter.backends.tvm.codegen.sizes import Size, is_fixed, plain, same
+from torch_exporter.backends.tvm.codegen.sizes import Size, is_fixed, plain
 from torch_exporter.backends.tvm.codegen.values import Value
-from torch_exporter.backends.tvm.operators.registry import Result, Unsupported, aten, lowering_of
+from torch_exporter.backends.tvm.operators.registry import Result, Unsupported, lowering_of
 from torch_exporter.backends.tvm.operators.views import reshape
 from torch_exporter.backends.tvm.recipe import Step
 from torch_exporter.backends.tvm.schedules import Task
@@ -88,9 +89,7 @@ def _call(method: Method, node: Node, args: Any, kwargs: dict[str, Any]) -> Any:
             raise Unsupported(f"on {each.dtype}")
         for length in each.shape:
             _known_from_sizes(method, size_of(length))
-    if node.target is aten.as_strided.default and not _is_whole(
-        node.all_input_nodes[0].meta["val"]
-    ):
+    if reads_hidden_strides(node):
         raise Unsupported("on a tensor that is not whole and contiguous")
     # In a branch that is never taken, an index may be out of range.
     may_fail = method.branch and any(not each.dtype.is_floating_point for each in values)
@@ -141,11 +140,6 @@ def _as_traced(method: Method, value: Value, example: torch.Tensor) -> Value:
         assert list(map(size, value.shape)) == list(map(size, out.shape)), (value.shape, out)
     assert value.dtype is out.dtype, (value.dtype, out)
     return value
-
-
-def _is_whole(tensor: torch.Tensor) -> bool:
-    stored, used = tensor.untyped_storage().nbytes(), tensor.numel() * tensor.itemsize
-    return tensor.is_contiguous() and same(size_of(stored), size_of(used))
 
 
 def _can_run_when_linking(node: Node, values: Sequence[Value], leaves: Sequence[Any]) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
+from torch_artifacts.limits import parse_json
 from torch_artifacts.signature import Signature
 from torch_exporter.backends.tvm.schedules import Options, Schedule, Task
 from torch_exporter.errors import ExportError
@@ -37,7 +38,7 @@ class TuningLog:
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
-            content = json.loads(path.read_bytes())
+            content = parse_json(path.read_bytes())
             if content["format_version"] != FORMAT_VERSION:
                 raise ExportError(
                     f"{path} has format version {content['format_version']}, but this release "

@@ -1,0 +1,60 @@
+"""The `.debug` target of an artifact."""
+
+load("//rules:providers.bzl", "TorchArtifactInfo")
+load(":attributes.bzl", "display_label", "inherited")
+load(":exporter.bzl", "compiler_env")
+load(":python.bzl", "PYTHON_ATTRS", "python_program")
+load(":script.bzl", "failing_script")
+
+CompilingInfo = provider(
+    doc = "How an artifact is compiled, so that `.debug` can do the same to parts of it.",
+    fields = {
+        "arguments": "list of str and File: for the exporter. None if it holds no compiled code.",
+        "attributes": "dict: those of its macro that decide what it computes.",
+        "backend": "ToolchainInfo: its back end.",
+    },
+)
+
+def _debug_impl(ctx):
+    compiling, artifact = ctx.attr.artifact[CompilingInfo], ctx.attr.artifact[TorchArtifactInfo]
+    if compiling.arguments == None:
+        return failing_script(ctx, "Nothing is compiled: the archive holds the model's own code. Look at what `mock` and `extern` leave out.")
+    model, label = artifact.model, ctx.attr.artifact.label
+    arguments = ["-m", "torch_exporter", "debug", "--label", display_label(label), "--root", "..", "--model", model.spec]
+    arguments += ["--rule", ctx.attr.macro, "--attributes", json.encode(compiling.attributes | json.decode(ctx.attr.attributes))]
+    arguments += ["--output", label.name.replace("/", "_") + "_repro"] + compiling.arguments
+    if model.references_path:
+        arguments += ["--references", model.references or model.references_path]
+    compiler = compiling.backend.compiler
+
+    # It compiles by itself, and so also works for an artifact that fails its build's own trial.
+    return python_program(
+        ctx,
+        libraries = [compiling.backend.exporter_library, ctx.attr._debugger] + artifact.py_runtime,
+        arguments = arguments,
+        env = compiler_env(ctx, compiler),
+        files = [depset([word for word in arguments if type(word) == "File"] + compiler), model.sources] +
+                [folder.files for folder in model.sdk_folders],
+    )
+
+_debug = rule(
+    implementation = _debug_impl,
+    attrs = PYTHON_ATTRS | {
+        "artifact": attr.label(providers = [CompilingInfo]),
+        "attributes": attr.string(),
+        "macro": attr.string(),
+        "_debugger": attr.label(default = "//tools:debugger"),
+    },
+    executable = True,
+)
+
+def debug_target(name, macro, common, **attributes):
+    """Declares `<name>.debug`.
+
+    Args:
+        name: The artifact's name.
+        macro: The name of the artifact's macro.
+        common: That macro's common attributes.
+        **attributes: Those that a repro needs, besides the back end's settings and the hardware. None drops a setting.
+    """
+    _debug(name = name + ".debug", artifact = name, attributes = json.encode(attributes), macro = macro, **inherited(common, manual = True))

@@ -1,0 +1,30 @@
+#ifndef TORCH_ARTIFACTS_JSON_H_
+#define TORCH_ARTIFACTS_JSON_H_
+
+#include <nlohmann/json.hpp>
+#include <stdexcept>
+#include <string_view>
+
+#include "torch_artifacts/limits.h"
+#include "torch_artifacts/text.h"
+
+namespace torch_artifacts {
+
+inline void require_shallow(const nlohmann::json& node, int depth = 1) {
+  if (depth > kMostJsonDepth) {
+    throw std::invalid_argument(concat("it is nested more than ", kMostJsonDepth, " levels deep"));
+  }
+  if (!node.is_structured()) return;
+  for (const nlohmann::json& item : node) require_shallow(item, depth + 1);
+}
+
+// The library parses any depth, but would overflow the stack when it copies or prints the result.
+inline nlohmann::json parse_json(std::string_view text) {
+  nlohmann::json root = nlohmann::json::parse(text);
+  require_shallow(root);
+  return root;
+}
+
+}  // namespace torch_artifacts
+
+#endif  // TORCH_ARTIFACTS_JSON_H_

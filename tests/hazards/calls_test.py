@@ -1,0 +1,98 @@
+"""calls_test.cc does the same from C++."""
+
+import concurrent.futures
+import dataclasses
+import re
+import sys
+
+import pytest
+import torch
+from artifacts import check_forward, each_back_end, forward_inputs, manifest_of
+
+import torch_artifacts
+
+pytestmark = each_back_end
+COUNT_INPUTS = (
+    torch.tensor([1, 2**53 + 1]),
+    torch.tensor([True, False]),
+    torch.tensor([0.5, 1024]).half(),
+    torch.tensor([1.5, 2.0**100]).bfloat16(),
+    torch.tensor(0.25),
+    torch.zeros(0, 3),
+)
+
+
+@pytest.fixture
+def artifact(back_end):
+    return torch_artifacts.load(manifest_of(back_end))
+
+
+def count(artifact):
+    return artifact.count(*COUNT_INPUTS).encoded.last_hidden_state.item()
+
+
+def test_bad_tensors(artifact):
+    for x, message in [
+        (torch.ones(3, 4).double(), "forward: input 'x' must be float32, got float64"),
+        (torch.ones(3, 5), "input 'x' must have shape (batch, 4), got (3, 5)"),
+        (torch.ones(4), "input 'x' must have shape (batch, 4), got (4)"),
+        (torch.ones(3, 4, device="meta"), "input 'x' must be on cpu, got meta"),
+        (torch.ones(3, 4).to_sparse(), "must be a dense tensor"),
+        (torch.ones(3, 4).numpy(), "must be a torch.Tensor, got ndarray"),
+        (torch.ones(0, 4), "dim 'batch' must be from 1 to 16, but input 'x' makes it 0"),
+        (torch.ones(17, 4), "dim 'batch' must be from 1 to 16, but input 'x' makes it 17"),
+        (torch.ones(2, 4), "dim 'batch' (1 to 16) is 2 in input 'x' but 3 in input 'y'"),
+    ]:
+        with pytest.raises(torch_artifacts.InputError, match=re.escape(message)):
+            artifact(x, *forward_inputs()[1:])
+
+
+def test_any_storage_gives_the_same_result(artifact):
+    x, y, image = forward_inputs()
+    for stored in (
+        x.T.contiguous().T,
+        x.repeat(1, 2)[:, 4:],
+        torch.cat([torch.ones(1), x.flatten()])[1:].view(3, 4),
+        x[:1].expand(3, 4),
+        x.clone().requires_grad_(),
+    ):
+        check_forward(artifact, stored, y, image.contiguous())
+
+
+@pytest.mark.parametrize("batch", [1, 2, 16])
+def test_eval_mode_and_inputs_that_were_one_tensor_hold_at_every_size(artifact, batch):
+    check_forward(artifact, *forward_inputs(batch))
+
+
+def test_state(artifact):
+    assert [count(artifact) for _ in range(3)] == [8, 9, 10]
+    assert count(artifact.new_instance()) == 8
+    artifact.reset()
+    assert [count(artifact) for _ in range(3)] == [8, 9, 10]
+
+
+def test_results_keep_their_nesting_and_dtypes_without_the_models_libraries(artifact):
+    result = artifact.count(*COUNT_INPUTS)
+    assert "transformers" not in sys.modules and "hazards" not in sys.modules
+    assert dataclasses.is_dataclass(result) and (result.nothing, result.version) == (None, 3)
+    assert result.encoded[0] is result.encoded["last_hidden_state"]
+    assert result.encoded.attentions is None and result.halves._fields == ("first", "second")
+    expected = {
+        "first": torch.tensor([1.5, 1025]).half(),
+        "second": torch.tensor([3, 2.0**101]).bfloat16(),
+        "ids": torch.tensor([2**40 + 1, 2**53 + 2**40 + 1]),
+        "mask": torch.tensor([False, True]),
+        "scalar": torch.tensor(0.5),
+        "empty": torch.zeros(0, 3),
+    }
+    torch.testing.assert_close(result.halves._asdict() | result.others, expected, rtol=0, atol=0)
+
+
+def test_eight_threads_load_and_call_at_once(back_end, artifact):
+    def load_and_call(_):
+        check_forward(torch_artifacts.load(manifest_of(back_end)), *forward_inputs())
+
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        list(pool.map(load_and_call, range(8)))
+        list(pool.map(lambda n: check_forward(artifact, *forward_inputs(n % 16 + 1)), range(200)))
+        assert sorted(pool.map(lambda _: count(artifact), range(200))) == list(range(8, 208))

@@ -1,0 +1,80 @@
+"""Random models agree with eager, and both runtimes take and refuse the same calls.
+
+SEEDS, such as `100:200`, says which models to try.
+"""
+
+import os
+import random
+
+import pytest
+import torch
+from random_models import random_model
+from scratch_artifacts import Built, compiler, run_cases
+
+from torch_artifacts import InputError
+from torch_artifacts.signature import DTYPES
+from torch_artifacts.testing.cases import Call, Case, CaseFile, Expected
+
+BACK_END = os.environ["BACK_END"]
+SEEDS = range(*map(int, os.environ.get("SEEDS", os.environ["DEFAULT_SEEDS"]).split(":")))
+FILES = {
+    "aoti": ["model.pt2"],
+    "executorch": ["model.pte"],
+    "package": ["model.pt"],
+    "tvm": ["model.so", "model.weights.safetensors"],
+}
+
+
+@pytest.fixture(scope="module", params=SEEDS)
+def built(request, tmp_path_factory):
+    source, dims = random_model(request.param)
+    print(source, dims)
+    fields = {"cpu": "x86-64-v3", "compiler": compiler()}
+    folder = tmp_path_factory.mktemp("model")
+    return Built(folder, source, BACK_END, FILES[BACK_END], request=fields, dims=dims, seed=0)
+
+
+def test_it_agrees_with_eager(built):
+    assert not built.failures()
+    assert BACK_END == "package" or not built.failures_from_cc(BACK_END)
+
+
+def random_inputs(rng, signature):
+    """About half of them fit."""
+    sizes = {x: rng.randint(dim.min, dim.max) for x, dim in signature.dims.items()}
+    inputs = {}
+    for spec in signature.methods["forward"].inputs:
+        shape, dtype, fault = spec.shape_at(sizes), DTYPES[spec.dtype], rng.randrange(20)
+        if fault == 0:
+            dtype = rng.choice(list(DTYPES.values()))
+        elif fault == 1:
+            shape = rng.choice([shape[1:], [1, *shape], []])
+        elif fault == 2:
+            shape[rng.randrange(len(shape))] += rng.choice([-1, 1])
+        elif fault == 3:
+            edges = {x: rng.choice([dim.min - 1, dim.max + 1]) for x, dim in signature.dims.items()}
+            shape = spec.shape_at(edges)
+        inputs[spec.name] = (torch.rand(shape) * 4).to(dtype)
+    return inputs
+
+
+@pytest.mark.skipif(BACK_END == "package", reason="it has no C++ runtime")
+def test_both_runtimes_take_and_refuse_the_same_calls(built):
+    rng, method, cases, expected = random.Random(0), built.artifact.method("forward"), [], []
+    torch.manual_seed(0)
+    for name in map(str, range(60)):
+        inputs = random_inputs(rng, built.manifest.signature)
+        built.artifact.reset()
+        try:
+            results = method.call_flat(list(inputs.values()))
+            expected.append(f"PASSED {name}")
+        except InputError as error:
+            results = [torch.zeros(1)] * len(method.signature.outputs)
+            expected.append(f"case '{name}': InputError: {error}")
+        names = [spec.name for spec in method.signature.outputs]
+        cases.append(Case(name, [Call("forward", inputs, list(map(Expected.of, names, results)))]))
+    CaseFile(cases).write(built.folder / "calls")
+    manifest = built.path.with_suffix(".manifest.json")
+    said = run_cases(BACK_END, manifest, built.folder / "calls", built.folder).splitlines()
+    assert [line for line in said if line.startswith(("PASSED", "case"))] == expected
+    assert 10 < sum(line.startswith("PASSED") for line in expected) < 50

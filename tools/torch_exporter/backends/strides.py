@@ -1,0 +1,13 @@
+"""What a back end that picks its own layouts must know about the traced ones."""
+
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+
+def reads_hidden_strides(node: torch.fx.Node) -> bool:
+    """Whether it is an as_strided whose result depends on how its input happens to be stored."""
+    if node.target is not torch.ops.aten.as_strided.default:
+        return False
+    tensor = node.all_input_nodes[0].meta["val"]
+    is_whole = tensor.untyped_storage().nbytes() == tensor.numel() * tensor.itemsize
+    return not (tensor.is_contiguous() and statically_known_true(is_whole))

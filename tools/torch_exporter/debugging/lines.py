@@ -1,0 +1,40 @@
+"""Finds the source lines that an operator comes from. The stored graph holds none.
+
+This replaces a private method of torch.fx, which would keep only frames that are named `forward`.
+tests/debugging fails if it moves.
+"""
+
+import re
+import traceback
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from torch_exporter import errors
+from torch_exporter.capture.capture import Capture, capture
+from torch_exporter.model.user_model import UserModel
+
+_FRAME = re.compile(r'File "(.+)", line (\d+)')
+
+
+def capture_with_lines(model: UserModel, root: Path) -> tuple[Capture, dict[tuple[str, str], str]]:
+    """Also gives the text to show, by the name of a method and of its node."""
+
+    def users_frames(_: object, frames: traceback.StackSummary) -> traceback.StackSummary:
+        kept = [frame for frame in frames if errors.is_users(frame.filename, root)]
+        return traceback.StackSummary.from_list(kept)
+
+    with mock.patch.object(torch.fx.proxy.TracerBase, "_filter_traceback_frames", users_frames):
+        captured = capture(model)
+    return captured, {
+        (name, node.name): _text(node.meta.get("stack_trace") or "", root)
+        for name, method in captured.graph.methods.items()
+        for node in method.program.graph.nodes
+    }
+
+
+def _text(stack: str, root: Path) -> str:
+    places = [(name, int(line)) for name, line in _FRAME.findall(stack)]
+    lines = errors.source_lines([each for each in places if errors.is_users(each[0], root)])
+    return errors.relative_to(root, "\n".join(lines))

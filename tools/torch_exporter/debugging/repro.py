@@ -1,0 +1,189 @@
+"""Writes a part of a method as a model of its own, with the values on which it went wrong."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from torch_artifacts.signature import Axis, Dim
+from torch_exporter.capture import graph_source
+from torch_exporter.capture.files import write_weights
+from torch_exporter.debugging import cuts
+from torch_exporter.debugging.search import Fault
+from torch_exporter.model.spec import ModelSpec
+
+_FEW = 4
+_SOURCE = '''\
+"""Compiled, this model differs from eager PyTorch. It needs only torch and safetensors."""
+
+{imports}from safetensors.torch import load_file
+
+TENSORS = load_file(__file__.removesuffix(".py") + ".safetensors")
+WEIGHTS = [f"w{{n}}" for n in range({weights})]
+
+
+{functions}
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        for name in WEIGHTS:
+            self.register_parameter(name, torch.nn.Parameter(TENSORS[name], requires_grad=False))
+
+    def forward(self, *inputs):
+        return {function}(*(getattr(self, name) for name in WEIGHTS), *inputs)
+
+
+def saved_inputs():
+    return tuple(TENSORS[f"x{{n}}"] for n in range({inputs}))
+
+
+def get_inputs({dims}):
+    shapes = [{shapes}]
+    return tuple(map(resized, saved_inputs(), shapes))
+
+
+def resized(tensor, shape):
+    for axis, length in enumerate(shape):
+        tensor = tensor.index_select(axis, torch.arange(length) % max(tensor.shape[axis], 1))
+    return tensor
+
+
+def get_cases():
+    yield "fault", [("forward", saved_inputs())]
+
+
+if __name__ == "__main__":
+    # Put the compiler under test here, such as torch.compile(Model()).
+    print(*Model()(*saved_inputs()), sep="\\n")
+'''
+_BUILD = """\
+load("@rules_torch_export//rules:defs.bzl", "py_artifact_test", "torch_model", "{rule}")
+
+torch_model(
+    name = "model",
+    srcs = ["repro.py"],
+    cases = "get_cases",
+    data = ["repro.safetensors"],
+    dims = {dims},
+    factory = "Model",
+    tags = ["manual"],
+)
+
+{rule}(
+    name = "artifact",
+    model = ":model",
+    tags = ["manual"],
+{attributes})
+
+py_artifact_test(
+    name = "test",
+    artifact = ":artifact",
+    tags = ["manual"],
+{tolerances})
+"""
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    description: str
+    nodes: set[Node]
+    results: Sequence[Node]
+    has_dims: bool  # Otherwise its sizes are those of the failing call.
+
+
+def parts(fault: Fault) -> Iterator[Part]:
+    """From the smallest to the whole: a fault may need its neighbours, or dims, to show."""
+    graph, last = fault.method.module.graph, fault.suspects[-1]
+    results = [last] if cuts.is_tensor(last) else [x for x in last.users if cuts.is_tensor(x)]
+    varying = set(fault.method.places)
+    for node in graph.nodes:
+        if not varying.isdisjoint(node.all_input_nodes):
+            varying.add(node)
+    needed = _ancestors(results, set())
+    before = [x for x in fault.method.operators if x in needed and (x in varying or x is last)]
+    for count in dict.fromkeys(min(each, len(before)) for each in (1, _FEW)):
+        chosen = set(before[-count:])
+        inside = {*chosen, *(x for each in chosen for x in each.users if cuts.is_part(x))}
+        nodes = _ancestors(results, varying - inside)
+        yield Part("the operator" if count == 1 else f"{count} operators", nodes, results, False)
+    yield Part("all that leads to the operator", needed, results, True)
+    everything = {node for node in graph.nodes if node.op in ("call_function", "get_attr")}
+    yield Part("the whole method", everything, graph.output_node().args[0], True)
+
+
+def _ancestors(nodes: Sequence[Node], boundary: set[Node]) -> set[Node]:
+    found, waiting = set(), list(nodes)
+    while waiting:
+        node = waiting.pop()
+        if node not in found and node not in boundary and node.op != "placeholder":
+            found.add(node)
+            waiting += node.all_input_nodes
+    return found
+
+
+def write_model(
+    folder: Path,
+    fault: Fault,
+    part: Part,
+    tensors: Mapping[str, torch.Tensor],
+    dims: Mapping[str, Dim],
+) -> ModelSpec:
+    method = fault.method
+    used = {x for node in part.nodes for x in node.all_input_nodes} | set(part.results)
+    used |= set(method.places) if part.has_dims else set()
+    taken = [node for node in method.module.graph.nodes if node in used - part.nodes]
+    _, values = method.run(tensors, fault.arguments, keep=set(taken))
+    weights = [node for node in taken if node in method.weights]
+    inputs = [node for node in taken if cuts.is_tensor(node) and node not in method.weights]
+
+    graph = torch.fx.Graph()
+    copies: dict[Node, Any] = values | {x: graph.placeholder(x.name) for x in (*weights, *inputs)}
+    for node in (each for each in method.module.graph.nodes if each in part.nodes):
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+        if node.target in cuts.VIEWS:  # The saved tensors have other strides than were traced.
+            copies[node].target = torch.ops.aten.reshape.default
+    graph.output(tuple(copies[node] for node in part.results))
+    functions: list[str] = []
+    function = graph_source.add_function(torch.fx.GraphModule(method.module, graph), functions)
+
+    shapes = [
+        method.specs[method.places[x]].shape if part.has_dims else values[x].shape for x in inputs
+    ]
+    dims = {x.dim: dims[x.dim] for shape in shapes for x in shape if isinstance(x, Axis)}
+    source = _SOURCE.format(
+        imports=graph_source.IMPORTS,
+        functions="\n\n".join(functions),
+        function=function,
+        weights=len(weights),
+        inputs=len(inputs),
+        dims=", ".join(dims),
+        shapes=", ".join(f"[{', '.join(map(str, shape))}]" for shape in shapes),
+    )
+    (folder / "repro.py").write_text(source, encoding="utf-8")
+    saved = {f"w{n}": values[node] for n, node in enumerate(weights)}
+    saved |= {f"x{n}": values[node] for n, node in enumerate(inputs)}
+    write_weights(folder / "repro.safetensors", saved, {})
+    return ModelSpec("repro.py", "Model", module="repro", dims=dims, cases="get_cases")
+
+
+def write_build_file(
+    folder: Path,
+    spec: ModelSpec,
+    rule: str,
+    attributes: Mapping[str, Any],
+    tolerances: Mapping[str, float | None],
+) -> None:
+    def lines(values: Mapping[str, Any]) -> str:
+        return "".join(f"    {key} = {x!r},\n" for key, x in values.items() if x is not None)
+
+    text = _BUILD.format(
+        rule=rule,
+        dims={name: dataclasses.astuple(dim) for name, dim in spec.dims.items()},
+        attributes=lines(attributes),
+        tolerances=lines(tolerances),
+    )
+    (folder / "BUILD.bazel").write_text(text, encoding="utf-8")

@@ -1,0 +1,68 @@
+"""Forgetting the checkpoint, or a part of it, must not ship noise with green tests."""
+
+from collections.abc import Collection, Iterable
+from unittest import mock
+
+import torch
+
+from torch_exporter.errors import ExportError
+from torch_exporter.model.user_model import UserModel, identical, named_tensors
+
+
+def find(model: UserModel) -> set[str]:
+    """The tensors that another seed would change. It may replace the module with an equal one."""
+    if model.spec.seed is not None or not (first := _unloaded(model)):
+        return set()
+    # A seed that the factory sets for itself makes its values no less random.
+    seed = torch.manual_seed
+    with mock.patch.object(torch, "manual_seed", lambda given: seed(given + 1)):
+        model.rebuild(seed=1)
+    other = _unloaded(model)
+    names = {
+        name
+        for name, each in first.items()
+        if not identical(each, other[name])
+        or (model.import_was_random and each is other[name] and each.requires_grad)
+    }
+    del first, other
+    model.rebuild(seed=0)
+    return names
+
+
+def refuse(model: UserModel, found: Collection[str], read: Iterable[torch.Tensor] | None) -> None:
+    """`read` is what the graph reads, if there is a graph."""
+    if model.spec.seed is not None:
+        return
+    addresses = {each.untyped_storage().data_ptr() for each in read or ()}
+
+    def is_read(tensor: object) -> bool:
+        return isinstance(tensor, torch.Tensor) and tensor.untyped_storage().data_ptr() in addresses
+
+    # Beside a checkpoint, what is never read does no harm: an unused head, or weight_norm's copy.
+    all_count = read is None or not model.spec.weights
+    used = [name for name, each in named_tensors(model.module) if all_count or is_read(each)]
+    names = [name for name in used if name in found]
+    names += [
+        name for name, x in vars(model.main).items() if model.import_was_random and is_read(x)
+    ]
+    if names:
+        raise ExportError(
+            f"the factory gives random values to {_some(names)}. Name a checkpoint that holds "
+            "them in `weights`, or set `seed` to accept random values."
+        )
+    if names := [name for name in used if name in model.loaded.left_out]:
+        raise ExportError(
+            f"`ignore_keys` covers {_some(names)}, which the model uses. Put them in the "
+            "checkpoint, make them buffers that are not persistent, or set `seed` to accept the "
+            "factory's values."
+        )
+
+
+def _unloaded(model: UserModel) -> dict[str, torch.Tensor]:
+    parts = [each for part in model.submodels.values() for _, each in named_tensors(part.module)]
+    known = {id(each) for each in (*model.loaded.tensors, *parts)}
+    return {name: each for name, each in named_tensors(model.module) if id(each) not in known}
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (" and more" if len(names) > 5 else "")
