@@ -9,6 +9,7 @@ TorchModelInfo = provider(
         "examples": "File: inputs for one call of each method, at the typical sizes.",
         "fresh_references": "File: what `.update` copies into the source tree.",
         "graph": "File: the graph. It holds no weights or paths, so few edits change it. A torchscript_module has none.",
+        "listing": "File: where each of `sources` lies, and where it belongs among the others.",
         "references": "File or None: the committed references, if they exist.",
         "references_path": "str: where they belong in their repository; empty if none are named.",
         "sdk_folders": "list of struct: the SDK's wheels among its deps, as `files` and a `tool` that has them as runfiles.",

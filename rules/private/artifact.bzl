@@ -57,20 +57,20 @@ def build_artifact(ctx, *, toolchain_type, suffixes, cpu = None, cuda_archs = []
     inputs = {name: getattr(model, name) for name in ["graph", "signature"] + compile_needs if name != "model"}
     if "examples" in inputs and is_narrowed:
         inputs["examples"] = declare_samples(ctx, model, "examples", narrowing)
-    common = ctx.actions.args().add("--backend", backend.exporter_module).add("--code", code.path)
+    common = ["--backend", backend.exporter_module, "--code", code]
     options = decode_dict(ctx, "options")
     compiling = narrowing + ["--settings", json.encode(settings), "--options", json.encode(options)] + (["--cpu", cpu] if cpu else [])
     compiling += ["--cuda-archs"] + [str(arch) for arch in cuda_archs] if cuda_archs else []
     compiling += [word for name, file in extra_inputs.items() for word in ["--extra-input", name, file]]
-    args = ctx.actions.args().add_all(compiling).add("--debug-files", debug_files.path).add_all(["--on-gpu"] if on_gpu else [])
+    args = common + compiling + ["--debug-files", debug_files] + (["--on-gpu"] if on_gpu else [])
     for name, file in inputs.items():
-        args.add("--" + name, file)
+        args += ["--" + name, file]
     for group, file in extras.items():
-        args.add_all("--extra-output", [group, file])
+        args += ["--extra-output", group, file]
     compile_action = dict(
         exporter = backend.exporter,
         command = "compile",
-        args = [common, args],
+        args = args,
         inputs = inputs.values() + extra_inputs.values(),
         outputs = [code, debug_files] + extras.values(),
         mnemonic = backend.compile_mnemonic,
@@ -85,7 +85,7 @@ def build_artifact(ctx, *, toolchain_type, suffixes, cpu = None, cuda_archs = []
         ctx,
         exporter = backend.exporter,
         command = "link",
-        args = [common, ctx.actions.args().add("--weights", model.weights).add("--manifest", manifest).add_all("--outputs", outputs)],
+        args = common + ["--weights", model.weights, "--manifest", manifest, "--outputs"] + outputs,
         inputs = depset([code, model.weights]),
         outputs = outputs + [manifest],
         mnemonic = "ArtifactLink",
@@ -114,7 +114,7 @@ def build_artifact(ctx, *, toolchain_type, suffixes, cpu = None, cuda_archs = []
             files = files,
             manifest = manifest,
             model = model,
-            py_runtime = [backend.py_runtime] + py_deps,
+            py_runtime = [backend.py_runtime] + py_deps if backend.py_runtime else [],
             py_test_runner = backend.py_test_runner,
             update_command = model.update_command,
         ),

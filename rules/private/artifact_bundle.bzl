@@ -43,7 +43,7 @@ def _artifact_bundle_impl(ctx):
         ctx,
         exporter = ctx.attr._exporter[DefaultInfo].files_to_run,
         command = "bundle",
-        args = [ctx.actions.args().add("--contents", listing).add("--output", tar)],
+        args = ["--contents", listing, "--output", tar],
         inputs = [listing] + contents.values(),
         outputs = [tar],
         mnemonic = "ArtifactBundle",

@@ -6,6 +6,9 @@ Macros encode them as JSON and rules decode them, so a mistake fails only its ow
 _WORD_CHARACTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_"
 _INHERITED = ["compatible_with", "exec_compatible_with", "tags", "target_compatible_with", "testonly", "visibility"]
 
+# A rule with these is incompatible with other platforms, and so is skipped by wildcards.
+X86_RUNTIME = {"_x86_64": attr.label(default = "//rules/private:the_sdk_has_runtimes_only_for_x86_64")}
+
 def inherited(kwargs, manual = False):
     """The common attributes that a macro passes on to a companion target.
 
@@ -20,6 +23,11 @@ def inherited(kwargs, manual = False):
     if manual and "manual" not in (common.get("tags") or []):
         common["tags"] = (common.get("tags") or []) + ["manual"]
     return common
+
+def only_for_x86_64(kwargs):
+    """Adds to the `target_compatible_with` among a macro's common attributes."""
+    needs = select({Label("@platforms//cpu:x86_64"): [], "//conditions:default": [Label("//rules/private:this_back_end_builds_only_for_x86_64")]})
+    return kwargs | {"target_compatible_with": (kwargs.get("target_compatible_with") or []) + needs}
 
 def display_label(label):
     """The label as a user would type it."""

@@ -6,6 +6,7 @@ load(":exporter.bzl", "exporter_program")
 load(":sdk_cc.bzl", "with_sdk_cc")
 
 LINUX_X86_64 = [Label("@platforms//cpu:x86_64"), Label("@platforms//os:linux")]
+LINUX_AARCH64 = [Label("@platforms//cpu:aarch64"), Label("@platforms//os:linux")]
 
 def _torch_backend_toolchain_impl(ctx):
     return platform_common.ToolchainInfo(
@@ -31,19 +32,20 @@ torch_backend_toolchain = rule(
         "compile_mnemonic": attr.string(mandatory = True, doc = "The mnemonic of its compile action."),
         "compiler": attr.label(doc = "The SDK's C++ compiler, if the exporter needs it."),
         "exporter": attr.label(mandatory = True, executable = True, cfg = "exec", doc = "An exporter that can import `exporter_module`."),
-        "exporter_library": attr.label(mandatory = True, providers = [PyInfo], doc = "The code of `exporter`, for `.debug`."),
+        "exporter_library": attr.label(providers = [PyInfo], doc = "The code of `exporter`, for `.debug`."),
         "exporter_module": attr.string(mandatory = True, doc = "The Python package with `compiling` and `linking`."),
-        "py_runtime": attr.label(mandatory = True, providers = [PyInfo], doc = "The Python runtime with this back end."),
-        "py_test_runner": attr.label(default = "//tools:artifact_checks", providers = [PyInfo], doc = "What py_artifact_test runs."),
+        "py_runtime": attr.label(providers = [PyInfo], doc = "The Python runtime with this back end, if the SDK has one for the target platform."),
+        "py_test_runner": attr.label(providers = [PyInfo], doc = "What py_artifact_test runs."),
     },
 )
 
-def backend(name, compiler = None, name_in_manifests = None, package = None, tags = [], **kwargs):
+def backend(name, compiler = None, exporter = None, name_in_manifests = None, package = None, tags = [], **kwargs):
     """Declares the toolchain `<name>` and its type `<name>_type`, from `//tools:<name>_exporter`.
 
     Args:
         name: The toolchain's name.
         compiler: As for exporter_program.
+        exporter: An exporter_program that holds it already, and so shares its workers.
         name_in_manifests: If it is another.
         package: The back end's package in the exporter, if it has another name.
         tags: For the targets that depend on its libraries.
@@ -51,14 +53,16 @@ def backend(name, compiler = None, name_in_manifests = None, package = None, tag
     """
     native.toolchain_type(name = name + "_type")
     library = "//tools:{}_exporter".format(name)
-    exporter_program(name = name + "_exporter", compiler = compiler, library = library, tags = tags)
+    if not exporter:
+        exporter_program(name = name + "_exporter", compiler = compiler, libraries = [library], tags = tags)
     torch_backend_toolchain(
         name = name + "_backend",
         backend = name_in_manifests or name,
         compiler = compiler,
-        exporter = name + "_exporter",
+        exporter = exporter or name + "_exporter",
         exporter_library = library,
         exporter_module = "torch_exporter.backends." + (package or name),
+        py_test_runner = "//tools:artifact_checks",
         tags = tags,
         **kwargs
     )
@@ -68,4 +72,22 @@ def backend(name, compiler = None, name_in_manifests = None, package = None, tag
         target_compatible_with = LINUX_X86_64,
         toolchain = name + "_backend",
         toolchain_type = name + "_type",
+    )
+
+def aarch64_backend(name, of, **kwargs):
+    """Declares a toolchain that builds for Linux aarch64. It has no runtimes: the SDK's are for x86-64.
+
+    Args:
+        name: The toolchain's name.
+        of: The name of the back end's toolchain for x86-64.
+        **kwargs: Passed to torch_backend_toolchain.
+    """
+    torch_backend_toolchain(name = name + "_backend", exporter_module = "torch_exporter.backends." + of, **kwargs)
+    native.toolchain(
+        name = name,
+        exec_compatible_with = LINUX_X86_64,
+        tags = kwargs.get("tags"),
+        target_compatible_with = LINUX_AARCH64,
+        toolchain = name + "_backend",
+        toolchain_type = of + "_type",
     )

@@ -5,7 +5,7 @@ load("@rules_cc//cc:find_cc_toolchain.bzl", "find_cc_toolchain", "use_cc_toolcha
 load("@rules_cc//cc/common:cc_common.bzl", "cc_common")
 load("@rules_cc//cc/common:cc_info.bzl", "CcInfo")
 load("//rules:providers.bzl", "TorchArtifactInfo")
-load(":attributes.bzl", "is_identifier")
+load(":attributes.bzl", "X86_RUNTIME", "is_identifier")
 load(":interface.bzl", "write_interface")
 load(":model_actions.bzl", "MODEL_ACTION_ATTRS")
 load(":script.bzl", "runfiles_path")
@@ -40,7 +40,7 @@ def _cc_artifact_library_impl(ctx):
 
 _cc_artifact_library = rule(
     implementation = _cc_artifact_library_impl,
-    attrs = MODEL_ACTION_ATTRS | {
+    attrs = MODEL_ACTION_ATTRS | X86_RUNTIME | {
         "artifact": attr.label(mandatory = True, providers = [TorchArtifactInfo]),
         "cpp_class": attr.string(),
         "runtime_of": attr.label(cfg = for_service, providers = [TorchArtifactInfo]),

@@ -1,13 +1,14 @@
 """What the test rules share."""
 
 load("//rules:providers.bzl", "TorchArtifactInfo")
+load(":attributes.bzl", "X86_RUNTIME")
 load(":gpu.bzl", "as_if_run")
 load(":python.bzl", "python_program")
 load(":script.bzl", "in_runfiles")
 
 _TOLERANCES = ["atol", "min_cosine", "rtol"]
 
-ARTIFACT_TEST_ATTRS = {name: attr.string() for name in _TOLERANCES} | {
+ARTIFACT_TEST_ATTRS = X86_RUNTIME | {name: attr.string() for name in _TOLERANCES} | {
     "artifact": attr.label(mandatory = True, providers = [TorchArtifactInfo]),
     "runnable": attr.label(cfg = as_if_run),
 }

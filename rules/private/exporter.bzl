@@ -8,14 +8,21 @@ load(":script.bzl", "in_runfiles")
 
 EXPORTER_ATTRS = {"_verbose": attr.label(default = "//rules/settings:verbose")}
 
+_OFFLINE = {"block-network": "1"}
+_WORKER = {"requires-worker-protocol": "json", "supports-workers": "1", "worker-key-mnemonic": "TorchExporter"}
+
 def compiler_env(ctx, compiler):
     """For `python_program`, given the files of the SDK's compiler."""
-    return {"CXX": in_runfiles(ctx, file) + "/bin/x86_64-conda-linux-gnu-g++" for file in compiler if file.basename == "root"}
+    return {
+        "CXX": "{}/bin/{}-conda-linux-gnu-g++".format(in_runfiles(ctx, file), "aarch64" if file.dirname.endswith("_aarch64") else "x86_64")
+        for file in compiler
+        if file.basename == "root"
+    }
 
 def _exporter_program_impl(ctx):
     return python_program(
         ctx,
-        libraries = [ctx.attr.library],
+        libraries = ctx.attr.libraries,
         arguments = ["-m", "torch_exporter"],
         env = compiler_env(ctx, ctx.files.compiler),
         files = [depset(ctx.files.compiler)],
@@ -26,7 +33,7 @@ exporter_program = rule(
     doc = "Runs `python -m torch_exporter` on the SDK's interpreter.",
     attrs = PYTHON_ATTRS | {
         "compiler": attr.label(doc = "The SDK's C++ compiler, if the back end needs it."),
-        "library": attr.label(mandatory = True, providers = [PyInfo], doc = "The exporter with a back end's module."),
+        "libraries": attr.label_list(mandatory = True, providers = [PyInfo], doc = "The exporter with its back ends' modules."),
     },
     executable = True,
 )
@@ -34,28 +41,37 @@ exporter_program = rule(
 def _light_action(_os, _input_count):
     return {"cpu": 1, "memory": 1024}
 
-def run_exporter(ctx, *, exporter, command, args, resource_set = _light_action, toolchain = None, **kwargs):
+def run_exporter(ctx, *, exporter, command, args, resource_set = _light_action, toolchain = None, tools = [], **kwargs):
     """Registers an action that runs an exporter.
 
     Args:
         ctx: The context of a rule with EXPORTER_ATTRS.
         exporter: The FilesToRunProvider of an exporter_program.
         command: The exporter's subcommand.
-        args: A list of Args for it.
+        args: A list of strings and Files for it.
         resource_set: The function that gives its CPUs and memory.
         toolchain: The type of the toolchain that `exporter` comes from, if any.
+        tools: The FilesToRunProviders of more SDK folders.
         **kwargs: Passed to ctx.actions.run: inputs, outputs, mnemonic and progress_message.
     """
-    start = ctx.actions.args().add(command).add("--label", display_label(ctx.label))
-    if ctx.attr._verbose[BuildSettingInfo].value:
-        start.add("--verbose")
+    words = ctx.actions.args().add(command).add("--label=" + display_label(ctx.label))
+    words.add_all(["--verbose"] if ctx.attr._verbose[BuildSettingInfo].value else [])
+    words.add_all(args, expand_directories = False)
+    words.set_param_file_format("multiline")
+    words.use_param_file("@%s", use_always = True)
     ctx.actions.run(
         executable = exporter,
-        arguments = [start] + args,
-        # An empty PATH would mean the host's default one.
-        env = {"PATH": "/nonexistent"},
-        execution_requirements = {"block-network": "1"},
+        arguments = [words],
+        env = {
+            # An empty PATH would mean the host's default one.
+            "PATH": "/nonexistent",
+            # Bazel would restart a worker whenever its tools change, but starts another for another environment.
+            "TORCH_EXPORTER_TOOLS": " ".join(sorted([tool.executable.owner.workspace_name for tool in tools])),
+        },
+        # CUDA does not survive a fork.
+        execution_requirements = _OFFLINE if "--on-gpu" in args else _OFFLINE | _WORKER,
         resource_set = resource_set,
         toolchain = toolchain,
+        tools = tools,
         **kwargs
     )

@@ -1,5 +1,7 @@
 """Decides what is skipped without a GPU, and places what needs one."""
 
+load(":attributes.bzl", "only_for_x86_64")
+
 _GPU = Label("//rules/platforms:gpu")
 _HAS_GPU = str(Label("//rules/settings:gpu"))
 _RUNS_WITHOUT_GPU = str(Label("//rules/private:runs_without_gpu"))
@@ -25,7 +27,7 @@ def gpu_compatibility(kwargs, *, to_build):
         needs = select({Label("//rules/private:has_gpu"): [], "//conditions:default": [_GPU]})
     else:
         needs = select({Label("//rules/private:is_run_without_gpu"): [_GPU], "//conditions:default": []})
-    return kwargs | {"target_compatible_with": (kwargs.get("target_compatible_with") or []) + needs}
+    return only_for_x86_64(kwargs | {"target_compatible_with": (kwargs.get("target_compatible_with") or []) + needs})
 
 def _as_if_run_impl(settings, _attr):
     return {_RUNS_WITHOUT_GPU: not settings[_HAS_GPU]}

@@ -12,12 +12,11 @@ def write_interface(ctx, artifact, output, place, cpp_class = None):
         place: The path by which the class finds the manifest.
         cpp_class: For C++, the name of the class.
     """
-    args = ctx.actions.args().add("--manifest", artifact.manifest).add("--output", output).add("--place=" + place)
     run_exporter(
         ctx,
         exporter = ctx.attr._exporter[DefaultInfo].files_to_run,
         command = "interface",
-        args = [args.add_all("--cpp-class", [cpp_class] if cpp_class else [])],
+        args = ["--manifest", artifact.manifest, "--output", output, "--place=" + place] + (["--cpp-class", cpp_class] if cpp_class else []),
         inputs = [artifact.manifest],
         outputs = [output],
         mnemonic = "ArtifactInterface",

@@ -19,6 +19,28 @@ def _folder_staging_lines(folder):
 def _model_resources(_os, _input_count):
     return {"cpu": 1, "memory": 2048}
 
+def _other_than_torch(sdk_folders):
+    """The exporter has that already."""
+    return [folder for folder in sdk_folders if folder.tool.executable.owner.workspace_name != _TORCH]
+
+def write_listing(ctx, sources, sdk_folders):
+    """Writes the file that tells the exporter where a model's files lie, and where they belong.
+
+    Args:
+        ctx: The rule's context.
+        sources: As in TorchModelInfo.
+        sdk_folders: Likewise.
+
+    Returns:
+        The file.
+    """
+    lines = ctx.actions.args().set_param_file_format("multiline")
+    lines.add_all(sources, map_each = _staging_line, format_each = ctx.workspace_name + "/%s", expand_directories = False)
+    lines.add_all(_other_than_torch(sdk_folders), map_each = _folder_staging_lines, format_each = ctx.workspace_name + "/%s")
+    listing = ctx.actions.declare_file(ctx.label.name + ".files.txt")
+    ctx.actions.write(listing, lines)
+    return listing
+
 def run_model(ctx, model, *, args, inputs = [], exporter = None, resource_set = _model_resources, **kwargs):
     """Runs an exporter command on a model.
 
@@ -26,27 +48,19 @@ def run_model(ctx, model, *, args, inputs = [], exporter = None, resource_set = 
 
     Args:
         ctx: The context of a rule with MODEL_ACTION_ATTRS.
-        model: A struct with TorchModelInfo's spec, sources and sdk_folders.
-        args: A list of the command's own Args.
+        model: A struct with TorchModelInfo's spec, listing, sources and sdk_folders.
+        args: A list of the command's own arguments.
         inputs: A list of more inputs.
         exporter: A back end's exporter, in place of the one for models.
         resource_set: The function that gives its CPUs and memory.
         **kwargs: Passed to run_exporter.
     """
-
-    # The exporter has torch already.
-    folders = [folder for folder in model.sdk_folders if folder.tool.executable.owner.workspace_name != _TORCH]
-    listing = ctx.actions.args()
-    listing.add_all(model.sources, map_each = _staging_line, format_each = ctx.workspace_name + "/%s", expand_directories = False)
-    listing.add_all(folders, map_each = _folder_staging_lines, format_each = ctx.workspace_name + "/%s")
-    listing.set_param_file_format("multiline")
-    listing.use_param_file("--files=%s", use_always = True)
     run_exporter(
         ctx,
         exporter = exporter or ctx.attr._exporter[DefaultInfo].files_to_run,
-        tools = [folder.tool for folder in folders],
-        args = args + [ctx.actions.args().add("--model", model.spec), listing],
-        inputs = depset([model.spec] + inputs, transitive = [model.sources]),
+        tools = [folder.tool for folder in _other_than_torch(model.sdk_folders)],
+        args = args + ["--model", model.spec, "--files", model.listing],
+        inputs = depset([model.spec, model.listing] + inputs, transitive = [model.sources]),
         resource_set = resource_set,
         **kwargs
     )
@@ -63,15 +77,15 @@ def declare_cases(ctx, model, narrowing = []):
         The file.
     """
     cases = ctx.actions.declare_file(ctx.label.name + ".cases.safetensors")
-    args = ctx.actions.args().add_all(narrowing).add("--signature", model.signature).add("--output", cases)
+    args = narrowing + ["--signature", model.signature, "--output", cases]
     if model.references_path:
         # A missing file is for the tests to report, with the command that writes it.
-        args.add("--references", model.references or model.references_path)
+        args += ["--references", model.references or model.references_path]
     run_model(
         ctx,
         model,
         command = "cases",
-        args = [args],
+        args = args,
         inputs = [model.signature] + ([model.references] if model.references else []),
         outputs = [cases],
         mnemonic = "TorchReference",
@@ -96,7 +110,7 @@ def declare_samples(ctx, model, kind, narrowing = []):
         ctx,
         model,
         command = kind,
-        args = [ctx.actions.args().add_all(narrowing).add("--signature", model.signature).add("--output", samples)],
+        args = narrowing + ["--signature", model.signature, "--output", samples],
         inputs = [model.signature],
         outputs = [samples],
         mnemonic = "TorchReference",

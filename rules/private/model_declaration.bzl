@@ -6,7 +6,7 @@ load("@rules_python//python:py_info.bzl", "PyInfo")
 load("//rules:providers.bzl", "TorchModelInfo")
 load("//rules/private/sdk:folder.bzl", "find_sdk_folders", "sdk_folders_of")
 load(":attributes.bzl", "decode_dims", "display_label", "inherited", "is_identifier")
-load(":model_actions.bzl", "MODEL_ACTION_ATTRS", "declare_cases", "declare_samples", "run_model")
+load(":model_actions.bzl", "MODEL_ACTION_ATTRS", "declare_cases", "declare_samples", "run_model", "write_listing")
 load(":model_test.bzl", "model_test")
 load(":python.bzl", "library_files")
 load(":script.bzl", "runfiles_path")
@@ -126,12 +126,14 @@ def describe_model(ctx, submodels = {}):
     inner = submodels.values()
     own_folders = sdk_folders_of(ctx.attr.deps + ctx.attr.data)
     sdk_folders = depset([folder for model in inner for folder in model.sdk_folders], transitive = [own_folders]).to_list()
+    sources = depset([model.spec for model in inner], transitive = [_sources(ctx, sdk_folders)] + [model.sources for model in inner])
     return struct(
+        listing = write_listing(ctx, sources, sdk_folders),
         references = ctx.files.references[0] if ctx.files.references else None,
         references_path = _references_path(ctx),
         sdk_folders = sdk_folders,
         signature = ctx.actions.declare_file(ctx.label.name + ".signature.json"),
-        sources = depset([model.spec for model in inner], transitive = [_sources(ctx, sdk_folders)] + [model.sources for model in inner]),
+        sources = sources,
         spec = _write_spec(ctx, submodels),
     )
 
@@ -152,7 +154,7 @@ def model_info(ctx, model, *, graph = None, weights = None):
         ctx,
         model,
         command = "references",
-        args = [ctx.actions.args().add("--signature", model.signature).add("--output", fresh_references)],
+        args = ["--signature", model.signature, "--output", fresh_references],
         inputs = [model.signature],
         outputs = [fresh_references],
         mnemonic = "TorchReference",

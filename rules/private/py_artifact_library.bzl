@@ -3,7 +3,7 @@
 load("@rules_python//python:py_info.bzl", "PyInfo")
 load("@rules_python//python:py_library.bzl", "py_library")
 load("//rules:providers.bzl", "TorchArtifactInfo")
-load(":attributes.bzl", "inherited", "is_identifier")
+load(":attributes.bzl", "X86_RUNTIME", "inherited", "is_identifier")
 load(":interface.bzl", "write_interface")
 load(":model_actions.bzl", "MODEL_ACTION_ATTRS")
 
@@ -27,7 +27,7 @@ def _artifact_module_impl(ctx):
 # Its file is the module, and as a dependency it stands for the back end's runtime.
 _artifact_module = rule(
     implementation = _artifact_module_impl,
-    attrs = MODEL_ACTION_ATTRS | {
+    attrs = MODEL_ACTION_ATTRS | X86_RUNTIME | {
         "artifact": attr.label(mandatory = True, providers = [TorchArtifactInfo]),
         "module": attr.string(mandatory = True),
     },

@@ -2,9 +2,10 @@
 
 load("@bazel_skylib//lib:shell.bzl", "shell")
 load("@rules_python//python:py_info.bzl", "PyInfo")
+load(":attributes.bzl", "X86_RUNTIME")
 load(":script.bzl", "in_runfiles", "runfiles_script")
 
-PYTHON_ATTRS = {
+PYTHON_ATTRS = X86_RUNTIME | {
     "_python": attr.label(default = "@torch_sdk_python//:python3", allow_single_file = True),
     "_python_files": attr.label(default = "@torch_sdk_python//:files"),
 }

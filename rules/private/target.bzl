@@ -3,11 +3,14 @@
 load("@bazel_skylib//rules:common_settings.bzl", "BuildSettingInfo")
 
 # Keep tools/torch_exporter/targets.py in step.
-CPUS = ["x86-64", "x86-64-v2", "x86-64-v3", "x86-64-v4"]
+_X86_CPUS = ["x86-64", "x86-64-v2", "x86-64-v3", "x86-64-v4"]
+_ARM_CPUS = ["armv8-a"]
+CPUS = _X86_CPUS + _ARM_CPUS
 DEFAULT_CPU = "x86-64-v3"
 
 TARGET_ATTRS = {
     "cpu": attr.string(),
+    "_aarch64": attr.label(default = "@platforms//cpu:aarch64"),
     "_cpu": attr.label(default = "//rules/settings:cpu"),
 }
 
@@ -24,11 +27,13 @@ def target_cpu(ctx):
         ctx: The context of a rule with TARGET_ATTRS.
 
     Returns:
-        The rule's `cpu`, else the flag, else the default for x86-64, which toolchains require.
+        The rule's `cpu`, else the flag, else the default for the target platform.
     """
-    cpu = ctx.attr.cpu or ctx.attr._cpu[BuildSettingInfo].value or DEFAULT_CPU
-    if cpu not in CPUS:
-        fail("`cpu` must be one of {}, got {}".format(", ".join(CPUS), repr(cpu)))
+    is_arm = ctx.target_platform_has_constraint(ctx.attr._aarch64[platform_common.ConstraintValueInfo])
+    cpus, default = (_ARM_CPUS, _ARM_CPUS[0]) if is_arm else (_X86_CPUS, DEFAULT_CPU)
+    cpu = ctx.attr.cpu or ctx.attr._cpu[BuildSettingInfo].value or default
+    if cpu not in cpus:
+        fail("`cpu` must be one of {}, got {}. --platforms chooses the architecture".format(", ".join(cpus), repr(cpu)))
     return cpu
 
 def target_cuda_archs(ctx):

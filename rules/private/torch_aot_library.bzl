@@ -2,6 +2,7 @@
 
 load("//rules:providers.bzl", "TorchArtifactInfo")
 load(":artifact.bzl", "ARTIFACT_ATTRS", "build_artifact")
+load(":attributes.bzl", "only_for_x86_64")
 load(":debug_target.bzl", "debug_target")
 load(":gpu.bzl", "GPU_EXEC_GROUPS", "gpu_compatibility")
 load(":target.bzl", "DEVICE_ATTRS", "TARGET_ATTRS", "device_archs", "target_cpu")
@@ -58,6 +59,6 @@ def torch_aot_library(name, model, dims = {}, methods = [], cpu = None, freeze =
         options = json.encode(options),
         device = json.encode(device),
         cuda_archs = json.encode(cuda_archs),
-        **(gpu_compatibility(kwargs, to_build = True) if is_cuda else kwargs)
+        **(gpu_compatibility(kwargs, to_build = True) if is_cuda else only_for_x86_64(kwargs))
     )
     debug_target(name, "torch_aot_library", kwargs, device = device)

@@ -11,7 +11,7 @@ def _torch_model_impl(ctx):
         ctx,
         model,
         command = "capture",
-        args = [ctx.actions.args().add("--graph", graph).add("--weights", weights).add("--signature", model.signature)],
+        args = ["--graph", graph, "--weights", weights, "--signature", model.signature],
         outputs = [graph, weights, model.signature],
         mnemonic = "TorchCapture",
         progress_message = "Capturing %{label}",

@@ -5,7 +5,7 @@ load("@rules_cc//cc/common:cc_common.bzl", "cc_common")
 load("@rules_cc//cc/common:cc_info.bzl", "CcInfo")
 load("@rules_python//python:py_info.bzl", "PyInfo")
 load("//rules:providers.bzl", "TorchArtifactInfo", "TorchModelInfo")
-load(":attributes.bzl", "inherited", "is_identifier")
+load(":attributes.bzl", "X86_RUNTIME", "inherited", "is_identifier")
 load(":model_actions.bzl", "run_model")
 load(":model_declaration.bzl", "MODEL_ATTRS", "declare_model", "describe_model", "model_info")
 load(":sdk_cc.bzl", "with_sdk_cc")
@@ -43,14 +43,14 @@ def _torchscript_module_impl(ctx):
     held = artifacts.values()
     model = describe_model(ctx, {keyword: artifact.model for keyword, artifact in artifacts.items()})
     output, manifest = [ctx.actions.declare_file(ctx.label.name + suffix) for suffix in [".pt", ".manifest.json"]]
-    args = ctx.actions.args().add("--mode", ctx.attr.mode).add("--output", output).add("--manifest", manifest).add("--signature", model.signature)
+    args = ["--mode", ctx.attr.mode, "--output", output, "--manifest", manifest, "--signature", model.signature]
     for keyword, artifact in artifacts.items():
-        args.add_all("--artifact", [keyword, artifact.manifest])
+        args += ["--artifact", keyword, artifact.manifest]
     run_model(
         ctx,
         model,
         command = "script",
-        args = [args],
+        args = args,
         inputs = [file for artifact in held for file in artifact.files.to_list()],
         outputs = [output, manifest, model.signature],
         mnemonic = "TorchScriptCompile",
@@ -79,7 +79,7 @@ def _torchscript_module_impl(ctx):
 
 _torchscript_module = rule(
     implementation = _torchscript_module_impl,
-    attrs = MODEL_ATTRS | {
+    attrs = MODEL_ATTRS | X86_RUNTIME | {
         "artifacts": attr.label_list(providers = [TorchArtifactInfo]),
         "keywords": attr.string_dict(),  # To a place in `artifacts`, which holds each only once.
         "mode": attr.string(),

@@ -104,7 +104,7 @@ def tvm_module(name, model, dims = {}, methods = [], cpu = None, tuning_log = No
         model: A `torch_model`.
         dims: Narrower ranges for the model's dims. One size pins a dim.
         methods: Those of the model's methods to keep. By default, all.
-        cpu: `x86-64`, `x86-64-v2`, `x86-64-v3` or `x86-64-v4`. It overrides `--@rules_torch_export//rules/settings:cpu`.
+        cpu: `x86-64`, `x86-64-v2`, `x86-64-v3` or `x86-64-v4`; for aarch64, `armv8-a`. It overrides `--@rules_torch_export//rules/settings:cpu`.
         tuning_log: The `.json` file in this package that holds tuned schedules. It need not exist yet. Every dim must be pinned.
         options: `{"winograd": N}` sets the largest tile of Winograd convolution: 0 for none, 2 or 4. An unknown key is an error.
         device: `cpu` or `cuda`. Neither needs a GPU to build.

@@ -7,8 +7,10 @@ import json
 import os
 import re
 import shutil
+import signal
 import tempfile
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -163,6 +165,61 @@ def test_a_checkpoint_comes_from_a_hub_by_commit_and_hash(workspace, tmp_path):
     finally:
         server.shutdown()
         module.write_text(before)
+
+
+@pytest.mark.parametrize("strategy", ["worker", "sandboxed"])
+@pytest.mark.parametrize(
+    ("code", "advice"),
+    [
+        ("import models.service_test", "Add the file to `srcs`"),
+        ("open('models/service_test.py')", "Add the file to `data`"),
+    ],
+)
+def test_what_is_not_declared_is_not_there(workspace, strategy, code, advice):
+    workspace.source.write_text(f"{code}\n{workspace.source.read_text()}")
+    flag = f"--strategy=TorchCapture={strategy}"
+    assert advice in workspace.bazel("build", flag, "//models:scaler", succeeds=False)
+
+
+def test_workers_are_the_default_and_a_sandbox_gives_the_same_bytes(workspace):
+    source, built = workspace.source.read_text(), workspace.root / "bazel-bin/models"
+    contents = []
+    for flags, runner in ([], "worker"), (["--spawn_strategy=sandboxed"], "sandbox"):
+        for factor in "3", "5":  # So that all of it is built again.
+            workspace.source.write_text(source.replace("* GAIN", f"* GAIN * {factor}"))
+            log = workspace.bazel("build", *flags, "//models:scaler_tvm")
+        assert re.search(rf"processes: 1 internal, 3 \S*{runner}\.", log), log
+        contents.append((built / "scaler_tvm.manifest.json").read_bytes())
+    assert contents[0] == contents[1]
+
+
+def test_an_interrupted_build_leaves_no_process(workspace, tmp_path):
+    workspace.source.write_text(f"""
+import os, signal
+os.symlink(os.readlink("/proc/self"), {str(tmp_path / "pid")!r})
+signal.pause()""")
+    client = workspace.start("build", "//models:scaler")
+    while not (tmp_path / "pid").is_symlink():
+        assert client.poll() is None
+        time.sleep(0.1)
+    client.send_signal(signal.SIGINT)
+    client.wait()
+    deadline = time.monotonic() + 60
+    while Path("/proc", (tmp_path / "pid").readlink()).exists():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def test_another_platform_skips_what_it_cannot_have(workspace):
+    flag = "--platforms=@rules_torch_export//rules/platforms:linux_aarch64"
+    for target, reason in [
+        ("//models:scaler_aoti", "this_back_end_builds_only_for_x86_64"),
+        ("//models:scaler.test", "the_sdk_has_runtimes_only_for_x86_64"),
+    ]:
+        assert reason in workspace.bazel("build", flag, target, succeeds=False)
+    workspace.bazel("build", flag, "//models:scaler_tvm")
+    library = (workspace.root / "bazel-bin/models/scaler_tvm.so").read_bytes()
+    assert library[18] == 183  # ELF's number for aarch64.
 
 
 def test_an_update_that_stops_half_way_keeps_the_references(workspace):

@@ -7,14 +7,17 @@ from pathlib import Path
 CHECKOUT = Path("MODULE.bazel").resolve().parent
 
 
+def _users_environment():
+    outer = ("PYTHON", "RUNFILES", "TEST_")
+    return {key: value for key, value in os.environ.items() if not key.startswith(outer)}
+
+
 def run(*command, cwd=None, succeeds=True, stdin="", **variables):
     """Returns all that it prints."""
-    outer = ("PYTHON", "RUNFILES", "TEST_")
-    env = {key: value for key, value in os.environ.items() if not key.startswith(outer)}
     result = subprocess.run(
         command,
         cwd=cwd,
-        env=env | variables,
+        env=_users_environment() | variables,
         input=stdin,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -33,3 +36,8 @@ class Workspace:
         variables = {} if host_compiler else {"BAZEL_DO_NOT_DETECT_CPP_TOOLCHAIN": "1"}
         command = CHECKOUT / "tools/bazel", f"--output_base={self.output_base}", *arguments
         return run(*command, cwd=self.root, succeeds=succeeds, CUDA_VISIBLE_DEVICES="", **variables)
+
+    def start(self, *arguments):
+        command = CHECKOUT / "tools/bazel", f"--output_base={self.output_base}", *arguments
+        env = _users_environment() | {"BAZEL_DO_NOT_DETECT_CPP_TOOLCHAIN": "1"}
+        return subprocess.Popen(command, cwd=self.root, env=env)

@@ -25,6 +25,7 @@ def become_a_stranger_on_one_core():
 
 
 def export(folder, tool, *arguments):
+    tool = tool if tool in ("executorch", "tvm") else "model"
     env = {"LANG": "tr_TR.ISO-8859-9", "LC_ALL": "de_DE.ISO-8859-1", "PYTHONHASHSEED": "7"}
     env |= {"RUNFILES_DIR": str(Path.cwd().parent), "TMPDIR": str(folder)}
     result = subprocess.run(

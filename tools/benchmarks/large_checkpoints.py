@@ -72,6 +72,7 @@ def _build(folder: Path, layers: int) -> Iterator[tuple[str, tuple[float, int]]]
 
 def _measure(folder: Path, tool: str, *arguments: str) -> tuple[float, int]:
     """Seconds, and the most bytes that were resident."""
+    tool = tool if tool in ("executorch", "tvm") else "model"
     program = Path(f"rules/toolchains/{tool}_exporter.sh").absolute()
     env = os.environ | {"RUNFILES_DIR": str(Path.cwd().parent)}
     os.sync()  # Or this action would wait for the last one's writes.

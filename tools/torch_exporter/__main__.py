@@ -1,9 +1,23 @@
+import gc
+import os
 import sys
+from pathlib import Path
 
 from torch_exporter import numerics
 
-numerics.pin(hide_gpus="--on-gpu" not in sys.argv)
+# Importing torch makes millions of objects and no garbage.
+gc.disable()
+arguments = sys.argv[1:]
+if len(arguments) == 1 and arguments[0].startswith("@"):
+    arguments = os.fsdecode(Path(arguments[0][1:]).read_bytes()).split("\n")[:-1]
+numerics.pin(hide_gpus="--on-gpu" not in arguments)
 
-from torch_exporter import cli  # noqa: E402 - torch reads those settings on import
+# Only now, since torch reads those settings on import.
+if arguments == ["--persistent_worker"]:
+    from torch_exporter.worker import server
 
-cli.main()
+    server.serve()
+else:
+    from torch_exporter import cli
+
+    cli.exit_at_once(cli.run(arguments))

@@ -3,43 +3,76 @@
 import argparse
 import contextlib
 import functools
+import gc
 import json
 import os
 import sys
 import tempfile
 import traceback
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from torch_exporter import commands, errors, quiet
 
 _VERBOSE_HINT = "--@rules_torch_export//rules/settings:verbose shows the full log."
 
 
-def main() -> None:
-    options = _parser().parse_args()
-    with (
-        tempfile.TemporaryDirectory(prefix="torch_exporter_") as scratch,
-        open(os.dup(1), "w") as terminal,
-    ):
-        options.scratch = Path(scratch)
+def run(arguments: Sequence[str], cache: Path | None = None) -> int:
+    """Gives the exit status. `cache` is a folder for what depends on the SDK alone."""
+    options = parse(arguments)
+    with scratch_folder() as scratch, open(os.dup(1), "w") as terminal:
+        options.scratch, options.cache = scratch, cache
         options.say = functools.partial(print, file=terminal, flush=True)
-        # Otherwise torch asks for the user's name, and shares a cache between actions.
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{scratch}/inductor"
-        # What a library finds in the user's caches would be an undeclared input.
-        os.environ |= {"HOME": scratch, "HF_HUB_OFFLINE": "1"}
         try:
             with contextlib.nullcontext() if options.verbose else quiet.output_discarded():
+                warm_up(options)
+                gc.enable()
                 options.run(options)
         except Exception as error:
             if options.verbose:
                 traceback.print_exc()
-            message = errors.explain(
-                error, options.root if getattr(options, "model", None) else None
-            )
+            root = options.root if getattr(options, "model", None) else None
             is_explained = isinstance(error, errors.ExportError) and not error.__cause__
             hint = "" if options.verbose or is_explained else f"\n{_VERBOSE_HINT}"
-            sys.exit(f"{options.label}: {message}{hint}")
+            print(f"{options.label}: {errors.explain(error, root)}{hint}", file=sys.stderr)
+            return 1
+    return 0
+
+
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    return _parser().parse_args(arguments)
+
+
+def warm_up(options: argparse.Namespace) -> None:
+    """All of a command's work that is the same for every model. A worker does it only once."""
+    commands.warm_up(options)
+    gc.freeze()
+    # Tracing makes many objects that live long, and would look them over again and again.
+    gc.set_threshold(100_000, 20, 20)
+
+
+def exit_at_once(status: int) -> NoReturn:
+    """Taking torch apart object by object would cost a second."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="torch_exporter_") as scratch:
+        # Otherwise torch asks for the user's name, and shares a cache between actions.
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{scratch}/inductor"
+        # What a library finds in the user's caches would be an undeclared input.
+        os.environ |= {"HOME": scratch, "HF_HUB_OFFLINE": "1"}
+        yield Path(scratch)
+
+
+class _NamedFile(argparse.Action):
+    def __call__(self, parser: Any, options: Any, values: Any, option_string: Any = None) -> None:
+        name, path = values
+        setattr(options, self.dest, [*getattr(options, self.dest), [name, Path(path)]])
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -63,7 +96,7 @@ def _parser() -> argparse.ArgumentParser:
     narrowing.add_argument("--methods", type=json.loads, default=[], help="JSON: fewer methods")
     backend = group()
     backend.add_argument("--backend", required=True, help="the back end's Python package")
-    named_file: Any = {"nargs": 2, "action": "append", "default": [], "metavar": ("NAME", "FILE")}
+    named_file: Any = {"nargs": 2, "action": _NamedFile, "default": [], "metavar": ("NAME", "FILE")}
     compiling = argparse.ArgumentParser(add_help=False, parents=[backend, narrowing])
     compiling.add_argument("--extra-input", **named_file)
     compiling.add_argument("--cpu", help="for a back end that makes machine code")
@@ -74,7 +107,7 @@ def _parser() -> argparse.ArgumentParser:
     compiling.add_argument("--options", type=json.loads, default={}, help="JSON: rule `options`")
 
     parser = argparse.ArgumentParser(prog="python -m torch_exporter")
-    subparsers = parser.add_subparsers(required=True)
+    subparsers = parser.add_subparsers(dest="command", required=True)
 
     command = subparsers.add_parser("capture", parents=[common, model], help="trace a model")
     paths(command, graph="to write", weights="to write", signature="to write")
@@ -134,9 +167,7 @@ def _parser() -> argparse.ArgumentParser:
     command = subparsers.add_parser("script", parents=[common, model], help="make TorchScript")
     paths(command, output="to write", manifest="to write", signature="to write")
     command.add_argument("--mode", choices=["script", "trace"], required=True)
-    command.add_argument(
-        "--artifact", nargs=2, action="append", default=[], metavar=("NAME", "MANIFEST")
-    )
+    command.add_argument("--artifact", **named_file, help="its keyword, and its manifest")
     command.set_defaults(run=commands.script)
 
     command = subparsers.add_parser("interface", parents=[common], help="write a typed class")

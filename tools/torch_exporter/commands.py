@@ -2,11 +2,13 @@
 
 import argparse
 import functools
+import importlib
 import json
 import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from torch_artifacts.manifest import Manifest
 from torch_artifacts.testing.cases import CaseFile
@@ -21,16 +23,45 @@ from torch_exporter.narrowing import narrow
 from torch_exporter.references import files as reference_files
 from torch_exporter.references import samples
 
+# The commands that handle no graph would spend half of their time on these.
+_TRACING = "torch_exporter.capture.warming"
+_SLOW_IMPORTS = {
+    "capture": [_TRACING, "torch_exporter.capture.capture"],
+    "compile": [_TRACING, "torch_exporter.capture.graph_json", "{backend}.compiling"],
+    "link": ["{backend}.linking"],
+    "script": ["torch_exporter.torchscript.building"],
+}
+
+
+def warm_up(options: argparse.Namespace) -> None:
+    for name in _SLOW_IMPORTS.get(options.command, ()):
+        module = importlib.import_module(name.format_map(vars(options)))
+        if hasattr(module, "warm_up"):
+            module.warm_up()
+
 
 def _model(options: argparse.Namespace) -> UserModel:
+    spec = ModelSpec.read(options.model)
     if options.files:
         options.root = sources.stage(options.files, options.scratch / "sources")
+        _move_to(options.root / spec.main.partition("/")[0], options)
     options.root = Path(os.path.abspath(options.root))
-    return UserModel(ModelSpec.read(options.model), options.root)
+    return UserModel(spec, options.root)
+
+
+def _move_to(folder: Path, options: argparse.Namespace) -> None:
+    """A worker starts among all of the workspace's files. The model must see only its own."""
+
+    def absolute(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(absolute, value))
+        return value.absolute() if isinstance(value, Path) else value
+
+    vars(options).update({name: absolute(value) for name, value in vars(options).items()})
+    os.chdir(folder)
 
 
 def capture(options: argparse.Namespace) -> None:
-    # Here, since the commands that handle no graph would spend half of their time on it.
     from torch_exporter.capture import capture as capturing
 
     capturing.capture(_model(options)).write(options.graph, options.weights, options.signature)
@@ -66,12 +97,13 @@ def _request(options: argparse.Namespace) -> Callable[..., backends.CompileReque
         code=options.scratch,
         debug_files=options.scratch,
         scratch=options.scratch,
+        cache=options.cache,
         cpu=options.cpu,
         cuda_archs=sorted(set(options.cuda_archs)),
         compiler=os.path.abspath(shutil.which(options.compiler) or options.compiler),
         settings=options.settings,
         options=options.options,
-        extra_inputs={name: Path(path) for name, path in options.extra_input},
+        extra_inputs=dict(options.extra_input),
     )
 
 
@@ -87,7 +119,7 @@ def compile(options: argparse.Namespace) -> None:
         model_signature=signature,
         code=options.code,
         debug_files=options.debug_files or options.scratch / "debug",
-        extra_outputs={group: Path(path) for group, path in options.extra_output},
+        extra_outputs=dict(options.extra_output),
         weights=Weights(options.weights) if options.weights else None,
         examples=CaseFile.read(options.examples).cases if options.examples else (),
         calibration=CaseFile.read(options.calibration).cases if options.calibration else (),
@@ -118,8 +150,9 @@ def debug(options: argparse.Namespace) -> None:
 def script(options: argparse.Namespace) -> None:
     from torch_exporter.torchscript import building
 
-    manifests = {name: Path(path) for name, path in options.artifact}
-    manifest = building.build(_model(options), manifests, options.mode, options.output)
+    model = _model(options)
+    manifests = dict(options.artifact)
+    manifest = building.build(model, manifests, options.mode, options.output)
     manifest.write(options.manifest)
     # With the precision, for the test of the eager model.
     signature = manifest.signature.to_json() | {"precision": manifest.precision}

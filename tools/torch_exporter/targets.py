@@ -11,6 +11,11 @@ _V2 = ["cx16", "lahf_lm", "pni", "popcnt", "sse4_1", "sse4_2", "ssse3"]
 _V3 = [*_V2, "abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe", "xsave"]
 _V4 = [*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"]
 _FEATURES = {"x86-64": [], "x86-64-v2": _V2, "x86-64-v3": _V3, "x86-64-v4": _V4}
+_FEATURES["armv8-a"] = []
+
+
+def architecture(cpu: str) -> str:
+    return "aarch64" if cpu.startswith("arm") else "x86_64"
 
 
 def cpu_target(cpu: str | None) -> Target:
@@ -18,7 +23,7 @@ def cpu_target(cpu: str | None) -> Target:
         return Target("cpu", ANY, ANY, [])
     if cpu not in _FEATURES:
         raise ExportError(f"`cpu` is '{cpu}', but must be one of {', '.join(_FEATURES)}.")
-    return Target("cpu", "x86_64", cpu, _FEATURES[cpu])
+    return Target("cpu", architecture(cpu), cpu, _FEATURES[cpu])
 
 
 def target(cpu: str | None, cuda_archs: Sequence[int], later_gpus: bool) -> Target:

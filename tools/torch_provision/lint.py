@@ -12,6 +12,7 @@ from torch_provision.host import LOCKS, ProvisionError, run, say
 _REPOSITORY = LOCKS.parents[1]
 _SHELL_SCRIPTS = (
     ".ci/run",
+    "tests/drills/run",
     "tools/bazel",
     "tools/lint",
     "tools/release",

@@ -54,7 +54,7 @@ def native(lock: Path) -> Path:
             if not script.is_symlink() and script.read_bytes().startswith(b"/* GNU ld script"):
                 _rewrite(script, re.sub(r" (/(usr/)?lib)", r" =\1", script.read_text()))
         # Services ship this library, which is nine tenths debug information.
-        for strip in folder.glob("bin/*-linux-gnu-strip"):
+        for strip in folder.glob("bin/x86_64-*-strip"):
             library = (folder / "lib/libstdc++.so.6").resolve()
             run([strip, "--strip-debug", library, "-o", folder / "small"], failure="strip fails.")
             (folder / "small").replace(library)

@@ -53,6 +53,10 @@ def _wheel_locks(scratch: Path, python_version: str, upgrade: bool) -> dict[Path
     wheels.resolve([LOCKS / "bootstrap.in"], installers, python_version=_OLDEST_HOST_PYTHON)
     locks = {bootstrap.LOCK: installers.read_text()}
 
+    drills = starting_from("drills.txt", [LOCKS / "drills.lock"])
+    wheels.resolve([LOCKS / "drills.in"], drills, python_version=python_version)
+    locks[LOCKS / "drills.lock"] = drills.read_text()
+
     groups = sorted(LOCKS.glob("wheels/*.in"), key=lambda path: path.stem != _BASE_GROUP)
     everything = starting_from("all.txt", [group.with_suffix(".lock") for group in groups])
     wheels.resolve(groups, everything, python_version=python_version)

@@ -10,10 +10,8 @@ from pathlib import Path
 from torch_provision import bootstrap, cache
 from torch_provision.host import LOCKS, run
 
-_PLATFORM = "--python-platform=x86_64-manylinux_2_28"
 
-
-def install(lock: Path, folder: Path, *, python: Path) -> None:
+def install(lock: Path, folder: Path, *, python: Path, architecture: str = "x86_64") -> None:
     _uv(
         [
             "install",
@@ -25,6 +23,7 @@ def install(lock: Path, folder: Path, *, python: Path) -> None:
             lock,
         ],
         failure=f"Could not install {lock.name}. Check the network and pip's index-url.",
+        architecture=architecture,
     )
 
 
@@ -51,12 +50,13 @@ def package_names(lock: Path) -> list[str]:
     return re.findall(r"^([\w.-]+)==", lock.read_text(), flags=re.MULTILINE)
 
 
-def _uv(arguments: Sequence[str | Path], *, failure: str) -> None:
+def _uv(arguments: Sequence[str | Path], *, failure: str, architecture: str = "x86_64") -> None:
     uv = bootstrap.installers() / "bin" / "uv"
     env = {"UV_SYSTEM_CERTS": "1", "UV_CACHE_DIR": str(cache.root() / "uv"), **_pip_index()}
     # Bazel's repositories link to these files, so they must not be symbolic links into uv's cache.
     env["UV_LINK_MODE"] = "hardlink"
-    options = [_PLATFORM, "--only-binary=:all:", "--no-config", "--quiet"]
+    platform = f"--python-platform={architecture}-manylinux_2_28"
+    options = [platform, "--only-binary=:all:", "--no-config", "--quiet"]
     run([uv, "pip", *arguments, *options], env=env, failure=failure)
 
 

@@ -24,7 +24,7 @@ def sdk_repositories(sdk_lock = None, tensorrt_classic_lock = None):
         sdk_lock: The label of the consumer's lock of wheels, if it gives one.
         tensorrt_classic_lock: Likewise, for classic TensorRT.
     """
-    for name in ["python", "compiler", "cc_libraries", "gtest"]:
+    for name in ["python", "compiler", "compiler_aarch64", "cc_libraries", "gtest"]:
         sdk_part(
             name = "torch_sdk_" + name,
             kind = "python" if name == "python" else "native",

@@ -2,6 +2,7 @@
 
 A back end is a package with the modules `compiling` and `linking`, which are imported apart so that
 linking does not wait for a compiler's imports. Its toolchain names it; nothing here does.
+Either may have a `warm_up()`, for work that is the same for every model.
 """
 
 import dataclasses
@@ -30,6 +31,7 @@ class CompileRequest:
     code: Path  # The folder to fill. It is all that `link` sees of this step.
     debug_files: Path  # The folder for what helps a person, such as generated source.
     scratch: Path
+    cache: Path | None = None  # A lasting folder, for what depends on the SDK alone.
     cpu: str | None = None  # None if the artifact holds no machine code.
     cuda_archs: Sequence[int] = ()  # Empty if it runs on the CPU.
     compiler: str = "g++"

@@ -9,6 +9,9 @@ from torch_exporter.backends import CompileRequest, programs, symbols
 from torch_exporter.backends.aoti import convolutions, inductor, native
 from torch_exporter.backends.aoti.layout import BLOB_END, CONSTANTS, LAYOUT, aligned, library_name
 from torch_exporter.errors import ExportError, while_doing
+from torch_exporter.targets import architecture
+
+warm_up = inductor.warm_up
 
 
 def compile(request: CompileRequest) -> None:
@@ -16,8 +19,8 @@ def compile(request: CompileRequest) -> None:
     freeze = bool(request.settings.get("freeze"))
     if freeze and not request.weights:
         raise ExportError("`freeze` needs --weights.")
-    if not request.cpu:
-        raise ExportError("AOTInductor needs --cpu.")
+    if not request.cpu or architecture(request.cpu) != "x86_64":
+        raise ExportError("AOTInductor needs --cpu, with a level of x86-64.")
     generator = inductor.Generator(
         cpu=request.cpu, compiler=request.compiler, freeze=freeze, options=request.options
     )
@@ -46,7 +49,7 @@ def compile(request: CompileRequest) -> None:
         )
         library = request.code / library_name(index)
         work = request.scratch / f"method{index}"
-        native.build_library(source, blob_size, request.compiler, work, library)
+        native.build_library(source, blob_size, request.compiler, work, request.cache, library)
         (request.debug_files / f"{name}.wrapper.cpp").write_text(source.wrapper, encoding="utf-8")
         (request.debug_files / f"{name}.kernels.cpp").write_text(source.kernels, encoding="utf-8")
         models.append(

@@ -9,6 +9,7 @@ import contextlib
 import ctypes
 import dataclasses
 import hashlib
+import importlib
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -17,7 +18,9 @@ from unittest import mock
 import torch
 import torch._inductor
 from torch._inductor import codecache, config, cpp_builder, cpu_vec_isa
+from torch._inductor.codegen import common
 from torch._inductor.codegen.cpp import CppKernel
+from torch._inductor.fx_passes import joint_graph
 from torch._inductor.graph import GraphLowering
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -41,6 +44,16 @@ _FIXED = {
 }
 # Autotuning times code on the build host, which would make the result depend on it.
 _RESERVED_PREFIXES = ("max_autotune", "aot_inductor.package", "aot_inductor.output_path")
+
+
+def warm_up() -> None:
+    """Nothing here may depend on the target CPU or on `options`."""
+    for name in ("codegen.cpp_wrapper_cpu", "compile_fx", "fx_passes.pre_grad"):
+        importlib.import_module(f"torch._inductor.{name}")
+    importlib.import_module("torch.utils.cpp_extension")
+    register_backends: Any = common.init_backend_registration
+    register_backends()
+    joint_graph.lazy_init(torch.device("cpu"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,6 +119,8 @@ class Generator:
             filters.left_plain(),
             guards.not_from_convolutions(),
             guards.not_from(CppKernel, "need_use_acc_helper"),
+            # It would hash all of Triton's files, as the key of a cache that nothing reads.
+            mock.patch.object(codecache.CacheBase, "get_system", lambda: {"hash": ""}),
             mock.patch.object(codecache.AotCodeCompiler, "compile", keep_source),
             torch.no_grad(),
         ):

@@ -1,12 +1,21 @@
-"""Compiles Inductor's C++ into a library that names no folder of the build machine."""
+"""Compiles Inductor's C++ into a library that names no folder of the build machine.
+
+Most of that work is the same for every model: the headers, and the library's C interface. Given a
+cache, it is done once. The library's bytes are the same either way.
+"""
 
 import concurrent.futures
+import dataclasses
+import functools
+import re
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
 from torch_exporter.backends.aoti.inductor import Source
+from torch_exporter.backends.sdk_cache import SdkCache
 from torch_exporter.errors import ExportError
 
 _TORCH = Path(torch.__file__).parent
@@ -14,40 +23,114 @@ _TORCH = Path(torch.__file__).parent
 _BLOB_SIZE = """\
 alignas(64) extern const unsigned long long _binary_constants_bin_start[] = {{{size}ULL}};
 """
+_END_OF_INTERFACE = '} // extern "C"\n'
+_WRAPPER_HEADERS = "#include <torch/csrc/inductor/aoti_include/cpu.h>\n#include <iostream>\n"
+_KERNEL_HEADERS = "#include <torch/csrc/inductor/cpp_prefix.h>\n"
+_MODEL_BASE = "torch/csrc/inductor/aoti_runtime/model_base.h"
+_DEVICE_PARSER = re.compile(r"(?s)  std::regex re\(.*?\n}\n")
+_ON_THE_CPU = """\
+  AOTI_RUNTIME_CHECK(device_str == "cpu", "Invalid device: " + device_str);
+  device_type = aoti_torch_device_type_cpu();
+  device_idx = -1;
+}
+"""
 
 
-def build_library(source: Source, blob_size: int, compiler: str, work: Path, library: Path) -> None:
+def build_library(
+    source: Source, blob_size: int, compiler: str, work: Path, cache: Path | None, library: Path
+) -> None:
     work.mkdir()
-    compiler_root = Path(compiler).resolve().parents[1]
-    common = [
-        f"-ffile-prefix-map={_TORCH}=torch",
-        f"-ffile-prefix-map={compiler_root}=gcc",
-        # Unique symbols would be shared with every other model in the process, and never unloaded.
-        "-fno-gnu-unique",
-    ]
-
-    def run(*arguments: str | Path) -> None:
-        result = subprocess.run([compiler, *arguments], cwd=work, capture_output=True, text=True)
-        if result.returncode:
-            lines = result.stderr.splitlines()
-            errors = [line for line in lines if "error" in line] or lines
-            print(result.stderr)
-            raise ExportError("compiling Inductor's C++ failed") from RuntimeError(
-                "\n".join(errors)
-            )
-
-    def compile_unit(name: str, text: str, flags: list[str]) -> str:
-        (work / f"{name}.cpp").write_text(text, encoding="utf-8")
-        run("-c", f"{name}.cpp", *flags, *common, f"-frandom-seed={name}")
-        return f"{name}.o"
-
-    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+    root = Path(compiler).resolve().parents[1]
+    gcc = _Gcc(
+        compiler,
+        root,
+        work,
+        SdkCache(cache, [Path(compiler).parents[1], _TORCH.parent], Path(__file__)),
+    )
+    interface, end, wrapper = source.wrapper.partition(_END_OF_INTERFACE)
+    assert end, "Inductor's wrapper no longer starts with the C interface"
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
         units = [
-            pool.submit(compile_unit, "wrapper", source.wrapper, source.wrapper_flags),
-            pool.submit(compile_unit, "kernels", source.kernels, source.kernel_flags),
-            pool.submit(compile_unit, "blob_size", _BLOB_SIZE.format(size=blob_size), ["-fPIC"]),
+            pool.submit(gcc.shared_object, interface + end, source.wrapper_flags),
+            pool.submit(gcc.object, "wrapper", wrapper, source.wrapper_flags, _WRAPPER_HEADERS),
+            pool.submit(
+                gcc.object,
+                "kernels",
+                source.kernels.replace(_KERNEL_HEADERS, "") + _BLOB_SIZE.format(size=blob_size),
+                source.kernel_flags,
+                _KERNEL_HEADERS if source.kernels.strip() else "",
+            ),
         ]
     # Without -ltorch, which would make a C++ service load gigabytes of CUDA libraries.
     libraries = [f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-lc10", "-l:libgomp.so.1", "-pthread"]
     objects = [unit.result() for unit in units]
-    run("-shared", *objects, *libraries, "-Wl,-z,noexecstack", "-o", library.absolute())
+    gcc.run(work, "-shared", *objects, *libraries, "-Wl,-z,noexecstack", "-o", library.absolute())
+
+
+@dataclasses.dataclass(frozen=True)
+class _Gcc:
+    program: str
+    root: Path
+    work: Path
+    cache: SdkCache
+
+    def shared_object(self, text: str, flags: Sequence[str]) -> Path:
+        def fill(folder: Path) -> None:
+            _write_headers(folder, "")
+            self._compile(folder, folder, "interface", text, flags)
+
+        return self.cache.folder([text, *flags], fill, otherwise=self.work) / "interface.o"
+
+    def object(self, name: str, text: str, flags: Sequence[str], headers: str) -> Path:
+        def precompile(folder: Path) -> None:
+            _write_headers(folder, headers)
+            self.run(folder, "-x", "c++-header", folder / "prefix.h", *self._flags(folder, flags))
+
+        # That takes twice as long as reading them, which would not pay for one model.
+        folder = self.cache.folder_if_asked_before([headers, *flags], precompile)
+        if not folder:
+            _write_headers(folder := self.work / name, headers)
+        return self._compile(self.work, folder, name, text, flags)
+
+    def run(self, folder: Path, *arguments: str | Path) -> None:
+        command = [self.program, *arguments]
+        result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        if result.returncode:
+            lines = result.stderr.splitlines()
+            errors = "\n".join([line for line in lines if "error" in line] or lines)
+            print(result.stderr)
+            raise ExportError("compiling Inductor's C++ failed") from RuntimeError(errors)
+
+    def _compile(
+        self, folder: Path, headers: Path, name: str, text: str, flags: Sequence[str]
+    ) -> Path:
+        (folder / f"{name}.cpp").write_text(text, encoding="utf-8")
+        own = ["-include", str(headers / "prefix.h"), f"-frandom-seed={name}"]
+        self.run(folder, "-c", f"{name}.cpp", *self._flags(headers, flags), *own)
+        return folder / f"{name}.o"
+
+    def _flags(self, headers: Path, flags: Sequence[str]) -> list[str]:
+        return [
+            f"-I{headers}",
+            *flags,
+            "-w",
+            "-pipe",
+            f"-ffile-prefix-map={headers}=torch/include",
+            f"-ffile-prefix-map={_TORCH}=torch",
+            f"-ffile-prefix-map={self.root}=gcc",
+            # Unique symbols would be shared with every other model in the process.
+            "-fno-gnu-unique",
+        ]
+
+
+def _write_headers(folder: Path, prefix: str) -> None:
+    (folder / _MODEL_BASE).parent.mkdir(parents=True, exist_ok=True)
+    (folder / _MODEL_BASE).write_text(_model_base(), encoding="utf-8")
+    (folder / "prefix.h").write_text(prefix)
+
+
+@functools.cache
+def _model_base() -> str:
+    """torch's header parses "cpu" with std::regex, which takes half of the time to compile."""
+    text = (_TORCH / "include" / _MODEL_BASE).read_text(encoding="utf-8")
+    return _DEVICE_PARSER.sub(_ON_THE_CPU, text)

@@ -6,9 +6,11 @@ import torch
 
 from torch_artifacts.signature import Signature
 from torch_exporter.backends import CompileRequest, programs
-from torch_exporter.backends.executorch import lowering, quantizing, row_major, trial
+from torch_exporter.backends.executorch import lowering, quantizing, row_major, trial, xnnpack
 from torch_exporter.backends.executorch.layout import DETAILS, PROGRAM, WEIGHTS
 from torch_exporter.errors import ExportError, while_doing
+
+warm_up = xnnpack.warm_up
 
 
 def compile(request: CompileRequest) -> None:

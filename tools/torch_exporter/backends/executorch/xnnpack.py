@@ -4,7 +4,14 @@ from typing import Any
 
 import torch
 from executorch.backends.xnnpack.partition.config import ALL_PARTITIONER_CONFIGS
+from executorch.backends.xnnpack.partition.graphs import bilinear_2d, sdpa
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+
+
+def warm_up() -> None:
+    """Two of its passes trace the patterns that they look for, which takes seconds."""
+    bilinear_2d.get_graphs_dict()
+    sdpa.get_graphs()
 
 
 def partitioner() -> XnnpackPartitioner:

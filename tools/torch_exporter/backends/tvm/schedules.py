@@ -21,6 +21,7 @@ MACHINES = {
     "x86-64-v2": Machine(4, 16),
     "x86-64-v3": Machine(8, 16),
     "x86-64-v4": Machine(16, 32),
+    "armv8-a": Machine(4, 32),
     "cuda": Machine(1, 255, is_gpu=True),
 }
 

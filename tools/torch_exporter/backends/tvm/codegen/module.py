@@ -16,6 +16,7 @@ from torch_exporter.backends.tvm.codegen.sizes import Size, is_fixed, to_tir
 from torch_exporter.backends.tvm.codegen.values import Weight
 from torch_exporter.backends.tvm.layout import stored_as
 from torch_exporter.errors import ExportError
+from torch_exporter.targets import architecture
 
 Tensor = tuple[Buffer, Sequence[Size]]  # At a function's boundary, where tensors are row-major.
 _TIR_PIPELINE = "torch_exporter"
@@ -108,6 +109,7 @@ class Module:
             passes.LowerRuntimeBuiltin(),
             passes.ComputePrimValue(),
             passes.VMShapeLower(),
+            tvm.transform.module_pass(_with_sizes_in_order, opt_level=0),
             passes.AttachGlobalSymbol(),
         ]
         sequence = tvm.transform.Sequential(pipeline)
@@ -115,7 +117,9 @@ class Module:
 
 
 def target(cpu: str) -> Any:
-    return tvm.target.Target({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": cpu})
+    triple = f"{architecture(cpu)}-linux-gnu"
+    details = {"mcpu": "generic", "mattr": ["+neon"]} if cpu == "armv8-a" else {"mcpu": cpu}
+    return tvm.target.Target({"kind": "llvm", "mtriple": triple, **details})
 
 
 def _tir_pipeline() -> tuple[Any, Any, Any]:
@@ -134,6 +138,15 @@ def _tir_pipeline() -> tuple[Any, Any, Any]:
 
 
 tirx.compilation_pipeline.register_tir_pipeline(_TIR_PIPELINE, _tir_pipeline)
+
+
+def _with_sizes_in_order(module: Any, _context: Any) -> Any:
+    """TVM computes sizes in the order of their addresses in memory, which differs between runs."""
+    for variable, function in module.functions_items():
+        if variable.name_hint.startswith("shape_func") and isinstance(function.body, tirx.SeqStmt):
+            stores = sorted(function.body.seq, key=lambda store: int(store.indices[0]))
+            module[variable] = function.with_body(tirx.SeqStmt(stores))
+    return module
 
 
 def _on_host(tensor: Any) -> Any:

@@ -1,0 +1,93 @@
+"""Runs one action in a forked child, of which nothing stays behind: no process, file or memory."""
+
+import contextlib
+import ctypes
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+
+_SET_PARENT_DEATH_SIGNAL = 1
+_NEW_USER, _NEW_NETWORK = 0x10000000, 0x40000000
+_AWAITED = {signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGTERM}
+_libc = ctypes.CDLL(None)
+
+
+def run(action: Callable[[], int]) -> tuple[int, str]:
+    """Its exit status, or minus the signal that ended it; and all that it printed."""
+    worker = os.getpid()
+    with tempfile.TemporaryFile() as log, tempfile.TemporaryFile() as status:
+        if not (guardian := os.fork()):
+            try:
+                os.write(status.fileno(), b"%d" % _guard(action, worker, log.fileno()))
+            finally:
+                os._exit(0)
+        _, own_status = os.waitpid(guardian, 0)
+        log.seek(0)
+        status.seek(0)
+        code = int(status.read() or os.waitstatus_to_exitcode(own_status) or 1)
+        return code, log.read().decode(errors="replace")
+
+
+def cause_of_death(number: int) -> str:
+    if number == signal.SIGKILL:
+        return "it was killed, most likely for lack of memory. Try a lower --jobs."
+    return f"it crashed with {signal.Signals(number).name}."
+
+
+def _guard(action: Callable[[], int], worker: int, log: int) -> int:
+    """Outlives the worker, however that ends, to stop the child and its compilers."""
+    os.setsid()
+    signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
+    _libc.prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGTERM)
+    if os.getppid() != worker:
+        return 1
+    folder = tempfile.mkdtemp(prefix="torch_exporter_")
+    if not (child := os.fork()):
+        _be_child(action, folder, log)
+    with contextlib.suppress(OSError):  # The child does the same, and may have been first.
+        os.setpgid(child, child)
+    signal.sigwait(_AWAITED)
+    os.killpg(child, signal.SIGKILL)
+    _, status = os.waitpid(child, 0)
+    shutil.rmtree(folder, ignore_errors=True)
+    return os.waitstatus_to_exitcode(status)
+
+
+def _be_child(action: Callable[[], int], folder: str, log: int) -> None:
+    status = 1
+    try:
+        os.setpgid(0, 0)
+        _libc.prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _AWAITED)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        tempfile.tempdir = os.environ["TMPDIR"] = folder
+        _confine()
+        status = action()
+    except SystemExit as error:
+        status = 1 if error.code else 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+
+
+def _confine() -> None:
+    """As far as the host allows, like Bazel's own sandboxes."""
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")  # Rather this than the worker or Bazel.
+    user, group = os.getuid(), os.getgid()
+    # Root needs no user namespace, and in one would lose its access to others' files.
+    if _libc.unshare(_NEW_NETWORK) and not _libc.unshare(_NEW_USER | _NEW_NETWORK):
+        with contextlib.suppress(OSError):
+            Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
+            Path("/proc/self/setgroups").write_text("deny")
+            Path("/proc/self/gid_map").write_text(f"{group} {group} 1")

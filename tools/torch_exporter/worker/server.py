@@ -1,0 +1,53 @@
+"""Speaks Bazel's JSON worker protocol.
+
+It takes one request at a time. When a build is interrupted, Bazel ends such a worker, but would
+leave a multiplexed one running.
+"""
+
+import contextlib
+import functools
+import json
+import os
+import select
+import sys
+from pathlib import Path
+from typing import Any
+
+from torch_exporter.worker import isolation
+
+_IDLE_SECONDS = int(os.environ.get("TORCH_EXPORTER_IDLE_SECONDS", "1800"))
+# In the execution root, where `bazel clean` removes it.
+_CACHE = Path("bazel-out/torch_exporter").absolute()
+
+
+def serve() -> None:
+    # Whatever a library prints must stay out of the responses.
+    responses = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    patience = None
+    while select.select([0], [], [], patience)[0]:
+        if not (line := sys.stdin.buffer.readline()):
+            os._exit(0)
+        print(json.dumps(_respond(json.loads(line))), file=responses, flush=True)
+        patience = _IDLE_SECONDS
+    # Gives its memory back. Exiting instead could cross with Bazel's next request.
+    os.dup2(responses.fileno(), 1)
+    os.execv(sys.executable, sys.orig_argv)
+
+
+def _respond(request: dict[str, Any]) -> dict[str, Any]:
+    from torch_exporter import cli
+
+    arguments = request["arguments"]
+    # The child will meet the same fault, and report it.
+    with contextlib.suppress(Exception, SystemExit), cli.scratch_folder():
+        cli.warm_up(cli.parse(arguments))
+    status, output = isolation.run(functools.partial(cli.run, arguments, _CACHE))
+    if status < 0:
+        label = next((x for x in arguments if x.startswith("--label=")), "=error").partition("=")[2]
+        output += f"{label}: {isolation.cause_of_death(-status)}\n"
+    return {
+        "exitCode": int(status != 0),
+        "output": output,
+        "requestId": request.get("requestId", 0),
+    }
