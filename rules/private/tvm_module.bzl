@@ -36,6 +36,9 @@ def _tvm_module_impl(ctx):
     path, archs = _log_path(ctx), device_archs(ctx)
     if path and archs:
         fail(_NO_GPU_TUNING)
+
+    # A log is for the x86-64 CPU that tuned it.
+    path = "" if target_cpu(ctx).startswith("arm") else path
     command = _tune_command(ctx, display_label(ctx.label) + ".tune")
     if path and not ctx.files.tuning_log:
         # buildifier: disable=print
@@ -47,7 +50,7 @@ def _tvm_module_impl(ctx):
         cpu = target_cpu(ctx),
         cuda_archs = archs,
         settings = {"tune_command": command} if path else {},
-        extra_inputs = {"tuning_log": file for file in ctx.files.tuning_log},
+        extra_inputs = {"tuning_log": file for file in ctx.files.tuning_log if path},
     )
 
 _RULE = dict(

@@ -9,7 +9,11 @@ from support import CHECKOUT, Checkout, programs, scratch, site
 from torch_provision import sdk
 from torch_provision.host import LOCKS
 
-MODELS = sys.argv[1:] or ["//models:linear", "//models:decoder", "//models/pretrained:resnet18"]
+MODELS = sys.argv[1:] or [
+    *(f"//models:{name}" for name in ("linear", "decoder", "softmax")),
+    *(f"//models/small:{name}" for name in ("running_total", "upsample")),
+    "//models/pretrained:resnet18",
+]
 TRIPLE = "aarch64-conda-linux-gnu"
 compiler = sdk.native(LOCKS / "conda/compiler_aarch64.lock")
 wheels = site(LOCKS / "wheels/tvm.lock", "aarch64")

@@ -75,6 +75,7 @@ class _NamedFile(argparse.Action):
         setattr(options, self.dest, [*getattr(options, self.dest), [name, Path(path)]])
 
 
+@functools.cache
 def _parser() -> argparse.ArgumentParser:
     def group() -> argparse.ArgumentParser:
         return argparse.ArgumentParser(add_help=False)

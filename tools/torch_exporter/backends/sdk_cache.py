@@ -3,8 +3,11 @@
 import fcntl
 import hashlib
 import shutil
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+
+_KEPT_SECONDS = 7 * 24 * 3600
 
 
 class SdkCache:
@@ -23,6 +26,7 @@ class SdkCache:
         with entry.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not (entry / "complete").exists():
+                _remove_unused(self._folder)
                 shutil.rmtree(entry, ignore_errors=True)
                 entry.mkdir()
                 fill(entry)
@@ -45,3 +49,10 @@ class SdkCache:
         return (
             self._folder / hashlib.sha256(repr([*self._identity, *key]).encode()).hexdigest()[:32]
         )
+
+
+def _remove_unused(folder: Path) -> None:
+    """Each use writes its entry's lock anew."""
+    for lock in folder.glob("*.lock"):
+        if lock.stat().st_mtime < time.time() - _KEPT_SECONDS:
+            shutil.rmtree(lock.with_suffix(""), ignore_errors=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import shutil
 import signal
@@ -11,7 +12,7 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
-_SET_PARENT_DEATH_SIGNAL = 1
+_SET_PARENT_DEATH_SIGNAL, _ADOPT_ORPHANS = 1, 36
 _NEW_USER, _NEW_NETWORK = 0x10000000, 0x40000000
 _AWAITED = {signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGTERM}
 _libc = ctypes.CDLL(None)
@@ -44,6 +45,7 @@ def _guard(action: Callable[[], int], worker: int, log: int) -> int:
     os.setsid()
     signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
     _libc.prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGTERM)
+    _libc.prctl(_ADOPT_ORPHANS, 1)
     if os.getppid() != worker:
         return 1
     folder = tempfile.mkdtemp(prefix="torch_exporter_")
@@ -51,11 +53,23 @@ def _guard(action: Callable[[], int], worker: int, log: int) -> int:
         _be_child(action, folder, log)
     with contextlib.suppress(OSError):  # The child does the same, and may have been first.
         os.setpgid(child, child)
-    signal.sigwait(_AWAITED)
+    has_ended = functools.partial(os.waitid, os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    while signal.sigwait(_AWAITED) == signal.SIGCHLD and not has_ended():
+        pass
     os.killpg(child, signal.SIGKILL)
     _, status = os.waitpid(child, 0)
+    _end_orphans()
     shutil.rmtree(folder, ignore_errors=True)
     return os.waitstatus_to_exitcode(status)
+
+
+def _end_orphans() -> None:
+    """Those that have left the child's process group. Not every kernel lists them."""
+    with contextlib.suppress(OSError):
+        while orphans := Path("/proc/thread-self/children").read_text().split():
+            for orphan in map(int, orphans):
+                os.kill(orphan, signal.SIGKILL)
+                os.waitpid(orphan, 0)
 
 
 def _be_child(action: Callable[[], int], folder: str, log: int) -> None:

@@ -36,15 +36,18 @@ def serve() -> None:
 
 
 def _respond(request: dict[str, Any]) -> dict[str, Any]:
+    arguments = request["arguments"]
+    label = next((x for x in arguments if x.startswith("--label=")), "=error").partition("=")[2]
+    # Bazel shows this log if the worker dies, as it may while it imports.
+    if "torch" not in sys.modules:
+        print(f"{label}: starting. If it ends here, it most likely lacks memory.", file=sys.stderr)
     from torch_exporter import cli
 
-    arguments = request["arguments"]
     # The child will meet the same fault, and report it.
     with contextlib.suppress(Exception, SystemExit), cli.scratch_folder():
         cli.warm_up(cli.parse(arguments))
     status, output = isolation.run(functools.partial(cli.run, arguments, _CACHE))
     if status < 0:
-        label = next((x for x in arguments if x.startswith("--label=")), "=error").partition("=")[2]
         output += f"{label}: {isolation.cause_of_death(-status)}\n"
     return {
         "exitCode": int(status != 0),

@@ -9,7 +9,9 @@
 #include <nlohmann/json.hpp>
 
 #include "torch_artifacts/backends/gpu_state.h"
+#include "torch_artifacts/errors.h"
 #include "torch_artifacts/preflight.h"
+#include "torch_artifacts/text.h"
 
 namespace torch_artifacts {
 namespace {

@@ -15,6 +15,7 @@
 #include "torch_artifacts/backend.h"
 #include "torch_artifacts/backends/libtorch.h"
 #include "torch_artifacts/backends/torchscript_operators.h"
+#include "torch_artifacts/errors.h"
 #include "torch_artifacts/files.h"
 #include "torch_artifacts/preflight.h"
 

@@ -8,6 +8,7 @@
 
 #include "torch_artifacts/artifact.h"
 #include "torch_artifacts/backends/libtorch.h"
+#include "torch_artifacts/errors.h"
 #include "torch_artifacts/scratch.h"
 #include "torch_artifacts/text.h"
 

@@ -43,7 +43,14 @@ _FIXED = {
     "compile_threads": 1,
 }
 # Autotuning times code on the build host, which would make the result depend on it.
-_RESERVED_PREFIXES = ("max_autotune", "aot_inductor.package", "aot_inductor.output_path")
+_RESERVED_PREFIXES = (
+    "max_autotune",
+    # Debug information would name the build's folders.
+    "aot_inductor.debug_compile",
+    "aot_inductor.debug_symbols",
+    "aot_inductor.output_path",
+    "aot_inductor.package",
+)
 
 
 def warm_up() -> None:
