@@ -120,7 +120,8 @@ def test_there_is_no_network(worker):
 def test_a_killed_worker_leaves_no_process_and_no_file(tmp_path):
     with Worker(tmp_path) as worker:
         worker.start_capture("""
-compiler = subprocess.Popen([sys.executable, "-c", "import signal; signal.pause()"], process_group=0)
+command = [sys.executable, "-c", "import signal; signal.pause()"]
+compiler = subprocess.Popen(command, process_group=0)
 open("started", "w").write(f"{os.getpid()} {os.getppid()} {compiler.pid}")
 os.rename("started", "pids")
 compiler.wait()""")
