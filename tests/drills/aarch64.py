@@ -47,7 +47,7 @@ with scratch() as folder, Checkout(folder) as checkout:
             "update_command": "",
         }
         (folder / "settings.json").write_text(json.dumps(settings))
-        qemu = [programs() / "qemu-aarch64", "-L", compiler / TRIPLE / "sysroot"]
+        qemu = [programs() / "qemu-execve-aarch64", "-L", compiler / TRIPLE / "sysroot"]
         qemu += ["-E", f"LD_LIBRARY_PATH={':'.join(map(str, libraries))}"]
         print(model, flush=True)
         subprocess.run([*qemu, folder / "runner", folder / "settings.json"], check=True)

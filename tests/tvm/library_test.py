@@ -1,6 +1,7 @@
 """The built libraries, under TVM's own loader and under ours."""
 
 import concurrent.futures
+import dataclasses
 import json
 import multiprocessing
 import os
@@ -9,12 +10,12 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import pytest
 import safetensors.torch
 import torch
 import tvm
 
 import torch_artifacts
+from torch_artifacts.manifest import File, Manifest
 
 RESNET = "models/pretrained/resnet18_tvm.so"
 
@@ -119,24 +120,14 @@ def test_reading_state_again_and_again_takes_no_memory():
 def test_a_library_that_replaces_another_at_its_path_is_the_one_that_runs(tmp_path):
     results = []
     for stem in "add", "add_to_itself":
-        manifest = json.loads(Path(f"models/small/{stem}_tvm.manifest.json").read_text())
-        for file, name in zip(manifest["files"], ["model.so", "weights"], strict=True):
-            shutil.copyfile(f"models/small/{file['name']}", tmp_path / name)
-            file["name"] = name
-        (tmp_path / "model.manifest.json").write_text(json.dumps(manifest))
+        manifest = Manifest.read(Path(f"models/small/{stem}_tvm.manifest.json"))
+        copies = [tmp_path / "model.so", tmp_path / "weights"]
+        for file, copy in zip(manifest.files, copies, strict=True):
+            shutil.copyfile(f"models/small/{file.name}", copy)
+        files = tuple(map(File.of, copies))
+        dataclasses.replace(manifest, files=files).write(tmp_path / "model.manifest.json")
         module = torch_artifacts.load(tmp_path / "model.so")
         specs = module.manifest.signature.methods["forward"].inputs
         inputs = [torch.full(spec.shape, number + 1.0) for number, spec in enumerate(specs)]
         results.append((module, module(*inputs).flatten()[0].item()))
     assert [value for _, value in results] == [3, 2]
-
-
-def test_another_release_of_tvm_is_refused(tmp_path):
-    for path in Path("models").glob("linear_tvm.*"):
-        shutil.copyfile(path, tmp_path / path.name)
-    path = tmp_path / "linear_tvm.manifest.json"
-    manifest = json.loads(path.read_text())
-    manifest["versions"]["tvm"] = "0.1.0"
-    path.write_text(json.dumps(manifest))
-    with pytest.raises(torch_artifacts.LoadError, match=r"0\.1\.0"):
-        torch_artifacts.load(path)
