@@ -141,14 +141,15 @@ def test_a_checkpoint_comes_from_a_hub_by_commit_and_hash(workspace, tmp_path):
             tokens.append(self.headers["Authorization"])
             super().do_GET()
 
-    def query(revision, sha256, **expectation):
+    def query(revision, sha256, endpoint=None, **expectation):
         files = {"weights.pt": sha256, "config.json": hashlib.sha256(b"{}").hexdigest()}
         module.write_text(
             f'{before}hub = use_repo_rule("@rules_torch_export//rules:repositories.bzl", '
             f'"huggingface_files")\nhub(name = "net", repo = "team/scaler", '
             f'commit = "{revision}", files = {files})\n'
         )
-        variables = f"HF_ENDPOINT=http://127.0.0.1:{server.server_port}/", "HF_TOKEN=secret"
+        endpoint = endpoint or f"http://127.0.0.1:{server.server_port}/"
+        variables = f"HF_ENDPOINT={endpoint}", "HF_TOKEN=secret"
         flags = [f"--repo_env={each}" for each in variables]
         return workspace.bazel("cquery", "--output=files", "@net", *flags, **expectation)
 
@@ -158,7 +159,8 @@ def test_a_checkpoint_comes_from_a_hub_by_commit_and_hash(workspace, tmp_path):
     try:
         assert "a branch or a tag can move" in query("main", digest, succeeds=False)
         assert "Checksum was" in query(commit, "0" * 64, succeeds=False)
-        assert f'"weights.pt": "{digest}"' in query(commit, "", succeeds=False)
+        # Bazel takes nothing over plain HTTP without its hash.
+        assert f'"weights.pt": "{digest}"' in query(commit, "", tmp_path.as_uri(), succeeds=False)
         log = query(commit, digest)
         assert "net/weights.pt" in log and "config.json" not in log
         assert set(tokens) == {"Bearer secret"}
