@@ -3,7 +3,7 @@
 load("//rules:providers.bzl", "TorchArtifactInfo")
 load(":attributes.bzl", "X86_RUNTIME")
 load(":gpu.bzl", "as_if_run")
-load(":python.bzl", "python_program")
+load(":python.bzl", "is_in_sdk", "python_program")
 load(":script.bzl", "in_runfiles")
 
 _TOLERANCES = ["atol", "min_cosine", "rtol"]
@@ -45,12 +45,16 @@ def artifact_test_inputs(ctx, **more):
     })
     return settings, depset([settings, artifact.cases], transitive = [artifact.files])
 
-def pytest_program(ctx, *, module, libraries, settings, files):
-    """The DefaultInfo of a test that runs one of the modules in tools/torch_checks."""
+def pytest_program(ctx, *, module, libraries, settings, files, roots):
+    """The DefaultInfo of a test that runs one of the modules in tools/torch_checks.
+
+    Of the import `roots` among `files`, it adds the SDK's. The module finds the others.
+    """
     return python_program(
         ctx,
         libraries = libraries,
         arguments = ["-m", "torch_checks", "--pyargs", "torch_checks." + module],
         env = {"TORCH_CHECK_SETTINGS": in_runfiles(ctx, settings)},
         files = files,
+        more_roots = [root for root in roots if is_in_sdk(root)],
     )

@@ -3,8 +3,8 @@
 load("@bazel_skylib//rules:common_settings.bzl", "BuildSettingInfo")
 load("@rules_python//python:py_info.bzl", "PyInfo")
 load(":attributes.bzl", "display_label")
-load(":python.bzl", "PYTHON_ATTRS", "python_program")
-load(":script.bzl", "in_runfiles")
+load(":python.bzl", "PYTHON_ATTRS", "in_sdk", "python_program")
+load(":script.bzl", "runfiles_path")
 
 EXPORTER_ATTRS = {"_verbose": attr.label(default = "//rules/settings:verbose")}
 
@@ -14,7 +14,7 @@ _WORKER = {"requires-worker-protocol": "json", "supports-workers": "1", "worker-
 def compiler_env(ctx, compiler):
     """For `python_program`, given the files of the SDK's compiler."""
     return {
-        "CXX": "{}/bin/{}-conda-linux-gnu-g++".format(in_runfiles(ctx, file), "aarch64" if file.dirname.endswith("_aarch64") else "x86_64")
+        "CXX": "{}/bin/{}-conda-linux-gnu-g++".format(in_sdk(runfiles_path(ctx, file)), "aarch64" if file.dirname.endswith("_aarch64") else "x86_64")
         for file in compiler
         if file.basename == "root"
     }

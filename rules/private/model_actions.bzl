@@ -14,7 +14,9 @@ def _staging_line(file):
 def _folder_staging_lines(folder):
     files = [file for file in folder.files.to_list() if file.is_source]
     runfiles = folder.tool.executable.path + ".runfiles/"
-    return ["{}\t{}".format(file.short_path, runfiles + file.short_path.removeprefix("../")) for file in files]
+
+    # The second place is where Bazel 7 puts it on a remote worker.
+    return ["\t".join([file.short_path, runfiles + file.short_path.removeprefix("../"), file.path]) for file in files]
 
 def _model_resources(_os, _input_count):
     return {"cpu": 1, "memory": 2048}

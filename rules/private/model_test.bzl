@@ -3,6 +3,7 @@
 load("//rules:providers.bzl", "TorchModelInfo")
 load(":checks.bzl", "pytest_program", "write_settings")
 load(":python.bzl", "PYTHON_ATTRS")
+load(":script.bzl", "runfiles_path")
 
 def _model_test_impl(ctx):
     model = ctx.attr.model[TorchModelInfo]
@@ -12,6 +13,7 @@ def _model_test_impl(ctx):
         ctx,
         module = "model_test",
         libraries = [ctx.attr._checks],
+        roots = [runfiles_path(ctx, file) for folder in model.sdk_folders for file in folder.files.to_list()],
         settings = settings,
         files = [depset([settings] + files.values()), model.sources] + [folder.files for folder in model.sdk_folders],
     )

@@ -9,11 +9,13 @@ def _py_artifact_test_impl(ctx):
     artifact = ctx.attr.artifact[TorchArtifactInfo]
 
     # A model's libraries may have more roots than PYTHONPATH can hold.
-    settings, files = artifact_test_inputs(ctx, imports = import_roots(artifact.py_runtime))
+    roots = import_roots(artifact.py_runtime)
+    settings, files = artifact_test_inputs(ctx, imports = roots)
     program = pytest_program(
         ctx,
         module = "artifact_test",
         libraries = [artifact.py_test_runner],
+        roots = roots,
         settings = settings,
         files = [files] + [library_files(library) for library in artifact.py_runtime],
     )

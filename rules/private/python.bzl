@@ -3,10 +3,9 @@
 load("@bazel_skylib//lib:shell.bzl", "shell")
 load("@rules_python//python:py_info.bzl", "PyInfo")
 load(":attributes.bzl", "X86_RUNTIME")
-load(":script.bzl", "in_runfiles", "runfiles_script")
+load(":script.bzl", "in_runfiles", "runfiles_path", "runfiles_script")
 
 PYTHON_ATTRS = X86_RUNTIME | {
-    "_python": attr.label(default = "@torch_sdk_python//:python3", allow_single_file = True),
     "_python_files": attr.label(default = "@torch_sdk_python//:files"),
 }
 
@@ -20,6 +19,20 @@ _ENV = {
     "PYTHONUTF8": "1",
 }
 
+# On a remote worker, Bazel 7 puts a source folder in the execution root, and not among the runfiles.
+_FIND_SDK = """\
+sdk="$runfiles"
+[ -d {} ] || sdk="${{runfiles%/bazel-out/*}}/external"\
+"""
+
+def is_in_sdk(root):
+    """Whether a path from the root of the runfiles is one of the SDK's folders."""
+    return root.endswith("/root") and "torch_sdk_" in root
+
+def in_sdk(root):
+    """For `python_program`: a shell word for such a folder."""
+    return '"$sdk"/' + shell.quote(root)
+
 def library_files(target):
     """A py_library's code and data, and those of its deps."""
     return depset(transitive = [target[PyInfo].transitive_sources, target[DefaultInfo].default_runfiles.files])
@@ -28,7 +41,7 @@ def import_roots(libraries):
     """From the root of the runfiles."""
     return depset(transitive = [library[PyInfo].imports for library in libraries]).to_list()
 
-def python_program(ctx, *, libraries, arguments, env = {}, files = []):
+def python_program(ctx, *, libraries, arguments, env = {}, files = [], more_roots = []):
     """Makes the rule's executable, which runs the SDK's Python.
 
     Args:
@@ -37,13 +50,16 @@ def python_program(ctx, *, libraries, arguments, env = {}, files = []):
         arguments: The interpreter's arguments: strings, and Files among the runfiles.
         env: More environment variables, as shell words.
         files: A list of depsets of more runfiles.
+        more_roots: Import roots among those.
 
     Returns:
         The rule's DefaultInfo.
     """
-    variables = _ENV | env | {"PYTHONPATH": ":".join([in_runfiles(ctx, root) for root in import_roots(libraries)])}
-    lines = ["unset PYTHONHOME"] + ["export {}={}".format(name, value) for name, value in variables.items()]
+    roots = [in_sdk(root) if is_in_sdk(root) else in_runfiles(ctx, root) for root in depset(import_roots(libraries) + more_roots).to_list()]
+    variables = _ENV | env | {"PYTHONPATH": ":".join(roots)}
+    (python,) = [runfiles_path(ctx, file) for file in ctx.files._python_files if file.basename == "root"]
+    lines = [_FIND_SDK.format(in_runfiles(ctx, python)), "unset PYTHONHOME"] + ["export {}={}".format(name, value) for name, value in variables.items()]
     words = [in_runfiles(ctx, word) if type(word) == "File" else shell.quote(word) for word in arguments]
-    lines.append('exec {} {} "$@"'.format(in_runfiles(ctx, ctx.file._python), " ".join(words)))
+    lines.append('exec {}/bin/python3 {} "$@"'.format(in_sdk(python), " ".join(words)))
     needed = files + [ctx.attr._python_files[DefaultInfo].files] + [library_files(library) for library in libraries]
     return runfiles_script(ctx, lines, ctx.runfiles(transitive_files = depset(transitive = needed)))

@@ -8,11 +8,6 @@ lock, always travels with it.
 load(":missing.bzl", "write_missing")
 load(":own_lock.bzl", "parse_lock", "share_of")
 
-_PYTHON_WRAPPER = """\
-#!/bin/sh
-exec "${0%/*}/root/bin/python3" "$@"
-"""
-
 def _sdk_part_impl(rctx):
     label, lock = rctx.attr.lock, rctx.path(rctx.attr.lock)
     if rctx.attr.own_lock:
@@ -43,9 +38,6 @@ def _sdk_part_impl(rctx):
     if result.return_code:
         fail("Could not install {}:\n{}".format(label, result.stderr))
     rctx.file("identity", result.stdout, executable = False)
-    if rctx.attr.kind == "python":
-        # A file inside `root` could not be an input beside the folder itself.
-        rctx.file("python3", _PYTHON_WRAPPER)
 
 sdk_part = repository_rule(
     implementation = _sdk_part_impl,

@@ -17,7 +17,8 @@ def stage(listing: Path, root: Path) -> Path:
     """Links the declared files into one tree, where generated and written files lie together."""
     for line in os.fsdecode(listing.read_bytes()).split("\n"):
         if line:
-            name, source = line.split("\t")
+            name, *places = line.split("\t")
+            source = next(filter(os.path.exists, places), places[0])
             link = Path(os.path.normpath(root / name))
             link.parent.mkdir(parents=True, exist_ok=True)
             if not link.is_symlink():
