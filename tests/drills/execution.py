@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from support import Checkout, free_port, programs, python, scratch, serving, site
+from support import Checkout, free_port, nginx, programs, python, scratch, serving, site
 
 from torch_provision.host import LOCKS
 
@@ -58,7 +58,13 @@ os.execv({str(programs() / "bwrap")!r}, ["bwrap", *words])
     path.chmod(0o755)
 
 
-libraries, inner, outer = site(LOCKS / "drills.lock"), free_port(), free_port()
+libraries = site(LOCKS / "drills.lock")
+inner, announcing, outer = free_port(), free_port(), free_port()
+routes = f"""
+    http2 on; grpc_read_timeout 1h; grpc_send_timeout 1h; client_body_timeout 1h;
+    location / {{ grpc_pass 127.0.0.1:{inner}; }}
+    location ~ /GetCapabilities$ {{ grpc_pass 127.0.0.1:{announcing}; }}
+"""
 buildbox = libraries / "buildstream/subprojects/buildbox"
 with scratch() as folder:
     make_base_system(folder / "base")
@@ -66,14 +72,15 @@ with scratch() as folder:
     (folder / "store").mkdir()
     server = [buildbox / "buildbox-casd", f"--bind=127.0.0.1:{inner}", "--jobs=2"]
     server += [f"--buildbox-run={buildbox / 'buildbox-run'}", folder / "store"]
-    adapter = [python(), Path(__file__).with_name("older_clients.py"), str(inner), str(outer)]
+    adapter = [python(), Path(__file__).with_name("capabilities.py"), str(inner), str(announcing)]
     with (
         serving(server, inner, env=os.environ | {"PATH": f"{folder}:{buildbox}:{os.defpath}"}),
-        serving(adapter, outer, env={"PYTHONPATH": str(libraries)}),
+        serving(adapter, announcing, env={"PYTHONPATH": str(libraries)}),
+        nginx(folder, outer, routes),
         Checkout(folder) as checkout,
     ):
         flags = [f"--remote_executor=grpc://127.0.0.1:{outer}", "--remote_timeout=3600"]
-        flags += ["--spawn_strategy=remote", "--jobs=2"]
+        flags += ["--spawn_strategy=remote", "--jobs=2", "--remote_max_connections=1"]
         counts = checkout.processes("test", *flags, *(sys.argv[1:] or TARGETS))
 print(counts)
 assert counts.keys() == {"remote"}

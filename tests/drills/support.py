@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import getpass
 import json
 import shutil
 import socket
@@ -57,6 +58,20 @@ def serving(command, port, **options):
     finally:
         server.terminate()
         server.wait()
+
+
+def nginx(folder, port, directives):
+    kinds = "client_body", "fastcgi", "proxy", "scgi", "uwsgi"
+    (folder / "nginx.conf").write_text(f"""
+        daemon off; user {getpass.getuser()}; pid nginx.pid;
+        events {{ worker_connections 4096; }}
+        http {{
+            access_log off; client_max_body_size 0; keepalive_requests 1000000;
+            {" ".join(f"{kind}_temp_path body;" for kind in kinds)}
+            server {{ listen 127.0.0.1:{port}; {directives} }}
+        }}
+    """)
+    return serving([programs() / "nginx", "-p", folder, "-c", "nginx.conf", "-e", "stderr"], port)
 
 
 class Checkout:
