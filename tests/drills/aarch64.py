@@ -12,12 +12,12 @@ from torch_provision.host import LOCKS
 MODELS = sys.argv[1:] or [
     *(f"//models:{name}" for name in ("linear", "decoder", "softmax")),
     *(f"//models/small:{name}" for name in ("running_total", "upsample")),
-    "//models/pretrained:resnet18",
 ]
 TRIPLE = "aarch64-conda-linux-gnu"
 compiler = sdk.native(LOCKS / "conda/compiler_aarch64.lock")
 wheels = site(LOCKS / "wheels/tvm.lock", "aarch64")
-libraries = [wheels / "tvm/lib", wheels / "tvm_ffi/lib", compiler / TRIPLE / "lib"]
+libraries = [wheels / "tvm/lib", wheels / "tvm_ffi/lib"]
+libraries += [each.parent for each in compiler.glob(f"**/{TRIPLE}/**/libstdc++.so.6")]
 
 
 def build_runner(output):

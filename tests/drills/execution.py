@@ -76,7 +76,7 @@ with scratch() as folder:
     with (
         serving(server, inner, env=os.environ | {"PATH": f"{folder}:{buildbox}:{os.defpath}"}),
         serving(adapter, announcing, env={"PYTHONPATH": str(libraries)}),
-        nginx(folder, outer, routes),
+        nginx(programs() / "nginx", folder, outer, routes),
         Checkout(folder) as checkout,
     ):
         flags = [f"--remote_executor=grpc://127.0.0.1:{outer}", "--remote_timeout=3600"]

@@ -60,7 +60,7 @@ def serving(command, port, **options):
         server.wait()
 
 
-def nginx(folder, port, directives):
+def nginx(program, folder, port, directives):
     kinds = "client_body", "fastcgi", "proxy", "scgi", "uwsgi"
     (folder / "nginx.conf").write_text(f"""
         daemon off; user {getpass.getuser()}; pid nginx.pid;
@@ -71,7 +71,7 @@ def nginx(folder, port, directives):
             server {{ listen 127.0.0.1:{port}; {directives} }}
         }}
     """)
-    return serving([programs() / "nginx", "-p", folder, "-c", "nginx.conf", "-e", "stderr"], port)
+    return serving([program, "-p", folder, "-c", "nginx.conf", "-e", "stderr"], port)
 
 
 class Checkout:
