@@ -1,6 +1,7 @@
 """Rules that compile PyTorch models into deployment artifacts, and test them."""
 
 load("//rules/private:artifact_bundle.bzl", _artifact_bundle = "artifact_bundle")
+load("//rules/private:artifact_report.bzl", _artifact_report = "artifact_report")
 load("//rules/private:cc_artifact_library.bzl", _cc_artifact_library = "cc_artifact_library")
 load("//rules/private:cc_artifact_test.bzl", _cc_artifact_test = "cc_artifact_test")
 load("//rules/private:executorch_program.bzl", _executorch_program = "executorch_program")
@@ -14,6 +15,7 @@ load("//rules/private:trt_engine.bzl", _trt_engine = "trt_engine")
 load("//rules/private:tvm_module.bzl", _tvm_module = "tvm_module")
 
 artifact_bundle = _artifact_bundle
+artifact_report = _artifact_report
 cc_artifact_library = _cc_artifact_library
 cc_artifact_test = _cc_artifact_test
 executorch_program = _executorch_program

@@ -8,7 +8,8 @@ load(":script.bzl", "in_runfiles")
 
 _TOLERANCES = ["atol", "min_cosine", "rtol"]
 
-ARTIFACT_TEST_ATTRS = X86_RUNTIME | {name: attr.string() for name in _TOLERANCES} | {
+TOLERANCE_ATTRS = {name: attr.string(default = "null") for name in _TOLERANCES}
+ARTIFACT_TEST_ATTRS = X86_RUNTIME | TOLERANCE_ATTRS | {
     "artifact": attr.label(mandatory = True, providers = [TorchArtifactInfo]),
     "runnable": attr.label(cfg = as_if_run),
 }
@@ -20,6 +21,9 @@ def _decode_tolerance(ctx, attribute):
             limits = "from 0 to 1" if attribute == "min_cosine" else "from 0"
             fail("`{}` must be a number {}, or a dict of them by output; got {}".format(attribute, limits, repr(given)))
     return given
+
+def decode_tolerances(ctx):
+    return {name: _decode_tolerance(ctx, name) for name in _TOLERANCES}
 
 def write_settings(ctx, settings):
     file = ctx.actions.declare_file(ctx.label.name + ".settings.json")
@@ -40,7 +44,7 @@ def artifact_test_inputs(ctx, **more):
     settings = write_settings(ctx, more | {
         "cases": artifact.cases.short_path,
         "manifest": artifact.manifest.short_path,
-        "tolerances": {name: _decode_tolerance(ctx, name) for name in _TOLERANCES},
+        "tolerances": decode_tolerances(ctx),
         "update_command": artifact.update_command,
     })
     return settings, depset([settings, artifact.cases], transitive = [artifact.files])

@@ -3,26 +3,25 @@
 load("//rules:providers.bzl", "TorchArtifactInfo")
 load(":artifact.bzl", "ARTIFACT_ATTRS", "build_artifact")
 load(":debug_target.bzl", "debug_target")
+load(":numbers.bzl", "number_attrs", "number_settings")
 
 _TOOLCHAIN_TYPE = Label("//rules/toolchains:executorch_type")
 
 def _executorch_program_impl(ctx):
-    if ctx.attr.quantize not in ("", "int8"):
-        fail('`quantize` must be "int8" or None, got {}'.format(repr(ctx.attr.quantize)))
+    numbers = number_settings(ctx)
     if ctx.attr.quantize and not ctx.attr.xnnpack:
         fail("`quantize` needs `xnnpack`: the portable kernels would still compute in float")
     return build_artifact(
         ctx,
         toolchain_type = _TOOLCHAIN_TYPE,
         suffixes = [".pte"] + ([".ptd"] if ctx.attr.separate_weights else []),
-        settings = {name: getattr(ctx.attr, name) for name in ["quantize", "separate_weights", "xnnpack"]},
+        settings = numbers | {name: getattr(ctx.attr, name) for name in ["separate_weights", "xnnpack"]},
         compile_needs = ["examples", "weights"] + (["calibration"] if ctx.attr.quantize else []),
     )
 
 _executorch_program = rule(
     implementation = _executorch_program_impl,
-    attrs = ARTIFACT_ATTRS | {
-        "quantize": attr.string(),
+    attrs = ARTIFACT_ATTRS | number_attrs("quantize") | {
         "separate_weights": attr.bool(),
         "xnnpack": attr.bool(),
     },

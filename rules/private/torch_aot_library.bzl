@@ -5,6 +5,7 @@ load(":artifact.bzl", "ARTIFACT_ATTRS", "build_artifact")
 load(":attributes.bzl", "only_for_x86_64")
 load(":debug_target.bzl", "debug_target")
 load(":gpu.bzl", "GPU_EXEC_GROUPS", "gpu_compatibility")
+load(":numbers.bzl", "number_attrs", "number_settings")
 load(":target.bzl", "DEVICE_ATTRS", "TARGET_ATTRS", "device_archs", "target_cpu")
 
 _CPU_TYPE = Label("//rules/toolchains:aoti_type")
@@ -19,19 +20,19 @@ def _torch_aot_library_impl(ctx):
         cpu = target_cpu(ctx),
         cuda_archs = archs,
         on_gpu = bool(archs),
-        settings = {"freeze": ctx.attr.freeze},
+        settings = number_settings(ctx) | {"freeze": ctx.attr.freeze},
         compile_needs = ["weights"] if ctx.attr.freeze or archs else [],
     )
 
 _RULE = dict(
     implementation = _torch_aot_library_impl,
-    attrs = ARTIFACT_ATTRS | DEVICE_ATTRS | TARGET_ATTRS | {"freeze": attr.bool()},
+    attrs = ARTIFACT_ATTRS | DEVICE_ATTRS | TARGET_ATTRS | number_attrs("precision") | {"freeze": attr.bool()},
     provides = [TorchArtifactInfo],
 )
 _torch_aot_library = rule(toolchains = [_CPU_TYPE], **_RULE)
 _torch_aot_cuda_library = rule(toolchains = [_CUDA_TYPE], exec_groups = GPU_EXEC_GROUPS, **_RULE)
 
-def torch_aot_library(name, model, dims = {}, methods = [], cpu = None, freeze = False, options = {}, device = "cpu", cuda_archs = None, **kwargs):
+def torch_aot_library(name, model, dims = {}, methods = [], cpu = None, freeze = False, options = {}, device = "cpu", cuda_archs = None, precision = None, **kwargs):
     """Compiles a model with AOTInductor, into `<name>.pt2` and `<name>.manifest.json`.
 
     The output group `debug_files` holds the generated C++.
@@ -46,6 +47,7 @@ def torch_aot_library(name, model, dims = {}, methods = [], cpu = None, freeze =
         options: Settings from `torch._inductor.config`, such as `{"cpp.min_chunk_size": 4096}`. An unknown key is an error.
         device: `cpu` or `cuda`. Building for `cuda` needs a GPU, and also writes `<name>.state.safetensors`.
         cuda_archs: That GPU's compute capability, such as `[90]`. It overrides `--@rules_torch_export//rules/settings:cuda_archs`.
+        precision: `bfloat16` or `float16` for the float32 products, convolutions and attention. It gains only where the hardware computes in that type.
         **kwargs: Common attributes, such as `visibility` and `tags`.
     """
     is_cuda = device == "cuda"
@@ -56,6 +58,7 @@ def torch_aot_library(name, model, dims = {}, methods = [], cpu = None, freeze =
         methods = methods,
         cpu = cpu,
         freeze = freeze,
+        precision = precision,
         options = json.encode(options),
         device = json.encode(device),
         cuda_archs = json.encode(cuda_archs),

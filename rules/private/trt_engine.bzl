@@ -4,6 +4,7 @@ load("//rules:providers.bzl", "TorchArtifactInfo")
 load(":artifact.bzl", "ARTIFACT_ATTRS", "build_artifact")
 load(":debug_target.bzl", "debug_target")
 load(":gpu.bzl", "GPU_EXEC_GROUPS", "gpu_compatibility")
+load(":numbers.bzl", "number_attrs", "number_settings")
 load(":target.bzl", "CUDA_ATTRS", "target_cuda_archs")
 
 _TYPES = {
@@ -25,15 +26,14 @@ def _trt_engine_impl(ctx):
         suffixes = [".engine" if ctx.attr.require_full_compilation else ".pt", ".state.safetensors"],
         cuda_archs = target_cuda_archs(ctx),
         on_gpu = tensorrt == "classic",
-        settings = settings | {"precision": ctx.attr.precision or None, "tensorrt": tensorrt},
+        settings = settings | number_settings(ctx) | {"tensorrt": tensorrt},
         compile_needs = ["examples", "weights"],
     )
 
 _RULE = dict(
     implementation = _trt_engine_impl,
-    attrs = ARTIFACT_ATTRS | CUDA_ATTRS | {
+    attrs = ARTIFACT_ATTRS | CUDA_ATTRS | number_attrs("precision") | {
         "hardware_compatible": attr.bool(),
-        "precision": attr.string(),
         "require_full_compilation": attr.bool(),
         "sizes": attr.string(),  # An int attribute ends at 2 GiB.
         "tensorrt": attr.string(),

@@ -8,6 +8,7 @@ load(":debug_target.bzl", "debug_target")
 load(":exporter.bzl", "compiler_env")
 load(":gpu.bzl", "gpu_compatibility")
 load(":model_actions.bzl", "declare_samples")
+load(":numbers.bzl", "number_attrs", "number_settings")
 load(":python.bzl", "PYTHON_ATTRS", "python_program")
 load(":script.bzl", "failing_script")
 load(":source_file.bzl", "if_present", "is_local_file")
@@ -16,7 +17,7 @@ load(":target.bzl", "DEFAULT_CPU", "DEVICE_ATTRS", "TARGET_ATTRS", "device_archs
 _CPU_TYPE = Label("//rules/toolchains:tvm_type")
 _CUDA_TYPE = Label("//rules/toolchains:tvm_cuda_type")
 _NO_GPU_TUNING = 'Tuning is for the CPU. With `device = "cuda"`, leave out `tuning_log`.'
-_ATTRS = ARTIFACT_ATTRS | DEVICE_ATTRS | TARGET_ATTRS | {"tuning_log_name": attr.string()}
+_ATTRS = ARTIFACT_ATTRS | DEVICE_ATTRS | TARGET_ATTRS | number_attrs("precision", "quantize") | {"tuning_log_name": attr.string()}
 
 def _log_path(ctx):
     name = json.decode(ctx.attr.tuning_log_name)
@@ -49,7 +50,7 @@ def _tvm_module_impl(ctx):
         suffixes = [".so", ".weights.safetensors"],
         cpu = target_cpu(ctx),
         cuda_archs = archs,
-        settings = {"tune_command": command} if path else {},
+        settings = number_settings(ctx) | ({"tune_command": command} if path else {}),
         extra_inputs = {"tuning_log": file for file in ctx.files.tuning_log if path},
     )
 
@@ -78,6 +79,7 @@ def _tune_impl(ctx):
         "--weights": model.weights,
     }
     settings = ["--cpu", target_cpu(ctx), "--options", json.encode(decode_dict(ctx, "options")), "--log", path]
+    settings += ["--settings", json.encode(number_settings(ctx))]
     return python_program(
         ctx,
         libraries = [ctx.attr._tuner],
@@ -96,7 +98,7 @@ _tune = rule(
     executable = True,
 )
 
-def tvm_module(name, model, dims = {}, methods = [], cpu = None, tuning_log = None, options = {}, device = "cpu", cuda_archs = None, **kwargs):
+def tvm_module(name, model, dims = {}, methods = [], cpu = None, tuning_log = None, options = {}, device = "cpu", cuda_archs = None, precision = None, quantize = None, **kwargs):
     """Compiles a model with TVM, into `<name>.so`, `<name>.weights.safetensors` and `<name>.manifest.json`.
 
     `bazel run :<name>.tune -- --trials N` writes `tuning_log`. The output group `debug_files` holds
@@ -112,6 +114,8 @@ def tvm_module(name, model, dims = {}, methods = [], cpu = None, tuning_log = No
         options: `{"winograd": N}` sets the largest tile of Winograd convolution: 0 for none, 2 or 4. An unknown key is an error.
         device: `cpu` or `cuda`. Neither needs a GPU to build.
         cuda_archs: The GPUs' compute capabilities, such as `[80, 90]`. It overrides `--@rules_torch_export//rules/settings:cuda_archs`.
+        precision: `bfloat16` or `float16` for storing the weights of products and convolutions, which halves what a call reads. Arithmetic stays float32.
+        quantize: `"int8"` computes those in integers, with ranges found in each call, so it needs no calibration. For `x86-64-v3` and `x86-64-v4`.
         **kwargs: Common attributes, such as `visibility` and `tags`.
     """
     shared = dict(
@@ -119,6 +123,8 @@ def tvm_module(name, model, dims = {}, methods = [], cpu = None, tuning_log = No
         dims = json.encode(dims),
         methods = methods,
         cpu = cpu,
+        precision = precision,
+        quantize = quantize,
         device = json.encode(device),
         cuda_archs = json.encode(cuda_archs),
         options = json.encode(options),

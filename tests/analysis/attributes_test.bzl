@@ -1,7 +1,7 @@
 """A wrong attribute fails in analysis, by name."""
 
 load("@bazel_skylib//lib:unittest.bzl", "analysistest", "asserts")
-load("//rules:defs.bzl", "artifact_bundle", "cc_artifact_library", "cc_artifact_test", "executorch_program", "py_artifact_library", "py_artifact_test", "torch_aot_library", "torch_model", "torch_package", "torchscript_module", "trt_engine", "tvm_module")
+load("//rules:defs.bzl", "artifact_bundle", "artifact_report", "cc_artifact_library", "cc_artifact_test", "executorch_program", "py_artifact_library", "py_artifact_test", "torch_aot_library", "torch_model", "torch_package", "torchscript_module", "trt_engine", "tvm_module")
 
 _MODEL = {"factory": "make_model", "srcs": ["//models:linear.py"]}
 _ARTIFACT = {"model": "//models:linear"}
@@ -9,7 +9,7 @@ _USER = {"artifact": "//models:linear_aoti"}
 
 _CASES = {
     "bundle_folder": (artifact_bundle, {"artifacts": ["//models:linear_aoti"], "package_dir": "a/../.."}, "must stay within the tar"),
-    "bundle_of_python": (artifact_bundle, {"binary": "//tools/benchmarks:inference"}, "`binary` must be a cc_binary"),
+    "bundle_of_python": (artifact_bundle, {"binary": "//tools/benchmarks:overhead"}, "`binary` must be a cc_binary"),
     "cc_library_of_package": (cc_artifact_library, {"artifact": "//models:linear_package"}, "has no C++ loader. Use py_artifact_library"),
     "cc_test_of_package": (cc_artifact_test, {"artifact": "//models:linear_package"}, "has no C++ loader. Test it with py_artifact_test"),
     "cpp_class": (cc_artifact_library, _USER | {"cpp_class": "a b"}, "`cpp_class` must be the name of a class"),
@@ -34,9 +34,13 @@ _CASES = {
     "mode": (torchscript_module, _MODEL | {"artifacts": {}, "mode": "export"}, '`mode` must be "script" or "trace"'),
     "module_as_model": (tvm_module, {"model": "//models:linear_traced"}, "cannot be compiled again"),
     "options": (torch_aot_library, _ARTIFACT | {"options": ["fast"]}, "`options` must be a dict"),
+    "precision": (torch_aot_library, _ARTIFACT | {"precision": "fp16"}, '`precision` must be "bfloat16", "float16" or None'),
+    "precision_and_quantize": (tvm_module, _ARTIFACT | {"precision": "float16", "quantize": "int8"}, "not both"),
     "quantize": (executorch_program, _ARTIFACT | {"quantize": "int4"}, '`quantize` must be "int8"'),
     "quantize_portable": (executorch_program, _ARTIFACT | {"quantize": "int8", "xnnpack": False}, "`quantize` needs `xnnpack`"),
     "references": (torch_model, _MODEL | {"references": "../linear.safetensors"}, "`references` must name"),
+    "report_models": (artifact_report, {"artifacts": ["//models:linear_tvm", "//models:decoder_tvm"]}, "`artifacts` must be of one model"),
+    "report_sizes": (artifact_report, {"artifacts": ["//models:linear_tvm"], "sizes": {"batch": [1, 8]}}, "`sizes` must be a list such as"),
     "rtol": (py_artifact_test, _USER | {"rtol": "1e-3"}, "`rtol` must be a number"),
     "seed": (torch_model, _MODEL | {"seed": "0"}, "`seed` must be an integer"),
     "tensorrt": (trt_engine, _ARTIFACT | {"tensorrt": "10"}, '`tensorrt` must be "rtx" or "classic"'),

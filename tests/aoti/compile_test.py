@@ -47,3 +47,18 @@ def test_methods_whose_libraries_are_the_same_stay_apart(tmp_path):
     request = {"cpu": "x86-64-v3", "compiler": compiler()}
     built = Built(tmp_path, source, "aoti", ["m.pt2"], request=request, methods=["upper", "lower"])
     assert not built.failures() and not built.failures_from_cc("aoti")
+
+
+@pytest.mark.parametrize(("precision", "freeze"), [("bfloat16", False), ("float16", True)])
+def test_half_precision_halves_the_weights_and_keeps_the_signature(tmp_path, precision, freeze):
+    source = """
+        def Model():
+            return nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(128, 512))
+        def get_inputs(batch): return torch.randn(batch, 3, 6, 6)
+    """
+    settings = {"precision": precision, "freeze": freeze}
+    request = {"cpu": "x86-64-v3", "compiler": compiler(), "settings": settings}
+    built = Built(tmp_path, source, "aoti", ["m.pt2"], request=request, dims={"batch": (1, 2, 4)}, seed=0)
+    assert not built.failures() and not built.failures_from_cc("aoti")
+    assert built.manifest.precision == precision
+    assert built.manifest.details["weights"]["size"] < 128 * 512 * 2.2

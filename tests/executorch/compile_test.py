@@ -165,3 +165,28 @@ def test_int8_keeps_integers_state_and_masks(tmp_path, body):
     )
     source = with_layers(layers, body, "torch.randn(8, 16)")
     assert not build(tmp_path, source, seed=0, request=INT8).failures()
+
+
+def test_attention_under_every_kind_of_mask(tmp_path):
+    source = """
+        attend = nn.functional.scaled_dot_product_attention
+        class Model(nn.Module):
+            def forward(self, q, k, v, mask):
+                additive = torch.where(mask, k[:, :1, None, :, 0], -torch.inf)
+                return (
+                    attend(q, k, v),
+                    attend(q, k, v, is_causal=True, scale=0.3),
+                    attend(q, k, v, mask),
+                    attend(q, k, v, additive),
+                    attend(q, k[:, :1], v[:, :1], mask),
+                )
+        def get_inputs(batch, length):
+            mask = torch.rand(batch, 1, 3, length) > 0.3
+            mask[:, :, 1] = False
+            q, k = torch.randn(batch, 2, 3, 8), torch.randn(batch, 2, length, 8)
+            return q, k, torch.randn(batch, 2, length, 4), mask
+    """
+    built = build(tmp_path, source, dims=BATCH | {"length": (1, 5, 9)})
+    assert not built.failures()
+    # Only keys that all heads share are left to torch's own decomposition.
+    assert built.manifest.details["operators"]["forward"]["portable"]["aten::eq"] == 1

@@ -49,3 +49,21 @@ def test_padding_is_treated_as_in_the_references(tmp_path):
     expected = built.model.module(**inputs)
     torch.backends.mha.set_fastpath_enabled(True)  # As in a service's process.
     torch.testing.assert_close(built.artifact(**inputs), expected)
+
+
+@pytest.mark.parametrize("layout", ["contiguous_format", "channels_last"])
+def test_views_of_a_convolution_see_the_layout_that_was_traced(tmp_path, layout):
+    source = f"""
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.convolution = nn.Conv2d(3, 4, 3)
+            def forward(self, x):
+                y = nn.functional.max_pool2d(self.convolution(x).relu(), 2)
+                return y, y.flatten(1), y.as_strided([5], [3]) + 0
+        def get_inputs(batch): return torch.randn(batch, 3, 8, 8).to(memory_format=torch.{layout})
+    """
+    built = Built(tmp_path, source, "package", ["model.pt"], dims={"batch": (1, 2, 4)}, seed=0)
+    assert not built.failures()
+    (filters,) = (x for x in built.artifact._program._initial.parameters() if x.dim() == 4)
+    assert filters.is_contiguous() == (layout == "channels_last")

@@ -105,3 +105,30 @@ def test_thread_count_is_put_back():
     result = torch_artifacts.load(path, threads=before + 1)(image)
     assert torch.get_num_threads() == before
     torch.testing.assert_close(result, torch_artifacts.load(path)(image))
+
+
+def test_a_call_that_passed_excuses_no_later_one(linear):
+    x = torch.randn(4, 4)
+    expected = linear(x)
+    with refused("must be float32, got int32"):
+        linear(x.int())
+    with refused("must be on cpu, got meta"):
+        linear(x.to("meta"))
+    with refused("must be a dense tensor"):
+        linear(x.to_mkldnn())
+    for same_values in (x.T.contiguous().T, (-x)._neg_view(), x.clone().requires_grad_()):
+        assert linear(same_values).equal(expected) and linear(same_values).equal(expected)
+
+
+def test_an_input_in_the_compiled_layout_is_not_copied(linear):
+    x = torch.randn(5, 4)
+    with torch.profiler.profile(record_shapes=True) as fitting:
+        linear(x), linear(x[2:])
+    y = torch.randn(4, 5).T
+    with torch.profiler.profile(record_shapes=True) as transposed:
+        linear(y)
+    copies = [
+        sum(each.name == "aten::copy_" and each.input_shapes[0][1:] == [4] for each in x.events())
+        for x in (fitting, transposed)
+    ]
+    assert copies == [0, 1]

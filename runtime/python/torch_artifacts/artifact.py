@@ -3,17 +3,15 @@
 import contextlib
 import os
 import threading
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
 from torch_artifacts import backends, preflight
-from torch_artifacts.arguments import check_tensors, flatten_arguments, in_layout
 from torch_artifacts.errors import InputError, LoadError
 from torch_artifacts.manifest import SUFFIX, Manifest
-from torch_artifacts.signature import MethodSignature
+from torch_artifacts.method import Method
 
 
 def load(
@@ -57,8 +55,12 @@ class Artifact(torch.nn.Module):
         self.device = device  # Where its inputs and outputs are.
         self._program = program
         self._session = program.new_session()
-        self._lock = threading.Lock() if manifest.signature.state else contextlib.nullcontext()
-        methods = manifest.signature.methods
+        self._lock = threading.Lock() if manifest.signature.state else None
+        dims, methods = manifest.signature.dims, manifest.signature.methods
+        self._methods = {
+            name: Method(signature, dims, device, self._session, self._lock)
+            for name, signature in methods.items()
+        }
         self._default = next(iter(methods)) if len(methods) == 1 else "forward"
 
     @classmethod
@@ -81,7 +83,7 @@ class Artifact(torch.nn.Module):
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """Calls `forward`, or the only method."""
-        return self.method(self._default)(*args, **kwargs)
+        return self.method(self._default).call(args, kwargs)
 
     if not TYPE_CHECKING:
 
@@ -97,54 +99,17 @@ class Artifact(torch.nn.Module):
             "it within a torchscript_module."
         )
 
-    def method(self, name: str) -> "Method":
-        methods = self.manifest.signature.methods
+    def method(self, name: str) -> Method:
+        methods = self._methods
         if name not in methods:
             raise InputError(f"there is no method '{name}'; the artifact has {', '.join(methods)}")
-        return Method(self, methods[name])
+        return methods[name]
 
     def reset(self) -> None:
         """Puts the state back to its initial value."""
-        with self._lock:
+        with self._lock or contextlib.nullcontext():
             self._session.reset()
 
     def new_instance(self) -> Self:
         """Another instance over the same code and weights, with its own initial state."""
         return type(self)(self.manifest, self._program, self.device)
-
-    def _run(self, method: MethodSignature, leaves: Sequence[Any]) -> list[torch.Tensor]:
-        inputs = [in_layout(spec, leaf) for spec, leaf in zip(method.inputs, leaves, strict=True)]
-        if torch.is_autocast_enabled(kind := self.manifest.target.device):
-            # It would change the dtype of what torch's own kernels hand to compiled code.
-            with torch.autocast(kind, enabled=False):
-                return self._run(method, inputs)
-        with self._lock:
-            return self._session.run(method.name, inputs)
-
-
-class Method:
-    """One method of an artifact, bound to that instance's state."""
-
-    def __init__(self, artifact: Artifact, signature: MethodSignature) -> None:
-        self.signature = signature
-        self._artifact = artifact
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        try:
-            leaves = flatten_arguments(self.signature, args, kwargs)
-        except InputError as error:
-            raise InputError(f"{self.signature.name}: {error}") from None
-        return self.signature.result.build(iter(self.call_flat(leaves)).__next__)
-
-    def call_flat(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """Takes and gives tensors in the order of the signature's `inputs` and `outputs`."""
-        signature, artifact = self.signature, self._artifact
-        try:
-            if torch.jit.is_tracing() or torch.compiler.is_exporting():
-                raise InputError("a trace would keep this one result. Use torchscript_module.")
-            if len(inputs) != len(signature.inputs):
-                raise InputError(f"it takes {len(signature.inputs)} tensors, got {len(inputs)}")
-            check_tensors(signature, artifact.manifest.signature.dims, inputs, artifact.device)
-        except InputError as error:
-            raise InputError(f"{signature.name}: {error}") from None
-        return artifact._run(signature, inputs)

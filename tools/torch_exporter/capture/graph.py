@@ -15,6 +15,10 @@ class WeightSpec:
     def empty(self) -> torch.Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=getattr(torch, self.dtype))
 
+    def channels_last(self) -> "WeightSpec":
+        example = torch.empty(self.shape, device="meta", memory_format=torch.channels_last)
+        return dataclasses.replace(self, strides=list(example.stride()))
+
 
 @dataclasses.dataclass(frozen=True)
 class MethodGraph:
@@ -43,6 +47,17 @@ class Graph:
     methods: Mapping[str, MethodGraph]
     weights: Mapping[str, WeightSpec]  # The initial state is among them.
     precision: str  # The coarsest float type that any operator gives.
+
+    def uses_of_constants(self) -> dict[str, list[tuple[torch.fx.Node, torch.fx.Node]]]:
+        """For each weight that is read and never written: its placeholders, each with a user."""
+        written = {name for method in self.methods.values() for name in method.writes}
+        uses: dict[str, list[tuple[torch.fx.Node, torch.fx.Node]]] = {}
+        for method in self.methods.values():
+            placeholders = method.program.graph.find_nodes(op="placeholder")
+            for name, weight in zip(method.reads, placeholders, strict=False):
+                if name and name not in written and weight.users:
+                    uses.setdefault(name, []).extend((weight, user) for user in weight.users)
+        return uses
 
 
 def submodule_of(node: torch.fx.Node) -> str:

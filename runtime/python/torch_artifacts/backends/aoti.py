@@ -93,9 +93,12 @@ class _Session:
 
     def run(self, method: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         program = self._program
-        state = [self._state[name] for name in program.signature.methods[method].state]
+        if self._state:
+            inputs = [self._state[name] for name in program.signature.methods[method].state] + inputs
+        if not program.threads:
+            return program.models[method].run(inputs)
         with thread_count(program.threads):
-            return program.models[method].run(state + inputs)
+            return program.models[method].run(inputs)
 
 
 def load(manifest: Manifest, folder: Path, threads: int | None) -> _Program:

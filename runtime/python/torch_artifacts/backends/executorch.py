@@ -5,7 +5,7 @@ import ctypes
 import functools
 import importlib.metadata
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -21,19 +21,28 @@ _LOCK = threading.Lock()
 
 
 class _Program:
-    def __init__(self, manifest: Manifest, folder: Path, threads: int | None) -> None:
+    def __init__(self, manifest: Manifest, folder: Path, threads: int | None, traced: bool) -> None:
         self.signature = manifest.signature
         self.threads = threads
         path, *data = (folder / file.name for file in manifest.files)
         with _LOCK:
-            self._program = Runtime.get().load_program(path, data_path=data[0] if data else None)
+            self.stock = Runtime.get().load_program(
+                path, data_path=data[0] if data else None, enable_etdump=traced
+            )
             self.methods = {
-                name: self._program.load_method(name) for name in self.signature.methods
+                name: self.stock.load_method(name) for name in self.signature.methods
             }
             getter = manifest.details["initial_state"]
-            values = self._program.load_method(getter).execute([]) if getter else []
+            values = self.stock.load_method(getter).execute([]) if getter else []
         self.state_specs = {spec.name: spec for spec in self.signature.state}
         self.initial_state = dict(zip(self.state_specs, values, strict=True))
+
+    def execute(self, method: str, arguments: list[torch.Tensor]) -> list[torch.Tensor]:
+        with _LOCK:
+            if not self.threads:
+                return list(self.methods[method].execute(arguments))
+            with _thread_count(self.threads):
+                return list(self.methods[method].execute(arguments))
 
     def new_session(self) -> "_Session":
         return _Session(self)
@@ -50,39 +59,42 @@ class _Session:
     def run(self, method: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         program = self._program
         signature = program.signature.methods[method]
+        if not signature.state:
+            return program.execute(method, inputs)
         state = [
             in_layout(program.state_specs[name], self._state[name]) for name in signature.state
         ]
-        with _LOCK, _thread_count(program.threads):
-            results = program.methods[method].execute(state + inputs)
+        results = program.execute(method, state + inputs)
         count = len(signature.outputs)
         self._state.update(zip(signature.state, results[count:], strict=True))
-        return list(results[:count])
+        return results[:count]
 
 
-def load(manifest: Manifest, folder: Path, threads: int | None) -> _Program:
+def load(manifest: Manifest, folder: Path, threads: int | None, *, traced: bool = False) -> _Program:
+    """`traced` has ExecuTorch record the time of each operator."""
     running = importlib.metadata.version("executorch")
     preflight.check_version(manifest, "executorch", running, later_will_do=True)
     _library("kernels_quantized")
-    return _Program(manifest, folder, threads)
+    return _Program(manifest, folder, threads, traced)
 
 
 @contextlib.contextmanager
-def _thread_count(threads: int | None) -> Iterator[None]:
+def _thread_count(threads: int) -> Iterator[None]:
     """ExecuTorch's own setter would free the pool under every program that is loaded."""
-    if not threads:
-        yield
-        return
-    library = _library("threadpool")
-    get_pool = library["_ZN10executorch9extension10threadpool15get_pthreadpoolEv"]
-    get_pool.restype = ctypes.c_void_p
-    pool = ctypes.c_void_p(get_pool())
+    library, pool = _library("threadpool"), ctypes.c_void_p(_pool_getter()())
     before = library.pthreadpool_get_threads_count(pool)
     library.pthreadpool_set_threads_count(pool, ctypes.c_size_t(threads))
     try:
         yield
     finally:
         library.pthreadpool_set_threads_count(pool, ctypes.c_size_t(before))
+
+
+@functools.cache
+def _pool_getter() -> Callable[[], int]:
+    getter = _library("threadpool")["_ZN10executorch9extension10threadpool15get_pthreadpoolEv"]
+    getter.restype = ctypes.c_void_p
+    return getter
 
 
 @functools.cache

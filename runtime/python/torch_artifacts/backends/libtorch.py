@@ -8,12 +8,16 @@ from collections.abc import Iterator
 import torch
 
 
-@contextlib.contextmanager
-def thread_count(threads: int | None) -> Iterator[None]:
+_AS_IT_IS = contextlib.nullcontext()
+
+
+def thread_count(threads: int | None) -> contextlib.AbstractContextManager[None]:
     """Affects this thread alone. torch.set_num_threads would also drop oneDNN's cached kernels."""
-    if not threads:
-        yield
-        return
+    return _AS_IT_IS if not threads or threads == torch.get_num_threads() else _changed(threads)
+
+
+@contextlib.contextmanager
+def _changed(threads: int) -> Iterator[None]:
     library = _libtorch()
     before = torch.get_num_threads()
     library.omp_set_num_threads(threads)

@@ -8,6 +8,7 @@ import functools
 import importlib.metadata
 import os
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +21,17 @@ from torch_artifacts.errors import InputError
 from torch_artifacts.manifest import Manifest
 from torch_artifacts.signature import TensorSpec
 
+Instrument = Callable[..., None]  # The virtual machine calls it before and after each step.
 _CPU, _CUDA, _POOLED_ALLOCATOR, _THREADS_SHARE_CPUS = 1, 2, 2, -3
 _CLOSE_ON_EXEC = 1
 _this_thread = threading.local()
 
 
 class _Program:
-    def __init__(self, manifest: Manifest, folder: Path, threads: int | None) -> None:
+    def __init__(
+        self, manifest: Manifest, folder: Path, threads: int | None, instrument: Instrument | None
+    ) -> None:
+        self._instrument = instrument
         library, weights = (folder / file.name for file in manifest.files)
         self.signature, self._threads = manifest.signature, threads
         self._device = manifest.target.device
@@ -53,6 +58,8 @@ class _Program:
         if self._device == "cuda":
             devices = [_CUDA, torch.cuda.current_device(), _POOLED_ALLOCATOR, *devices]
         machine["vm_initialization"](*devices)
+        if self._instrument:
+            machine["set_instrument"](self._instrument)
         return {name: machine[function] for name, function in self._functions.items()}
 
     def call(self, method: str, arguments: list[Any]) -> list[Any]:
@@ -83,17 +90,22 @@ class _Session:
 
     def run(self, method: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         signature = self._program.signature.methods[method]
-        state = [self._state[name] for name in signature.state]
-        results = self._program.call(method, state + list(map(_to_tvm, signature.inputs, inputs)))
-        self._state.update(zip(signature.state, results[len(signature.outputs) :], strict=True))
+        arguments = list(map(_to_tvm, signature.inputs, inputs))
+        if signature.state:
+            arguments[:0] = [self._state[name] for name in signature.state]
+        results = self._program.call(method, arguments)
+        if signature.state:
+            self._state.update(zip(signature.state, results[len(signature.outputs) :], strict=True))
         return list(map(_from_tvm, signature.outputs, results))
 
 
-def load(manifest: Manifest, folder: Path, threads: int | None) -> _Program:
+def load(
+    manifest: Manifest, folder: Path, threads: int | None, instrument: Instrument | None = None
+) -> _Program:
     preflight.check_version(manifest, "tvm", _load_runtime())
     if manifest.target.device == "cuda":
         tvm_ffi.libinfo.load_lib_ctypes("apache-tvm", "tvm_runtime_cuda", "RTLD_GLOBAL")
-    return _Program(manifest, folder, threads)
+    return _Program(manifest, folder, threads, instrument)
 
 
 def _to_tvm(spec: TensorSpec, tensor: torch.Tensor) -> Any:

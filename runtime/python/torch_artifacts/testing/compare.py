@@ -38,9 +38,7 @@ def mismatch(actual: torch.Tensor, expected: Expected, tolerances: Tolerances) -
         return f"dtype is {dtype_name(actual.dtype)}, expected {dtype_name(expected.values.dtype)}"
     if list(actual.shape) != expected.shape:
         return f"shape is {list(actual.shape)}, expected {expected.shape}"
-    got, want = actual.detach().reshape(-1), expected.values
-    if expected.indices is not None:
-        got = got[expected.indices]
+    got, want = _at_stored_positions(actual, expected), expected.values
 
     def report(wrong: torch.Tensor, worst: torch.Tensor) -> str:
         flat = worst if expected.indices is None else expected.indices[worst]
@@ -84,6 +82,19 @@ def mismatch(actual: torch.Tensor, expected: Expected, tolerances: Tolerances) -
         f"{report(wrong, worst)} (error {error[worst]:.3g}, tolerance {allowed[worst]:.3g} "
         f"from rtol {rtol:.3g} and atol {atol:.3g})"
     )
+
+
+def distance(actual: torch.Tensor, expected: Expected) -> tuple[float, float]:
+    """The largest error and the cosine, over the elements that are finite on both sides."""
+    got, want = _at_stored_positions(actual, expected).double(), expected.values.double()
+    finite = got.isfinite() & want.isfinite()
+    got, want = got[finite], want[finite]
+    return float((got - want).abs().max()) if len(got) else 0.0, _cosine(got, want)
+
+
+def _at_stored_positions(actual: torch.Tensor, expected: Expected) -> torch.Tensor:
+    flat = actual.detach().reshape(-1)
+    return flat if expected.indices is None else flat[expected.indices]
 
 
 def _for_output(setting: _Setting, name: str) -> float | None:

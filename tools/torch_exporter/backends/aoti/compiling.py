@@ -5,7 +5,9 @@ import json
 import math
 from typing import Any
 
-from torch_exporter.backends import CompileRequest, programs, symbols
+import torch
+
+from torch_exporter.backends import CompileRequest, inductor_operators, precision, programs, symbols
 from torch_exporter.backends.aoti import convolutions, inductor, native
 from torch_exporter.backends.aoti.layout import BLOB_END, CONSTANTS, LAYOUT, aligned, library_name
 from torch_exporter.errors import ExportError, while_doing
@@ -24,23 +26,26 @@ def compile(request: CompileRequest) -> None:
     generator = inductor.Generator(
         cpu=request.cpu, compiler=request.compiler, freeze=freeze, options=request.options
     )
-    # Freezing picks layouts by itself.
-    specs = {**graph.weights, **({} if freeze else convolutions.prepare(graph))}
+    half = request.settings.get("precision")
+    specs = precision.weight_specs(graph, half)
+    if not freeze:  # Freezing picks layouts by itself.
+        specs |= convolutions.prepare(graph, specs)
     weights = {name: spec.empty() for name, spec in specs.items()}
     for name, tensor in weights.items():
         if freeze and request.weights:
-            tensor.copy_(request.weights[name])
+            tensor.copy_(precision.narrowed_weight(request.weights[name], tensor.dtype))
         else:
             # Should the compiler still read a value, that will show.
             tensor.fill_(math.nan if tensor.is_floating_point() else 0)
 
-    models = []
+    models, operators = [], {}
+    interpreter = precision.interpreter_for(half) if half else torch.fx.Interpreter
     smallest = {name: dim.min for name, dim in signature.dims.items()}
     for index, name in enumerate(signature.methods):
         arguments = programs.arguments(signature, name)
         shapes = [spec.shape_at(smallest) for spec in arguments]
         with while_doing(f"compiling '{name}' with Inductor"):
-            module = programs.module_for(graph, signature, name, weights, in_place=True)
+            module = programs.module_for(graph, signature, name, weights, in_place=True, interpreter=interpreter)
             program = programs.export(module, signature, name)
             source = generator.generate(program, shapes)
         symbols.require_every_size(program.graph_module, arguments, signature.dims, "Inductor")
@@ -52,6 +57,7 @@ def compile(request: CompileRequest) -> None:
         native.build_library(source, blob_size, request.compiler, work, request.cache, library)
         (request.debug_files / f"{name}.wrapper.cpp").write_text(source.wrapper, encoding="utf-8")
         (request.debug_files / f"{name}.kernels.cpp").write_text(source.kernels, encoding="utf-8")
+        operators[name] = inductor_operators.count(program, source.extern_operators)
         models.append(
             {
                 "method": name,
@@ -68,8 +74,10 @@ def compile(request: CompileRequest) -> None:
             if held in weight_names:
                 name = weight_names[held]
                 constant |= {"weight": name, "spec": dataclasses.asdict(specs[name])}
+                constant["given_as"] = graph.weights[name].dtype
             else:
                 made.write(inductor.stored_bytes(tensor))
             constants.append(constant)
     layout = {"cpu": request.cpu, "frozen": freeze, "models": models, "constants": constants}
+    layout["operators"] = operators
     (request.code / LAYOUT).write_text(json.dumps(layout))

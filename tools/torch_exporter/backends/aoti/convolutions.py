@@ -1,7 +1,7 @@
 """Prepares convolutions for oneDNN, which would otherwise convert their filters on every call."""
 
-import dataclasses
 import math
+from collections.abc import Mapping
 
 import torch
 
@@ -12,23 +12,14 @@ _CONVOLUTIONS = (_aten.conv2d.default, _aten.conv2d.padding, _aten.convolution.d
 _WORTH_PACKING = 2**15  # Elements of a filter.
 
 
-def prepare(graph: Graph) -> dict[str, WeightSpec]:
+def prepare(graph: Graph, specs: Mapping[str, WeightSpec]) -> dict[str, WeightSpec]:
     """Rewrites the graph in place, and returns new specs for the filters: channels_last."""
-    users: dict[str, list[tuple[torch.fx.Node, torch.fx.Node]]] = {}
-    for method in graph.methods.values():
-        placeholders = method.program.graph.find_nodes(op="placeholder")
-        for name, weight in zip(method.reads, placeholders, strict=False):
-            if name:
-                users.setdefault(name, []).extend((weight, user) for user in weight.users)
-
     moved = {}
-    state = {name for method in graph.methods.values() for name in method.writes}
-    for name, uses in users.items():
-        spec = graph.weights[name]
+    for name, uses in graph.uses_of_constants().items():
+        spec = specs[name]
         is_filter = [user.target in _CONVOLUTIONS and user.args[1] is each for each, user in uses]
-        if len(spec.shape) == 4 and name not in state and is_filter and all(is_filter):
-            layout = torch.empty(spec.shape, device="meta", memory_format=torch.channels_last)
-            moved[name] = dataclasses.replace(spec, strides=list(layout.stride()))
+        if len(spec.shape) == 4 and all(is_filter):
+            moved[name] = spec.channels_last()
             for _, convolution in uses:
                 _keep_result_layout(convolution)
                 if spec.dtype == "float32" and math.prod(spec.shape) >= _WORTH_PACKING:

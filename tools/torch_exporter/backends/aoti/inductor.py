@@ -42,6 +42,8 @@ _FIXED = {
     "cpp.dynamic_threads": True,
     "compile_threads": 1,
 }
+# So that torch's profiler sees each kernel.
+_DEFAULTS = {"cpp.enable_kernel_profile": True, "cpp.enable_kernel_context_guard": False}
 # Autotuning times code on the build host, which would make the result depend on it.
 _RESERVED_PREFIXES = (
     "max_autotune",
@@ -101,7 +103,7 @@ class Generator:
                 raise ExportError(f"`options`: '{key}' is set by the rule, and cannot be changed.")
             if key not in known:
                 raise ExportError(f"`options`: '{key}' is not in torch._inductor.config.")
-        self._config = {**options, **own}
+        self._config = {**_DEFAULTS, **options, **own}
 
     def generate(
         self, program: torch.export.ExportedProgram, pack_for: Sequence[Sequence[int]]

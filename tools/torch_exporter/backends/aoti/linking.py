@@ -9,9 +9,10 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from torch_artifacts.signature import Signature
+from torch_artifacts.signature import Signature, dtype_name
 from torch_exporter.backends import Linked
 from torch_exporter.backends.aoti.layout import BLOB_END, CONSTANTS, LAYOUT, aligned, library_name
+from torch_exporter.backends.precision import narrowed_weight
 from torch_exporter.capture.files import Weights
 from torch_exporter.capture.graph import WeightSpec
 from torch_exporter.errors import ExportError
@@ -34,6 +35,7 @@ def link(code: Path, signature: Signature, weights: Weights, outputs: Sequence[P
     layout = json.loads((code / LAYOUT).read_bytes())
     names = _model_names(list(signature.methods))
     details: dict[str, Any] = {"frozen": layout["frozen"], "models": [], "state": None}
+    details["operators"] = layout["operators"]
     with zipfile.ZipFile(outputs[0], "w") as package:
         for name, content in _HEADERS.items():
             _add(package, name, [content])
@@ -75,7 +77,7 @@ def _blob(
             size = constant["size"]
             data: bytes | memoryview
             if "weight" in constant:
-                data = _laid_out(constant["weight"], WeightSpec(**constant["spec"]), weights)
+                data = _laid_out(constant, weights)
             else:
                 data = made.read(size)
             # The loader does not check, and would read past the end.
@@ -85,11 +87,13 @@ def _blob(
     yield bytes(BLOB_END)
 
 
-def _laid_out(name: str, spec: WeightSpec, weights: Weights) -> memoryview:
-    value, stored = weights[name], spec.empty()
-    if (value.dtype, value.shape) != (stored.dtype, stored.shape):
+def _laid_out(constant: Mapping[str, Any], weights: Weights) -> memoryview:
+    name = constant["weight"]
+    value, stored = weights[name], WeightSpec(**constant["spec"]).empty()
+    if (dtype_name(value.dtype), value.shape) != (constant["given_as"], stored.shape):
         raise ExportError(f"the code was compiled for another '{name}'. Compile it again.")
-    return stored.copy_(value).as_strided([stored.numel()], [1]).view(torch.uint8).numpy().data
+    stored.copy_(narrowed_weight(value, stored.dtype))
+    return stored.as_strided([stored.numel()], [1]).view(torch.uint8).numpy().data
 
 
 def _add(

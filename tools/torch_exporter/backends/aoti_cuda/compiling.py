@@ -1,6 +1,7 @@
 """The AotiCompile action for `device = "cuda"`. Each method gets a copy of the weights."""
 
 import importlib.metadata
+import json
 import os
 import shlex
 from collections.abc import Mapping
@@ -12,8 +13,8 @@ import torch._inductor
 import torch._inductor.package
 from torch.export.passes import move_to_device_pass
 
-from torch_exporter.backends import CompileRequest, build_gpu, programs, symbols
-from torch_exporter.backends.aoti_cuda.layout import PACKAGE, model_name
+from torch_exporter.backends import CompileRequest, inductor_operators, precision, build_gpu, programs, symbols
+from torch_exporter.backends.aoti_cuda.layout import OPERATORS, PACKAGE, model_name
 from torch_exporter.capture import guards
 from torch_exporter.errors import ExportError, while_doing
 
@@ -67,12 +68,17 @@ def _package(request: CompileRequest, device: str) -> None:
     graph, signature = request.graph, request.signature
     if not request.weights or not request.cpu:
         raise ExportError("AOTInductor for CUDA needs --weights and --cpu.")
+    half = request.settings.get("precision")
+    interpreter = precision.interpreter_for(half) if half else torch.fx.Interpreter
     weights = programs.weights_as_traced(graph, request.weights)
+    for name, spec in precision.weight_specs(graph, half).items():
+        weights[name] = precision.narrowed_weight(weights[name], getattr(torch, spec.dtype))
     options = _options(request)
     files: dict[str, Any] = {}
+    operators = {}
     for index, name in enumerate(signature.methods):
         specs = programs.arguments(signature, name)
-        module = programs.module_for(graph, signature, name, weights, in_place=True)
+        module = programs.module_for(graph, signature, name, weights, in_place=True, interpreter=interpreter)
         with while_doing(f"compiling '{name}' with Inductor"), guards.not_from_convolutions():
             program = moved(programs.export(module, signature, name), device)
             assert program.example_inputs
@@ -85,6 +91,9 @@ def _package(request: CompileRequest, device: str) -> None:
                     program.module(check_guards=False), tuple(arguments), options=dict(options)
                 )
         symbols.require_every_size(program.graph_module, specs, signature.dims, "Inductor")
+        extern = (Path(x) for x in files[model_name(index)] if str(x).endswith(".wrapper.json"))
+        operators[name] = inductor_operators.count(program, "".join(map(Path.read_text, extern)))
+    (request.code / OPERATORS).write_text(json.dumps(operators))
     torch._inductor.package.package_aoti(str(request.code / PACKAGE), files)
 
 

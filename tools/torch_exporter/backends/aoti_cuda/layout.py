@@ -1,5 +1,6 @@
 """What compiling hands to linking."""
 
+OPERATORS = "operators.json"
 PACKAGE = "package.pt2"
 
 

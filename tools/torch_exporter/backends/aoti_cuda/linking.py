@@ -1,5 +1,6 @@
 """The weights are in the package already. This adds the initial state."""
 
+import json
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +10,7 @@ import torch
 
 from torch_artifacts.signature import Signature
 from torch_exporter.backends import Linked
-from torch_exporter.backends.aoti_cuda.layout import PACKAGE, model_name
+from torch_exporter.backends.aoti_cuda.layout import OPERATORS, PACKAGE, model_name
 from torch_exporter.capture.files import Weights
 
 
@@ -25,4 +26,5 @@ def link(code: Path, signature: Signature, weights: Weights, outputs: Sequence[P
             f"{', '.join(spec.name for spec in method.outputs)} = torch._inductor.package."
             f"load_package(path, {models[name]!r})({', '.join(arguments)})"
         ) + (f"  # It updates `state`, which starts as {state_file.name}." if method.state else "")
-    return Linked("aoti_cuda", {"torch": str(torch.__version__)}, calls, {"models": models})
+    details = {"models": models, "operators": json.loads((code / OPERATORS).read_bytes())}
+    return Linked("aoti_cuda", {"torch": str(torch.__version__)}, calls, details)

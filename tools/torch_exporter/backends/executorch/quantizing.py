@@ -10,7 +10,7 @@ from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import (
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from torch_exporter.backends import CompileRequest, programs
-from torch_exporter.backends.executorch import row_major
+from torch_exporter.backends.executorch import attention, row_major
 from torch_exporter.errors import ExportError, while_doing
 
 _aten = torch.ops.aten
@@ -50,7 +50,8 @@ def to_int8(
     observed = {}
     for name in signature.methods:
         with while_doing(f"preparing '{name}' for quantization"):
-            module = row_major.module_for(graph, signature, name, weights)
+            # As one operator, it stays in float.
+            module = row_major.module_for(graph, signature, name, weights, keep_attention=True)
             program = programs.export(module, signature, name)
             samples = (call for case in request.calibration for call in case.calls)
             sample = next((call.inputs for call in samples if call.method == name), None)
@@ -78,6 +79,10 @@ def to_int8(
     is_quantized = any("quantized_decomposed" in str(node.target) for node in nodes)
     if not is_quantized and not request.is_for_debugging:
         raise ExportError("`quantize`: XNNPACK can quantize no operator of this model.")
+    for module in converted.values():
+        for node in module.graph.find_nodes(op="call_function", target=attention.OPERATOR):
+            node.target = attention.attend
+        module.recompile()
     return {name: _Flat(module) for name, module in converted.items()}
 
 

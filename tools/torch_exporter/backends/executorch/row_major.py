@@ -11,6 +11,7 @@ from torch.fx import traceback
 
 from torch_artifacts.signature import Signature
 from torch_exporter.backends import programs
+from torch_exporter.backends.executorch import attention
 from torch_exporter.backends.strides import reads_hidden_strides
 from torch_exporter.capture.graph import Graph, submodule_of
 from torch_exporter.errors import ExportError
@@ -47,7 +48,19 @@ class _RowMajor(torch.fx.Interpreter):
             return super().call_function(target, args, kwargs)
 
 
+class _WithOurAttention(_RowMajor):
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        target = attention.attend if target is attention.OPERATOR else target
+        return super().call_function(target, args, kwargs)
+
+
 def module_for(
-    graph: Graph, signature: Signature, name: str, weights: Mapping[str, torch.Tensor]
+    graph: Graph,
+    signature: Signature,
+    name: str,
+    weights: Mapping[str, torch.Tensor],
+    *,
+    keep_attention: bool = False,
 ) -> torch.nn.Module:
-    return programs.module_for(graph, signature, name, weights, interpreter=_RowMajor)
+    interpreter = _RowMajor if keep_attention else _WithOurAttention
+    return programs.module_for(graph, signature, name, weights, interpreter=interpreter)

@@ -5,7 +5,7 @@ import json
 
 from torch_artifacts.testing.cases import CaseFile
 from torch_exporter.backends import CompileRequest
-from torch_exporter.backends.package import preserving, repro, source
+from torch_exporter.backends.package import channels_last, preserving, repro, source
 from torch_exporter.backends.package.layout import EXAMPLES, PRESERVED, SOURCE, TENSORS
 from torch_exporter.capture.custom_operators import used_in
 from torch_exporter.errors import ExportError
@@ -24,12 +24,13 @@ def compile(request: CompileRequest) -> None:
         preserving.write(request, request.code / PRESERVED)
         return
 
+    specs = {**graph.weights, **channels_last.prepare(graph)}
     flattened = source.flatten(graph, signature, {name: name for name in signature.methods})
     (request.code / SOURCE).write_text(flattened.text, encoding="utf-8")
     (request.debug_files / SOURCE).write_text(flattened.text, encoding="utf-8")
     tensors = {
         kind: {
-            attribute: {"name": name, "spec": dataclasses.asdict(graph.weights[name])}
+            attribute: {"name": name, "spec": dataclasses.asdict(specs[name])}
             for attribute, name in names.items()
         }
         for kind, names in (("weights", flattened.weights), ("state", flattened.state))

@@ -4,10 +4,11 @@ import json
 from typing import Any
 
 from torch_exporter.backends import CompileRequest
-from torch_exporter.backends.tvm import native
+from torch_exporter.backends.tvm import native, packing
 from torch_exporter.backends.tvm.codegen.module import Module, target
 from torch_exporter.backends.tvm.layout import DETAILS, LIBRARY, RECIPE
 from torch_exporter.backends.tvm.library import Library
+from torch_exporter.backends.tvm.recipe import Recipe
 from torch_exporter.backends.tvm.schedules import Options, Scheduler
 from torch_exporter.backends.tvm.tuning_log import TuningLog, require_pinned_dims
 from torch_exporter.errors import ExportError, while_doing
@@ -18,12 +19,14 @@ def compile(request: CompileRequest) -> None:
         raise ExportError("TVM needs --cpu.")
     if request.cuda_archs and (request.options or request.extra_inputs):
         raise ExportError("`options` and `tuning_log` are for the CPU. On CUDA, leave them out.")
-    options, log = Options.parse(request.options), _tuning_log(request)
+    options, log = Options.parse(request.options, request.settings), _tuning_log(request)
     if log:
         _refuse_stale(request, log.other_target(request.cpu, options))
     tuned = log.schedules() if log else {}
     scheduler = Scheduler("cuda" if request.cuda_archs else request.cpu, options, tuned)
     module, recipe, functions = Library(request.graph, request.signature).translate(scheduler)
+    if not request.is_for_debugging:
+        _require_narrowed_weights(options, recipe)
     if log and not request.is_for_debugging:
         _refuse_stale(request, log.other_tasks(scheduler.tasks))
     with while_doing("compiling with TVM"):
@@ -38,6 +41,17 @@ def compile(request: CompileRequest) -> None:
     }
     schedules = {"default": len(scheduler.tasks) - len(tuned), "tuned": len(tuned)}
     (request.code / DETAILS).write_text(json.dumps({"methods": methods, "schedules": schedules}))
+
+
+def _require_narrowed_weights(options: Options, recipe: Recipe) -> None:
+    """Otherwise the attribute would only loosen the tests' tolerance."""
+    steps = {step.get("function") for step in recipe.steps}
+    for attribute, step in (("precision", packing.narrowed), ("quantize", packing.int8_words)):
+        if getattr(options, attribute) and step.__name__ not in steps:
+            raise ExportError(
+                f"`{attribute}` would change nothing: no product or convolution with float32 "
+                "weights is large enough. Leave it out."
+            )
 
 
 def _build(request: CompileRequest, module: Module, cpu: str) -> None:

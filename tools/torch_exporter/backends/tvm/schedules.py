@@ -14,13 +14,14 @@ class Machine:
     lanes: int  # Of float32, in a vector register.
     registers: int
     is_gpu: bool = False
+    multiplies_bytes: bool = False
 
 
 MACHINES = {
     "x86-64": Machine(4, 16),
     "x86-64-v2": Machine(4, 16),
-    "x86-64-v3": Machine(8, 16),
-    "x86-64-v4": Machine(16, 32),
+    "x86-64-v3": Machine(8, 16, multiplies_bytes=True),
+    "x86-64-v4": Machine(16, 32, multiplies_bytes=True),
     "armv8-a": Machine(4, 32),
     "cuda": Machine(1, 255, is_gpu=True),
 }
@@ -28,18 +29,21 @@ MACHINES = {
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """The rule's `options`."""
+    """The rule's `options`, and those of its attributes that change kernels."""
 
     winograd: int = 2  # The largest tile.
+    precision: str | None = None
+    quantize: str | None = None
 
     @classmethod
-    def parse(cls, options: Mapping[str, Any]) -> "Options":
+    def parse(cls, options: Mapping[str, Any], settings: Mapping[str, Any]) -> "Options":
         for key, value in options.items():
             if key != "winograd":
                 raise ExportError(f"`options` has '{key}', but tvm_module knows only 'winograd'.")
             if value not in (0, 2, 4):
                 raise ExportError(f"`options` has winograd = {value!r}. It must be 0, 2 or 4.")
-        return cls(**{key: int(value) for key, value in options.items()})
+        winograd = int(options.get("winograd", cls.winograd))
+        return cls(winograd, settings.get("precision"), settings.get("quantize"))
 
 
 @dataclasses.dataclass
@@ -68,6 +72,11 @@ class Task:
 class Scheduler:
     def __init__(self, machine: str, options: Options, tuned: Mapping[str, Schedule]) -> None:
         self.machine, self.options = MACHINES[machine], options
+        if options.quantize and not self.machine.multiplies_bytes:
+            raise ExportError(
+                f"`quantize` is for x86-64-v3 and x86-64-v4, but the target is {machine}. "
+                "Leave it out, or use `precision` or another back end."
+            )
         self.tasks: dict[str, Task] = {}
         self.at_hand: Callable[[], Task] | None = None  # Set for each operator that is translated.
         self._tuned = tuned

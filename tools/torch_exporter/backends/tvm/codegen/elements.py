@@ -216,7 +216,9 @@ class Element:
     def take(self, lanes: Any) -> "Element":
         if self.lanes == 1:
             return self
-        return self.block.bind(tirx.Shuffle([self.expr], _positions(lanes)), self.dtype, len(lanes))
+        # TVM wants at least as many lanes to choose from as are chosen.
+        sources = [self.expr] * math.ceil(len(lanes) / self.lanes)
+        return self.block.bind(tirx.Shuffle(sources, _positions(lanes)), self.dtype, len(lanes))
 
     def across_lanes(self, combine: Callable[["Element", "Element"], "Element"]) -> "Element":
         """The number of lanes must be a power of two."""

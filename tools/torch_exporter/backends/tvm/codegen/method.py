@@ -8,6 +8,7 @@ from typing import Any
 import sympy
 import torch
 
+from torch_exporter.backends.tvm import packing
 from torch_exporter.backends.tvm.codegen import loops
 from torch_exporter.backends.tvm.codegen.elements import Element, computed_as
 from torch_exporter.backends.tvm.codegen.gpu_kernel import GpuKernel
@@ -46,6 +47,7 @@ class Method:
         self.operator = "copy"  # What is being translated. It names kernels.
         self.place = ""  # Where in the model that is, for messages.
         self.branch: Value | None = None  # Whether the torch.cond branch at hand is the one taken.
+        self.in_bytes: dict[tuple[Value, int], Any] = {}  # What has been quantized.
         self._weights: dict[int, Weight] = {}
 
     def kernel(self) -> Kernel:
@@ -69,6 +71,13 @@ class Method:
         """What one of the recipe's functions makes of a weight when linking."""
         assert weight.step is not None
         return self.weight(self.recipe.apply(function, Step(weight.step), *arguments))
+
+    def as_stored(self, matrices: Value) -> Value:
+        """The right side of a product, in the rule's `precision` if it is a float32 weight."""
+        precision = self.scheduler.options.precision
+        if not precision or matrices.step is None or matrices.dtype is not torch.float32:
+            return matrices
+        return self.prepared(packing.narrowed, matrices, getattr(torch, precision))
 
     def order(self, value: Value) -> list[int]:
         """Its axes, from the outermost in memory."""

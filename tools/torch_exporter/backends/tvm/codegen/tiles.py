@@ -11,7 +11,7 @@ from typing import Self
 import torch
 
 from torch_exporter.backends.tvm import packing
-from torch_exporter.backends.tvm.codegen.elements import computed_as
+from torch_exporter.backends.tvm.codegen.elements import Element, computed_as
 from torch_exporter.backends.tvm.codegen.kernel import Buffer, Kernel, Variable, offset_in
 from torch_exporter.backends.tvm.codegen.method import Method
 from torch_exporter.backends.tvm.codegen.sizes import (
@@ -29,6 +29,7 @@ from torch_exporter.backends.tvm.schedules import Machine, Schedule
 
 _MOST_ROWS = 8  # Each takes a general register for its address.
 _CACHE_LINE = 64
+MultiplyAdd = Callable[[Element, Element, Element], Element]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,10 +41,11 @@ class Tiling:
     prefetch: int  # Whether the next panel is fetched while this one is used.
 
     @classmethod
-    def of(cls, schedule: Schedule, machine: Machine) -> Self:
+    def of(cls, schedule: Schedule, machine: Machine, spare_registers: int = 0) -> Self:
         # Beside the tile, registers hold a row of the panel and one number of the left matrix.
         vectors = schedule["vectors"]
-        rows = min((machine.registers - 1) // vectors - 1, _MOST_ROWS) - schedule["fewer_rows"]
+        registers = machine.registers - spare_registers
+        rows = min((registers - 1) // vectors - 1, _MOST_ROWS) - schedule["fewer_rows"]
         return cls(
             max(rows, 1), vectors, *(schedule[k] for k in ("unroll", "block_kb", "prefetch"))
         )
@@ -114,6 +116,7 @@ def multiply_tile(
     result_stride: Size,
     unroll: int = 4,
     meanwhile: Callable[[Size, int], None] | None = None,
+    multiply_add: MultiplyAdd = Element.times_plus,
 ) -> None:
     """`depth` has the length, and the stride in a row, of each axis that is summed over."""
     width, lane, dtype = lanes * vectors, kernel.lane(lanes), result.buffer.dtype
@@ -127,7 +130,7 @@ def multiply_tile(
         for row, row_totals in zip(rows, totals, strict=True):
             factor = kernel.load(row.buffer, row.offset + along)
             for column, total in zip(columns, row_totals, strict=True):
-                total.set(factor.times_plus(column, total.get()))
+                total.set(multiply_add(factor, column, total.get()))
 
     if is_fixed(lengths[-1]):
         unroll = max(each for each in range(1, unroll + 1) if lengths[-1] % each == 0)
@@ -155,7 +158,7 @@ def _joined(depth: Sequence[tuple[Size, Size]]) -> list[tuple[Size, Size]]:
 
 
 def product_nest(
-    method: Method, left: Value, right: Value, batch_axes: int, tiling: Tiling
+    method: Method, left: Value, right: Value, batch_axes: int, tiling: Tiling, multiply_add: MultiplyAdd = Element.times_plus
 ) -> Callable[[Kernel, Yield], None]:
     """Yields (batch..., rows..., column).
 
@@ -240,6 +243,7 @@ def product_nest(
                         result_stride=width,
                         unroll=tiling.unroll,
                         meanwhile=prefetch if tiling.prefetch and right.step is not None else None,
+                        multiply_add=multiply_add,
                     )
             with kernel.loop(present) as row:
                 where = kernel.unravel(first + row, row_shape)

@@ -1,23 +1,23 @@
 """Convolution, as a matrix product whose rows are windows of a channels-last image."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 
 import torch
 
 from torch_exporter.backends.tvm import packing
-from torch_exporter.backends.tvm.codegen import gpu_tiles, tiles
+from torch_exporter.backends.tvm.codegen import gpu_tiles, int8, tiles
 from torch_exporter.backends.tvm.codegen.elements import Element, computed_as
 from torch_exporter.backends.tvm.codegen.kernel import Kernel
 from torch_exporter.backends.tvm.codegen.method import Method
-from torch_exporter.backends.tvm.codegen.sizes import Index, Size, product
+from torch_exporter.backends.tvm.codegen.sizes import Index, Size, chunks, product
 from torch_exporter.backends.tvm.codegen.values import Value, Yield, channels_last
 from torch_exporter.backends.tvm.operators import pooling, winograd
 from torch_exporter.backends.tvm.operators.creation import filled
 from torch_exporter.backends.tvm.operators.pooling import Window
 from torch_exporter.backends.tvm.operators.registry import Result, aten, lowers
 from torch_exporter.backends.tvm.operators.views import flip, reshape
+from torch_exporter.backends.tvm.schedules import Schedule
 
 
 @lowers(aten.convolution.default)
@@ -53,39 +53,60 @@ def _convolution(
 def _dense(
     method: Method, out: Result, x: Value, filters: Value, window: Window, groups: int
 ) -> Value:
-    machine, axes = method.scheduler.machine, len(window.taps)
     batch, outputs, *places = out.shape
-    inputs, columns = filters.shape[1], outputs // groups
-    product_nest = gpu_tiles.product_nest
-    if not method.on_gpu:
-        sizes = winograd.tile_sizes(method, x, filters, window, groups)
-        default = tiles.default_schedule(machine, method.ranges.typical(columns))
-        default["winograd"] = winograd.default_tile(method, sizes, out, inputs)
-        schedule = method.scheduler.choose({**tiles.choices(machine), "winograd": sizes}, default)
-        tiling = tiles.Tiling.of(schedule, machine)
-        if schedule["winograd"]:
-            return winograd.convolve(method, out, x, filters, window, schedule["winograd"], tiling)
-        product_nest = functools.partial(tiles.product_nest, tiling=tiling)
-
-    image = window.padded(method, method.cast(x, out.dtype), places)
-    image = method.in_order(image, channels_last(x.rank))
-
-    def to_image(index: Index) -> Index:
-        group, item, *rest, channel = index
-        return [item, group * inputs + channel, *window.reach(rest[:axes], rest[axes:])]
-
-    windows = image.view([groups, batch, *places, *window.taps, inputs], to_image)
+    inputs, columns, axes = filters.shape[1], outputs // groups, len(window.taps)
+    schedule = {} if method.on_gpu else _schedule(method, out, x, filters, window, groups)
+    if schedule.get("winograd"):
+        return winograd.convolve(method, out, x, filters, window, schedule)
     if filters.step is not None:
-        matrices = method.prepared(packing.filter_matrices, filters, groups)
+        matrices = method.as_stored(method.prepared(packing.filter_matrices, filters, groups))
     else:
         shape = [groups, *window.taps, inputs, columns]
         matrices = filters.view(shape, lambda at: [at[0] * columns + at[-1], at[-2], *at[1:-2]])
-    multiply = product_nest(method, windows, matrices, 1)
+
+    def windows_of(image: Value, depth: Size) -> Value:
+        """`image` has its channels last, and each group has `depth` of them."""
+
+        def to_image(index: Index) -> Index:
+            group, item, *rest, channel = index
+            return [item, *window.reach(rest[:axes], rest[axes:]), group * depth + channel]
+
+        return image.view([groups, batch, *places, *window.taps, depth], to_image)
+
+    machine, order = method.scheduler.machine, channels_last(x.rank)
+    has_whole_words = groups == 1 or inputs % int8.WORD == 0
+    if has_whole_words and int8.suits(method, matrices, product(filters.shape[1:])):
+        x = method.in_order(x, order)
+        padded = window.padded(method, x, places).permute(order)
+        image = int8.rounded(method, x.permute(order), 1, padded)
+        left = dataclasses.replace(image, words=windows_of(image.words, chunks(inputs, int8.WORD)))
+        tiling = tiles.Tiling.of(schedule, machine, int8.SPARE_REGISTERS)
+        multiply = int8.product_nest(method, left, matrices, 1, tiling, lambda at: at[1:2])
+    else:
+        padded = window.padded(method, method.cast(x, out.dtype), places)
+        windows = windows_of(method.in_order(padded, order).permute(order), inputs)
+        if method.on_gpu:
+            multiply = gpu_tiles.product_nest(method, windows, matrices, 1)
+        else:
+            tiling = tiles.Tiling.of(schedule, machine)
+            multiply = tiles.product_nest(method, windows, matrices, 1, tiling)
 
     def nest(kernel: Kernel, give: Yield) -> None:
         multiply(kernel, lambda at, each: give([at[1], at[0] * columns + at[-1], *at[2:-1]], each))
 
-    return method.nest(out.shape, out.dtype, nest, channels_last(x.rank))
+    return method.nest(out.shape, out.dtype, nest, order)
+
+
+def _schedule(
+    method: Method, out: Result, x: Value, filters: Value, window: Window, groups: int
+) -> Schedule:
+    machine, options = method.scheduler.machine, method.scheduler.options
+    sizes = winograd.tile_sizes(method, x, filters, window, groups)
+    default = tiles.default_schedule(machine, method.ranges.typical(out.shape[1] // groups))
+    default["winograd"] = winograd.default_tile(method, sizes, out, filters.shape[1])
+    if options.precision or options.quantize:
+        sizes = [default["winograd"]]  # Each rounds other numbers, which tuning must not choose.
+    return method.scheduler.choose({**tiles.choices(machine), "winograd": sizes}, default)
 
 
 def _depthwise(method: Method, out: Result, x: Value, filters: Value, window: Window) -> Value:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from torch_exporter.backends.tvm.codegen import gpu_tiles, loops, tiles
+from torch_exporter.backends.tvm.codegen import gpu_tiles, int8, loops, tiles
 from torch_exporter.backends.tvm.codegen.elements import Element, computed_as
 from torch_exporter.backends.tvm.codegen.kernel import Kernel
 from torch_exporter.backends.tvm.codegen.method import Method, broadcast_shape
@@ -44,12 +44,18 @@ def _tiled(method: Method, out: Result, left: Value, right: Value) -> Value:
     batch_axes = len(batch) if right.rank > 2 else 0
     while right.rank < batch_axes + 2:
         right = right.unsqueeze(0)
-    whole = [*batch, rows, left.shape[-1]]
+    whole, right = [*batch, rows, left.shape[-1]], method.as_stored(right)
     if method.on_gpu:
         nest = gpu_tiles.product_nest(method, method.cheap(left).expand(whole), right, batch_axes)
         return method.nest(out.shape, out.dtype, nest)
     default = tiles.default_schedule(machine, method.ranges.typical(columns))
-    tiling = tiles.Tiling.of(method.scheduler.choose(tiles.choices(machine), default), machine)
+    schedule = method.scheduler.choose(tiles.choices(machine), default)
+    if left.shape == tuple(whole) and int8.suits(method, right, left.shape[-1]):
+        tiling = tiles.Tiling.of(schedule, machine, int8.SPARE_REGISTERS)
+        rounded = int8.rounded(method, left, left.rank - 1)
+        nest = int8.product_nest(method, rounded, right, batch_axes, tiling)
+        return method.nest(out.shape, out.dtype, nest)
+    tiling = tiles.Tiling.of(schedule, machine)
     left = method.store(method.cast(left, out.dtype)).expand(whole)
     return method.nest(
         out.shape, out.dtype, tiles.product_nest(method, left, right, batch_axes, tiling)

@@ -5,15 +5,16 @@ from collections.abc import Callable, Sequence
 import torch
 
 from torch_exporter.backends.tvm import packing
-from torch_exporter.backends.tvm.codegen import loops, tiles
+from torch_exporter.backends.tvm.codegen import int8, loops, tiles
 from torch_exporter.backends.tvm.codegen.elements import Element
 from torch_exporter.backends.tvm.codegen.kernel import Buffer, Kernel
 from torch_exporter.backends.tvm.codegen.method import Method
 from torch_exporter.backends.tvm.codegen.sizes import Index, Size, chunks, product
-from torch_exporter.backends.tvm.codegen.values import Value, Yield, channels_last
+from torch_exporter.backends.tvm.codegen.values import Nest, Value, Yield, channels_last
 from torch_exporter.backends.tvm.operators.pooling import Window
 from torch_exporter.backends.tvm.operators.registry import Result
 from torch_exporter.backends.tvm.operators.views import pad
+from torch_exporter.backends.tvm.schedules import Schedule
 
 _FEWEST_CHANNELS = 32  # With fewer, the transforms cost more than the products save.
 # The filters grow, and with few tiles to use them on, fetching them takes the time.
@@ -56,15 +57,27 @@ def _transform(matrix: Sequence[Sequence[float]], elements: Sequence[Element]) -
     return results
 
 
+def _product_nest(method: Method, inputs: Value, matrices: Value, schedule: Schedule) -> Nest:
+    machine = method.scheduler.machine
+    # The larger tile would magnify rounding errors a hundredfold, so it stays in float32.
+    if schedule["winograd"] == 2:
+        if int8.suits(method, matrices, inputs.shape[-1]):
+            tiling = tiles.Tiling.of(schedule, machine, int8.SPARE_REGISTERS)
+            rounded = int8.rounded(method, inputs, inputs.rank - 1)
+            return int8.product_nest(method, rounded, matrices, 2, tiling)
+        matrices = method.as_stored(matrices)
+    return tiles.product_nest(method, inputs, matrices, 2, tiles.Tiling.of(schedule, machine))
+
+
 def convolve(
     method: Method,
     out: Result,
     x: Value,
     filters: Value,
     window: Window,
-    size: int,
-    tiling: tiles.Tiling,
+    schedule: Schedule,
 ) -> Value:
+    size = schedule["winograd"]
     to_tiles, _, from_tiles = packing.WINOGRAD[size]
     side, (batch, _, height, width) = size + 2, out.shape
     grid = [batch, chunks(height, size), chunks(width, size)]
@@ -132,7 +145,7 @@ def convolve(
     matrices = method.prepared(packing.winograd_matrices, filters, size)
     products, multiplier = tiled(out.shape[1]), method.kernel()
     assert products.buffer
-    multiply = tiles.product_nest(method, inputs, matrices, 2, tiling)
+    multiply = _product_nest(method, inputs, matrices, schedule)
     multiply(multiplier, lambda at, each: products.put(multiplier, at, each))
     method.call(multiplier, products.buffer, name="winograd_product")
 

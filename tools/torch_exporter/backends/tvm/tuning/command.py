@@ -51,7 +51,8 @@ def main(words: Sequence[str] | None = None) -> None:
 
 
 def _tune(arguments: argparse.Namespace, scratch: Path) -> None:
-    whole, options = read_signature(arguments.signature), Options.parse(arguments.options)
+    whole = read_signature(arguments.signature)
+    options = Options.parse(arguments.options, arguments.settings)
     signature = narrow(whole, arguments.dims, arguments.methods)
     require_pinned_dims(signature)
     preflight.check_hardware(cpu_target(arguments.cpu), None)
@@ -84,7 +85,7 @@ def _tune(arguments: argparse.Namespace, scratch: Path) -> None:
 
     request = backends.CompileRequest(graph, signature, whole, scratch, scratch, scratch)
     request = dataclasses.replace(
-        request, cpu=arguments.cpu, compiler=arguments.compiler, options=arguments.options
+        request, cpu=arguments.cpu, compiler=arguments.compiler, options=arguments.options, settings=arguments.settings
     )
     (case,) = CaseFile.read(arguments.examples).cases
     calls = {
@@ -160,4 +161,5 @@ def _parser() -> argparse.ArgumentParser:
     given.add_argument("--dims", type=json.loads, default={})
     given.add_argument("--methods", type=json.loads, default=[])
     given.add_argument("--options", type=json.loads, default={})
+    given.add_argument("--settings", type=json.loads, default={})
     return parser

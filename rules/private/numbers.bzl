@@ -1,0 +1,23 @@
+"""The attributes that trade accuracy for speed. They never change a signature."""
+
+_CHOICES = {"precision": ["bfloat16", "float16"], "quantize": ["int8"]}
+
+def number_attrs(*names):
+    return {name: attr.string() for name in names}
+
+def number_settings(ctx):
+    """Reads those of `precision` and `quantize` that the rule has.
+
+    Args:
+        ctx: The context of a rule with `number_attrs`.
+
+    Returns:
+        The ones that are set, by name.
+    """
+    settings = {name: getattr(ctx.attr, name) for name in _CHOICES if getattr(ctx.attr, name, "")}
+    for name, value in settings.items():
+        if value not in _CHOICES[name]:
+            fail("`{}` must be {} or None, got {}".format(name, ", ".join([repr(each) for each in _CHOICES[name]]), repr(value)))
+    if len(settings) > 1:
+        fail("Give `precision` or `quantize`, not both")
+    return settings

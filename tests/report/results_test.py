@@ -1,0 +1,66 @@
+import pytest
+
+from torch_report import spans, tables
+from torch_report.results import (
+    Accuracy,
+    Comparison,
+    Description,
+    Entry,
+    Latency,
+    Measurement,
+    Report,
+)
+from torch_report.spans import Span
+
+
+def report_of(speeds, *, int8=(), wrong=()):
+    """`speeds` has one figure for each size, or None where it did not run."""
+    speeds = {"eager": [1, 1]} | speeds
+    entries = {
+        name: Entry(
+            name not in ("eager", "peer"),
+            Description("any", "float32", "int8" if name in int8 else None),
+            Accuracy(1, failures=("differs",) * (name in wrong)),
+        )
+        for name in speeds
+    }
+    comparisons = [Comparison(str(size), "forward", {}, "call") for size in range(2)]
+    for name, figures in speeds.items():
+        for comparison, speed in zip(comparisons, figures, strict=True):
+            if speed:
+                comparison.measured[name] = Measurement(Latency.of([1]), speed, 1, 1, 1, None)
+    return Report("model", "command", {}, 1, 1, entries, comparisons)
+
+
+def test_the_fastest_is_a_correct_artifact_that_ran_everywhere():
+    speeds = {"even": [3, 3], "uneven": [8, 1], "pinned": [9, None], "peer": [9, 9], "bad": [20, 20]}
+    report = report_of(speeds | {"bytes": [2, 8]}, int8=["bytes"], wrong=["bad"])
+    assert [each["fastest"] for each in report.to_json()["comparisons"]] == ["pinned", "bytes"]
+    assert tables.verdict(report) == [
+        "Fastest within tolerance: bytes (int8), at 4.00 times eager PyTorch's speed.",
+        "Fastest in the model's own precision: even (float32), at 3.00 times eager PyTorch's speed.",
+    ]
+
+
+def test_no_artifact_covers_all_sizes():
+    (line,) = tables.verdict(report_of({"small": [2, None], "large": [None, 2]}))
+    assert line.startswith("No one artifact runs every call")
+
+
+def test_percentiles():
+    assert Latency.of(range(101)) == Latency(101, 50, 95, 99, 50)
+
+
+def test_an_operator_is_charged_only_its_own_time():
+    recorded = [
+        Span("product", 1000, 5000),
+        Span("linear", 0, 6000),
+        Span("product", 6000, 7000),
+        Span("kernel", 2000, 9000, "cuda"),
+    ]
+    times = {x.name: (x.device, x.uses, x.seconds) for x in spans.by_operator(recorded, calls=2)}
+    assert times == {
+        "kernel": ("cuda", 0.5, pytest.approx(3.5e-6)),
+        "product": ("cpu", 1, pytest.approx(2.5e-6)),
+        "linear": ("cpu", 0.5, pytest.approx(1e-6)),
+    }

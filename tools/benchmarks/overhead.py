@@ -1,0 +1,80 @@
+"""What the runtimes cost: their checks in each call, and loading beside the stock loader."""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import tempfile
+import timeit
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import torch_artifacts
+from torch_artifacts.manifest import SUFFIX
+
+_CALLS_PER_TURN, _ROUNDS, _LOADS = 2000, 50, 3
+_TIMED_LOAD = """
+import sys, time, torch
+start = time.perf_counter()
+{}(sys.argv[1])
+print(time.perf_counter() - start)
+"""
+_LOADERS = {
+    "ours": "import torch_artifacts; torch_artifacts.load",
+    "stock": "import torch._inductor; torch._inductor.aoti_load_package",
+}
+
+
+def _microseconds(calls: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
+    turns = [
+        {name: timeit.timeit(call, number=_CALLS_PER_TURN) for name, call in calls.items()}
+        for _ in range(_ROUNDS)
+    ]
+    return {x: statistics.median(t[x] for t in turns) / _CALLS_PER_TURN * 1e6 for x in calls}
+
+
+def _calls(package: Path) -> None:
+    """Beside the runner that the stock loader calls, which checks nothing."""
+    artifact = torch_artifacts.load(package)
+    method, bare = artifact.method("forward"), torch._C._aoti.AOTIModelPackageLoader
+    runner, x = bare(str(package), "model", False, 1, -1), torch.randn(1, 4)
+    times = _microseconds(
+        {
+            "bare": lambda: runner.run([x]),
+            "artifact(x)": lambda: artifact(x),
+            "method(x)": lambda: method(x),
+        }
+    )
+    unchecked = times.pop("bare")
+    for name, each in times.items():
+        print(f"Python, {name}: {each - unchecked:.2f} us more than the {unchecked:.2f} unchecked")
+
+
+def _load_seconds(loader: str, package: Path) -> float:
+    """In a new process that has imported torch, with no cache."""
+    with tempfile.TemporaryDirectory() as cache:
+        env = {"PYTHONPATH": ":".join(sys.path), "TORCHINDUCTOR_CACHE_DIR": cache}
+        env |= {"PATH": "/usr/bin:/bin"}  # The stock loader needs the host's g++.
+        command = [sys.executable, "-c", _TIMED_LOAD.format(loader), str(package)]
+        return float(subprocess.check_output(command, env=env))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cc_benchmark")
+    parser.add_argument("files", nargs="+", type=Path, help="of //models:linear_aoti")
+    options = parser.parse_args()
+    (package,) = (each for each in options.files if not each.name.endswith(SUFFIX))
+
+    subprocess.run([options.cc_benchmark, package], check=True)
+    _calls(package)
+    turns = [[_load_seconds(each, package) for each in _LOADERS.values()] for _ in range(_LOADS)]
+    ours, stock = map(statistics.median, zip(*turns, strict=True))
+    print(f"Loading: {ours:.3f} s, {stock / ours:.0f} times as fast as aoti_load_package")
+
+
+if __name__ == "__main__":
+    main()

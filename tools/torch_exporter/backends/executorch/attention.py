@@ -1,0 +1,58 @@
+"""Attention in operators that XNNPACK takes.
+
+torch's own decomposition looks through all scores for rows that are wholly masked, on portable
+kernels. This looks through the mask, which all heads share.
+"""
+
+import math
+
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
+
+
+def attend(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> torch.Tensor:
+    *batch, rows, depth = query.shape
+    is_plain = (
+        query.dtype is torch.float32
+        and query.dim() == key.dim() == value.dim() == 4
+        and isinstance(depth, int)
+        and depth > 0
+        and not dropout_p
+        and all(statically_known_true(sym_eq(list(x.shape[:2]), batch)) for x in (key, value))
+    )
+    if not is_plain:
+        arguments = query, key, value, attn_mask, dropout_p, is_causal
+        stock: torch.Tensor = OPERATOR(*arguments, scale=scale, enable_gqa=enable_gqa)
+        return stock
+
+    length = key.shape[-2]
+    query = query * query.new_full([1], depth**-0.5 if scale is None else scale)
+    scores = torch.bmm(query.flatten(0, 1), key.transpose(-1, -2).flatten(0, 1))
+    scores = scores.reshape(*batch, rows, length)
+    sees_any = None
+    if is_causal:
+        scores = scores + _additive(torch.arange(length) <= torch.arange(rows)[:, None])
+    if attn_mask is not None:
+        mask = _additive(attn_mask) if attn_mask.dtype is torch.bool else attn_mask
+        # As in PyTorch, a query that sees no key gives zeros.
+        sees_any = (mask != -math.inf).any(-1, keepdim=True)
+        scores = scores + torch.where(sees_any, mask, 0.0)
+    result = torch.bmm(scores.softmax(-1).flatten(0, 1), value.flatten(0, 1))
+    result = result.reshape(*batch, rows, value.shape[-1])
+    return result if sees_any is None else result * sees_any.float()
+
+
+def _additive(is_visible: torch.Tensor) -> torch.Tensor:
+    return torch.where(is_visible, 0.0, -math.inf)

@@ -1,0 +1,1 @@
+"""artifact_report: measures artifacts beside eager PyTorch."""

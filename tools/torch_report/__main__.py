@@ -1,0 +1,5 @@
+import sys
+
+from torch_report import cli
+
+sys.exit(cli.main(sys.argv[1:]))

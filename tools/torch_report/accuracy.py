@@ -1,0 +1,40 @@
+"""How far outputs are from their references, judged as py_artifact_test judges them."""
+
+from collections.abc import Sequence
+
+import torch
+
+from torch_artifacts.artifact import Artifact
+from torch_artifacts.signature import MethodSignature, Signature
+from torch_artifacts.testing.cases import Case, CaseFile, Expected
+from torch_artifacts.testing.compare import Tolerances, distance
+from torch_artifacts.testing.replay import FlatCaller, flat_caller, replay
+from torch_report.results import Accuracy
+
+
+def on_references(artifact: Artifact, file: CaseFile, tolerances: Tolerances) -> Accuracy:
+    total = Accuracy(failures=tuple(file.problems))
+    for case in file.cases:
+        artifact.reset()
+        total += on_case(case, artifact.manifest.signature, flat_caller(artifact), tolerances)
+    return total
+
+
+def on_case(case: Case, signature: Signature, call: FlatCaller, tolerances: Tolerances) -> Accuracy:
+    steps, parts = iter(case.calls), []
+
+    def measuring(method: MethodSignature, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        outputs = list(call(method, inputs))
+        parts.append(_of_outputs(outputs, next(steps).outputs))
+        return outputs
+
+    failures = replay(case, signature, measuring, tolerances, layouts=False)
+    return sum(parts, Accuracy(failures=tuple(failures)))
+
+
+def _of_outputs(outputs: Sequence[torch.Tensor], references: Sequence[Expected]) -> Accuracy:
+    total = Accuracy(calls=1)
+    for actual, expected in zip(outputs, references, strict=True):
+        if list(actual.shape) == expected.shape:
+            total += Accuracy(0, *distance(actual, expected))
+    return total

@@ -1,0 +1,37 @@
+"""torch's profiler."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity
+
+from torch_report.spans import CALL, Span
+
+
+def record(
+    call: Callable[[], Any], reset: Callable[[], None], calls: int, device: torch.device
+) -> list[Span]:
+    on_gpu = device.type == "cuda"
+    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]
+    with torch.profiler.profile(activities=activities) as profiler:
+        for _ in range(calls):
+            reset()
+            if on_gpu:
+                torch.cuda.synchronize()
+            with torch.profiler.record_function(CALL):
+                call()
+                if on_gpu:
+                    torch.cuda.synchronize()
+    spans = [
+        Span(
+            event.name,
+            round(event.time_range.start * 1e3),
+            round(event.time_range.end * 1e3),
+            event.device_type.name.lower(),
+            event.device_resource_id or 0,
+        )
+        for event in profiler.events()
+    ]
+    whole = [each for each in spans if each.name == CALL and each.device == "cpu"]
+    return [each for each in spans if any(x.start <= each.start <= x.end for x in whole)]

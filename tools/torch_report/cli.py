@@ -1,0 +1,125 @@
+"""`bazel run` of an artifact_report."""
+
+import argparse
+import dataclasses
+import json
+import os
+import platform
+import re
+import shlex
+import sys
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import torch
+
+from torch_report import page, plan, spans, tables
+from torch_report.measuring import Contest, Method
+from torch_report.plan import Candidate, ReportError, Settings, Workload
+from torch_report.results import Entry, Report
+
+# Gives one more candidate, and may leave files for it in the folder.
+Peer = Callable[[Settings, Sequence[Workload], Path], Candidate]
+_INTERRUPTED = 130
+
+
+def main(arguments: Sequence[str], peers: Sequence[Peer] = ()) -> int:
+    """The rule puts its settings file before the user's arguments."""
+    settings = Settings.read(Path(arguments[0]))
+    options = _parser(settings).parse_args(arguments[1:])
+    command = ["bazel", "run", settings.label, *["--"] * bool(arguments[1:]), *arguments[1:]]
+    try:
+        with tempfile.TemporaryDirectory(prefix="torch_report_") as scratch:
+            # Libraries would keep caches in the user's home, and models would fetch files.
+            os.environ |= {"HOME": scratch, "HF_HUB_OFFLINE": "1"}
+            return _run(settings, options, shlex.join(command), Path(scratch), peers)
+    except (ReportError, OSError) as error:
+        print(f"{settings.label}: {error}", file=sys.stderr)
+        return 1
+
+
+def _run(
+    settings: Settings, options: argparse.Namespace, command: str, scratch: Path, peers: Sequence[Peer]
+) -> int:
+    workloads = plan.workloads(settings, options.method, options.size or settings.sizes)
+    folder = Path(os.environ.get("BUILD_WORKING_DIRECTORY", ""), options.output)
+    folder.mkdir(parents=True, exist_ok=True)
+    more = [peer(settings, workloads, scratch) for peer in peers]
+    settings = dataclasses.replace(settings, candidates=[*settings.candidates, *more])
+    entries = {each.name: Entry(is_artifact=bool(each.manifest)) for each in settings.candidates}
+    report = Report(
+        settings.model_name, command, _machine(), options.threads, options.rounds, entries
+    )
+    method = Method(options.seconds, options.profile, options.verbose, scratch)
+    recordings: dict[str, Sequence[spans.Span]] = {}
+    status = 0
+    # What has been measured by then is still written.
+    try:
+        for workload in workloads:
+            recorded = Contest(settings, workload, method, report).run()
+            recordings |= {f"{name}, {workload}": each for name, each in recorded.items()}
+            latest = report.comparisons[-1]
+            for table in (tables.latencies(report, latest), *tables.profiles(latest)):
+                print(table, end="\n\n", flush=True)
+    except KeyboardInterrupt:
+        status = _INTERRUPTED
+    except ReportError as error:
+        print(f"{settings.label}: {error}", file=sys.stderr)
+        status = 1
+    if report.comparisons:
+        print(tables.properties(report), "", *tables.verdict(report), sep="\n")
+        _write(report, recordings, folder)
+    return status
+
+
+def _write(report: Report, recordings: Mapping[str, Sequence[spans.Span]], folder: Path) -> None:
+    files = {"report.json": json.dumps(report.to_json(), indent=2) + "\n"}
+    files["report.html"] = page.render(report)
+    if recordings:
+        files["trace.json"] = json.dumps(spans.trace(recordings))
+    for name, text in files.items():
+        (folder / name).write_text(text, encoding="utf-8")
+        print(f"Wrote {folder / name}")
+
+
+def _machine() -> dict[str, str | None]:
+    name = re.search(r"^model name\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    vectors = torch.backends.cpu.get_cpu_capability()
+    return {
+        "cpu": f"{name[1] if name else platform.machine()}, {os.cpu_count()} CPUs, {vectors}",
+        "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
+        "torch": f"torch {torch.__version__}",
+    }
+
+
+def _parser(settings: Settings) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog=f"bazel run {settings.label} --")
+    add = parser.add_argument
+    add("--size", type=_sizes, action="append", default=[], help="such as batch=8,tokens=64")
+    add("--method", action="append", default=[], help="by default, all")
+    cpus = len(os.sched_getaffinity(0))
+    add("--threads", type=_positive(int), default=cpus, help=f"by default {cpus}")
+    add("--rounds", type=_positive(int), default=10, help="turns for each candidate")
+    add("--seconds", type=_positive(float), default=0.3, help="the length of a turn")
+    add("--profile", action="store_true", help="add time by operator, and a trace")
+    add("--output", type=Path, default=settings.output, help="the folder to write to")
+    add("--verbose", action="store_true", help="show what the candidates print")
+    return parser
+
+
+def _sizes(text: str) -> dict[str, int]:
+    pairs = [re.fullmatch(r"\s*(\w+)\s*=\s*([0-9]+)\s*", each) for each in text.split(",")]
+    sizes = {pair[1]: int(pair[2]) for pair in pairs if pair}
+    if len(sizes) != len(pairs):
+        raise argparse.ArgumentTypeError(f"give each dim once, as in batch=8,tokens=64; got {text}")
+    return sizes
+
+
+def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
+    def positive_number(text: str) -> float:
+        if not 0 < kind(text) < float("inf"):
+            raise ValueError(text)
+        return kind(text)
+
+    return positive_number

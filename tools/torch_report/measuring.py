@@ -1,0 +1,133 @@
+"""Compares the candidates on one workload, and adds what it finds to the report."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from tqdm import tqdm
+
+from torch_artifacts.signature import Axis
+from torch_report import spans
+from torch_report.plan import EAGER, Candidate, ReportError, Settings, Workload
+from torch_report.probe import Probe
+from torch_report.processes import Failed, Process
+from torch_report.results import Comparison, Latency, Measurement, Report
+from torch_report.runners import Job
+
+_Item = TypeVar("_Item")
+_PROFILED_CALLS = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class Method:
+    """How to measure."""
+
+    turn_seconds: float
+    profile: bool
+    verbose: bool
+    scratch: Path
+
+
+class Contest:
+    def __init__(
+        self, settings: Settings, workload: Workload, method: Method, report: Report
+    ) -> None:
+        self._settings, self._workload = settings, workload
+        self._method, self._report = method, report
+        item, self._items = _items(settings, workload)
+        self._comparison = Comparison(str(workload), workload.method, workload.sizes, item)
+        self._running: dict[str, Process] = {}
+        self._load_seconds: dict[str, float] = {}
+
+    def run(self) -> Mapping[str, Sequence[spans.Span]]:
+        """Returns what the profilers recorded, by candidate."""
+        candidates, traces = self._settings.candidates, {}
+        with contextlib.ExitStack() as processes:
+            for candidate in self._progress("loading", candidates):
+                with self._dropping_on_failure(candidate.name):
+                    self._load(candidate, processes)
+            times = self._take_turns()
+            for candidate in self._progress("checking", candidates):
+                if candidate.name in self._running:
+                    with self._dropping_on_failure(candidate.name):
+                        self._conclude(candidate, times)
+            for name in self._progress("profiling", [*self._running] * self._method.profile):
+                traces[name] = self._profile(name)
+        self._report.comparisons.append(self._comparison)
+        return traces
+
+    def _load(self, candidate: Candidate, processes: contextlib.ExitStack) -> None:
+        if reason := candidate.why_not(self._workload):
+            raise Failed(reason)
+        threads, method = self._report.threads, self._method
+        job = Job(self._settings, candidate, self._workload, threads, method.scratch)
+        process = processes.enter_context(Process(job, verbose=method.verbose))
+        description, self._load_seconds[candidate.name] = process.ask(Probe.load)
+        self._report.candidates[candidate.name].description = description
+        if candidate.name == EAGER:
+            process.ask(Probe.write_case)
+        process.ask(Probe.start)
+        self._running[candidate.name] = process
+
+    def _take_turns(self) -> dict[str, list[float]]:
+        """So that a busy spell of the machine slows all alike."""
+        times: dict[str, list[float]] = {name: [] for name in self._running}
+        turns = list(itertools.product(range(self._report.rounds), self._running))
+        for _, name in self._progress("timing", turns):
+            if name in self._running:
+                with self._dropping_on_failure(name):
+                    process = self._running[name]
+                    times[name] += process.ask(Probe.take_turn, self._method.turn_seconds)
+        return times
+
+    def _conclude(self, candidate: Candidate, times: Mapping[str, list[float]]) -> None:
+        name = candidate.name
+        process, entry = self._running[name], self._report.candidates[name]
+        # First, since the references go up to the largest sizes.
+        memory = process.ask(Probe.peak_memory)
+        if candidate.cases and not entry.accuracy.calls:
+            entry.accuracy += process.ask(Probe.check_references)
+        if name != EAGER:
+            entry.accuracy += process.ask(Probe.check_timed_call)
+        latency = Latency.of(times[name])
+        self._comparison.measured[name] = Measurement(
+            latency,
+            Latency.of(times[EAGER]).median_seconds / latency.median_seconds,
+            self._items / latency.mean_seconds,
+            self._load_seconds[name],
+            *memory,
+        )
+
+    def _profile(self, name: str) -> Sequence[spans.Span]:
+        measurement = self._comparison.measured[name]
+        try:
+            recorded = self._running[name].ask(Probe.profile, _PROFILED_CALLS)
+        except Failed as error:
+            measurement.why_no_profile = str(error)
+            return []
+        measurement.operators = spans.by_operator(recorded, _PROFILED_CALLS)
+        return recorded
+
+    @contextlib.contextmanager
+    def _dropping_on_failure(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Failed as error:
+            if name == EAGER:
+                raise ReportError(f"eager PyTorch cannot run {self._workload}: {error}") from None
+            self._running.pop(name, None)
+            self._comparison.not_run[name] = str(error)
+
+    def _progress(self, step: str, items: Sequence[_Item]) -> Iterable[_Item]:
+        return tqdm(items, f"{self._workload}: {step}", leave=False, mininterval=1) if items else ()
+
+
+def _items(settings: Settings, workload: Workload) -> tuple[str, int]:
+    inputs = settings.signature.methods[workload.method].inputs
+    leading = inputs[0].shape[0] if inputs and inputs[0].shape else None
+    if isinstance(leading, Axis):
+        return leading.dim, workload.sizes[leading.dim]
+    return "call", 1

@@ -1,0 +1,124 @@
+"""What a report measures: which candidates, on which calls."""
+
+import dataclasses
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from torch_artifacts.manifest import Manifest
+from torch_artifacts.signature import MethodSignature, Signature
+from torch_exporter.capture.files import read_signature
+from torch_exporter.references.plan import LARGEST_INPUTS
+from torch_exporter.references.recipes import input_bytes
+
+EAGER = "eager"
+
+
+class ReportError(Exception):
+    """What was asked for cannot be measured."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    method: str
+    sizes: Mapping[str, int]
+
+    def __str__(self) -> str:
+        sizes = ", ".join(f"{name}={size}" for name, size in self.sizes.items())
+        return f"{self.method}({sizes})"
+
+
+@dataclasses.dataclass(frozen=True)
+class Candidate:
+    name: str
+    runner: str  # As "module:class".
+    manifest: Path | None = None  # These two are for an artifact.
+    cases: Path | None = None
+    device: str = "cpu"
+
+    def why_not(self, workload: Workload) -> str | None:
+        if not self.manifest:
+            return None
+        signature = Manifest.read(self.manifest).signature
+        if workload.method not in signature.methods:
+            return f"it was built without '{workload.method}'"
+        for name, size in workload.sizes.items():
+            dim = signature.dims[name]
+            if not dim.min <= size <= dim.max:
+                sizes = dim.min if dim.min == dim.max else f"{dim.min} to {dim.max}"
+                return f"it was built for {name} {sizes}"
+        return None
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The rule's attributes. Paths start in the runfiles."""
+
+    label: str
+    output: str
+    model_name: str
+    model: Path
+    signature: Signature
+    candidates: Sequence[Candidate]  # Eager PyTorch comes first.
+    sizes: Sequence[Mapping[str, int]]
+    tolerances: Mapping[str, Any]
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        fields = json.loads(path.read_bytes())
+        artifacts = [
+            Candidate(
+                each["name"],
+                "torch_report.runners:OfArtifact",
+                Path(each["manifest"]),
+                Path(each["cases"]),
+                each["device"],
+            )
+            for each in fields.pop("artifacts")
+        ]
+        eager = [Candidate(EAGER, "torch_report.runners:OfEager")]
+        if any(each.device == "cuda" for each in artifacts):
+            eager.append(dataclasses.replace(eager[0], name="eager on the GPU", device="cuda"))
+        fields["model"] = Path(fields["model"])
+        fields["signature"] = read_signature(Path(fields["signature"]))
+        return cls(candidates=[*eager, *artifacts], **fields)
+
+
+def workloads(
+    settings: Settings, methods: Sequence[str], sizes: Sequence[Mapping[str, int]]
+) -> list[Workload]:
+    """A dim that `sizes` leaves out has its typical size."""
+    signature = settings.signature
+    for name in methods:
+        if name not in signature.methods:
+            raise ReportError(f"the model has no '{name}'; it has {', '.join(signature.methods)}.")
+    for name, size in (pair for each in sizes for pair in each.items()):
+        if name not in signature.dims:
+            has = ", ".join(signature.dims) or "none"
+            raise ReportError(f"the model has no dim '{name}' that varies; it has {has}.")
+        if not signature.dims[name].min <= size <= signature.dims[name].max:
+            dim = signature.dims[name]
+            raise ReportError(f"'{name}' must be from {dim.min} to {dim.max}, got {size}.")
+    typical = {name: dim.typical for name, dim in signature.dims.items()}
+    found: dict[str, Workload] = {}
+    for method in (signature.methods[name] for name in methods or signature.methods):
+        for each in sizes or _default_sizes(settings, method):
+            own = {name: each.get(name, typical[name]) for name in method.dim_names()}
+            workload = Workload(method.name, own)
+            found[str(workload)] = workload
+    return list(found.values())
+
+
+def _default_sizes(settings: Settings, method: MethodSignature) -> Iterator[Mapping[str, int]]:
+    dims = settings.signature.dims
+    typical = {name: dim.typical for name, dim in dims.items()}
+    yield {name: dim.min for name, dim in dims.items()}
+    yield typical
+    # So that an artifact with narrower dims is measured at least once.
+    for path in filter(None, (each.manifest for each in settings.candidates)):
+        yield {name: dim.typical for name, dim in Manifest.read(path).signature.dims.items()}
+    for name in method.dim_names():
+        largest = typical | {name: dims[name].max}
+        if input_bytes(method, largest) <= LARGEST_INPUTS:
+            yield largest

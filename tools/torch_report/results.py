@@ -1,0 +1,131 @@
+"""What a report holds. docs/report.md describes the JSON, which has these fields."""
+
+import dataclasses
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy
+
+FORMAT_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Description:
+    backend: str
+    precision: str
+    quantize: str | None = None
+    file_bytes: int | None = None
+    graph_share: float | None = None  # Of the operators, which the back end took.
+
+    @property
+    def numbers(self) -> str:
+        return self.quantize or self.precision
+
+
+@dataclasses.dataclass(frozen=True)
+class Accuracy:
+    """Over the elements that are finite on both sides. Any other that differs is a failure."""
+
+    calls: int = 0
+    largest_error: float = 0
+    least_cosine: float = 1
+    failures: tuple[str, ...] = ()
+
+    def __add__(self, other: "Accuracy") -> "Accuracy":
+        return Accuracy(
+            self.calls + other.calls,
+            max(self.largest_error, other.largest_error),
+            min(self.least_cosine, other.least_cosine),
+            self.failures + other.failures,
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Latency:
+    calls: int
+    median_seconds: float
+    p95_seconds: float
+    p99_seconds: float
+    mean_seconds: float
+
+    @classmethod
+    def of(cls, seconds: Sequence[float]) -> Self:
+        median, p95, p99 = map(float, numpy.percentile(seconds, [50, 95, 99]))
+        return cls(len(seconds), median, p95, p99, statistics.fmean(seconds))
+
+
+@dataclasses.dataclass(frozen=True)
+class OperatorTime:
+    name: str
+    device: str
+    uses: float  # These two are for one call of the method.
+    seconds: float  # Less that of the operators which it called.
+
+
+@dataclasses.dataclass
+class Measurement:
+    latency: Latency
+    speed: float  # As a multiple of eager PyTorch's on the CPU.
+    items_per_second: float
+    load_seconds: float
+    peak_memory_bytes: int
+    peak_gpu_memory_bytes: int | None
+    operators: list[OperatorTime] = dataclasses.field(default_factory=list)
+    why_no_profile: str | None = None
+
+
+@dataclasses.dataclass
+class Entry:
+    """A candidate. Without a description, it never ran."""
+
+    is_artifact: bool
+    description: Description | None = None
+    accuracy: Accuracy = dataclasses.field(default_factory=Accuracy)
+
+
+@dataclasses.dataclass
+class Comparison:
+    """Of all candidates on one workload."""
+
+    name: str
+    method: str
+    sizes: Mapping[str, int]
+    item: str  # What throughput counts: the first input's leading dim, or "call".
+    measured: dict[str, Measurement] = dataclasses.field(default_factory=dict)
+    not_run: dict[str, str] = dataclasses.field(default_factory=dict)  # With the reason.
+
+
+@dataclasses.dataclass
+class Report:
+    model: str
+    command: str
+    machine: Mapping[str, Any]
+    threads: int
+    rounds: int
+    candidates: dict[str, Entry]
+    comparisons: list[Comparison] = dataclasses.field(default_factory=list)
+
+    def fastest(self, comparisons: Sequence[Comparison], numbers: str | None = None) -> str | None:
+        """Of the artifacts that are within tolerance and ran in all of them."""
+        speeds = {
+            name: self.speed(name, comparisons)
+            for name, entry in self.candidates.items()
+            if entry.is_artifact
+            and entry.description
+            and not entry.accuracy.failures
+            and numbers in (None, entry.description.numbers)
+            and all(name in each.measured for each in comparisons)
+        }
+        return max(speeds, key=speeds.__getitem__, default=None)
+
+    @staticmethod
+    def speed(name: str, comparisons: Sequence[Comparison]) -> float:
+        return statistics.geometric_mean(each.measured[name].speed for each in comparisons)
+
+    def to_json(self) -> dict[str, Any]:
+        content = dataclasses.asdict(self)
+        for written, each in zip(content["comparisons"], self.comparisons, strict=True):
+            written["fastest"] = self.fastest([each])
+        fastest = self.fastest(self.comparisons)
+        return {"format_version": FORMAT_VERSION, "fastest": fastest, **content}

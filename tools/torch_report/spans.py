@@ -1,0 +1,72 @@
+"""What profilers record, in one form: its sums by operator, and its trace."""
+
+import collections
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch_report.results import OperatorTime
+
+CALL = "(between operators)"  # The name of a span that covers one whole call.
+
+
+@dataclasses.dataclass(frozen=True)
+class Span:
+    """In nanoseconds. On one track, two spans lie apart or one within the other."""
+
+    name: str
+    start: int
+    end: int
+    device: str = "cpu"
+    track: int = 0  # A thread or a stream.
+
+
+def by_operator(spans: Sequence[Span], calls: int) -> list[OperatorTime]:
+    """The slowest first."""
+    own: collections.Counter[tuple[str, str]] = collections.Counter()
+    around: dict[tuple[str, int], list[Span]] = collections.defaultdict(list)
+    for span in _in_order(spans):
+        stack = around[span.device, span.track]
+        while stack and stack[-1].end <= span.start:
+            stack.pop()
+        if stack:
+            own[stack[-1].name, span.device] -= min(span.end, stack[-1].end) - span.start
+        own[span.name, span.device] += span.end - span.start
+        stack.append(span)
+    uses = collections.Counter((span.name, span.device) for span in spans)
+    return [
+        OperatorTime(*key, uses[key] / calls, nanoseconds / calls / 1e9)
+        for key, nanoseconds in own.most_common()
+    ]
+
+
+def trace(recordings: Mapping[str, Sequence[Span]]) -> dict[str, Any]:
+    """In Chrome's trace event format. Each recording is a process, and starts at 0."""
+    events: list[dict[str, Any]] = []
+    for process, (title, spans) in enumerate(recordings.items(), 1):
+        events.append({"ph": "M", "name": "process_name", "pid": process, "args": {"name": title}})
+        zero = min((span.start for span in spans), default=0)
+        tracks = sorted({(span.device, span.track) for span in spans})
+        places = {
+            track: {"pid": process, "tid": process * 1000 + number}
+            for number, track in enumerate(tracks)
+        }
+        events += [
+            {"ph": "M", "name": "thread_name", "args": {"name": device}, **place}
+            for (device, _), place in places.items()
+        ]
+        events += [
+            {
+                "ph": "X",
+                "name": "call" if span.name == CALL else span.name,
+                "ts": (span.start - zero) / 1e3,
+                "dur": (span.end - span.start) / 1e3,
+                **places[span.device, span.track],
+            }
+            for span in _in_order(spans)
+        ]
+    return {"traceEvents": events}
+
+
+def _in_order(spans: Sequence[Span]) -> list[Span]:
+    return sorted(spans, key=lambda span: (span.start, -span.end))

@@ -1,0 +1,134 @@
+"""A report as words and tables of text, which the terminal and the page both show."""
+
+import dataclasses
+import statistics
+from collections.abc import Sequence
+
+import tabulate
+
+from torch_report.plan import EAGER
+from torch_report.results import Comparison, Measurement, Report
+
+_MISSING = "-"
+_MOST_OPERATORS = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    title: str
+    headings: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    notes: Sequence[str] = ()
+    best: str | None = None  # The first cell of a row to stress.
+
+    def __str__(self) -> str:
+        alignment = ["left", *["right"] * (len(self.headings) - 1)]
+        body = tabulate.tabulate(
+            self.rows, self.headings, disable_numparse=True, colalign=alignment
+        )
+        return "\n".join([self.title, *[body] * bool(self.rows), *self.notes])
+
+
+def verdict(report: Report) -> list[str]:
+    everywhere, eager = report.comparisons, report.candidates[EAGER].description
+    assert eager
+    fastest, exact = report.fastest(everywhere), report.fastest(everywhere, eager.numbers)
+    if not fastest:
+        if any(report.fastest([each]) for each in everywhere):
+            return ["No one artifact runs every call within tolerance. See each call's fastest."]
+        return ["No artifact runs here within tolerance."]
+
+    def claim(name: str) -> str:
+        described = report.candidates[name].description
+        assert described
+        speed = report.speed(name, everywhere)
+        return f"{name} ({described.numbers}), at {speed:.2f} times eager PyTorch's speed."
+
+    lines = [f"Fastest within tolerance: {claim(fastest)}"]
+    if exact not in (None, fastest):
+        lines.append(f"Fastest in the model's own precision: {claim(str(exact))}")
+    return lines
+
+
+def latencies(report: Report, comparison: Comparison) -> Table:
+    has_gpu = any(each.peak_gpu_memory_bytes is not None for each in comparison.measured.values())
+    unit = "calls/s" if comparison.item == "call" else "items/s"
+    headings = ["", "speed", "median ms", "p95 ms", "p99 ms", unit, "peak MB", *["GPU MB"] * has_gpu]
+    rows = [
+        [
+            name,
+            f"{each.speed:.2f}x",
+            _figure(each.latency.median_seconds * 1e3),
+            _figure(each.latency.p95_seconds * 1e3),
+            _figure(each.latency.p99_seconds * 1e3),
+            _figure(each.items_per_second),
+            _megabytes(each.peak_memory_bytes),
+            *[_megabytes(each.peak_gpu_memory_bytes)] * has_gpu,
+        ]
+        for name, each in fastest_first(comparison)
+    ]
+    best = report.fastest([comparison])
+    notes = [f"Fastest within tolerance: {best}"] if best else []
+    notes += [f"{name} did not run: {reason}" for name, reason in comparison.not_run.items()]
+    return Table(comparison.name, headings, rows, notes, best)
+
+
+def properties(report: Report) -> Table:
+    headings = ["", "back end", "numbers", "graph taken", "file MB", "load s"]
+    headings += ["largest error", "least cosine", "in tolerance"]
+    rows, notes = [], []
+    for name, entry in report.candidates.items():
+        described, accuracy = entry.description, entry.accuracy
+        loads = [x.measured[name].load_seconds for x in report.comparisons if name in x.measured]
+        if not described or not loads:
+            continue
+        errors = [f"{accuracy.largest_error:.1e}", f"{accuracy.least_cosine:.5f}"]
+        errors.append("NO" if accuracy.failures else "yes")
+        rows.append(
+            [
+                name,
+                described.backend,
+                described.numbers,
+                _MISSING if described.graph_share is None else f"{described.graph_share:.0%}",
+                _megabytes(described.file_bytes),
+                _figure(statistics.median(loads)),
+                *(errors if accuracy.calls else [_MISSING] * len(errors)),
+            ]
+        )
+        notes += [f"{name} is out of tolerance: {each}" for each in accuracy.failures[:1]]
+    return Table("Size, loading and error", headings, rows, notes)
+
+
+def profiles(comparison: Comparison, most: int = _MOST_OPERATORS) -> list[Table]:
+    return [
+        _profile(f"{name}, {comparison.name}", each, most)
+        for name, each in fastest_first(comparison)
+        if each.operators or each.why_no_profile
+    ]
+
+
+def _profile(title: str, measurement: Measurement, most: int) -> Table:
+    operators = measurement.operators
+    rows = [
+        [
+            each.name if each.device == "cpu" else f"GPU: {each.name}",
+            f"{each.uses:g}",
+            _figure(each.seconds * 1e3),
+            f"{each.seconds / (sum(x.seconds for x in operators if x.device == each.device) or 1):.0%}",
+        ]
+        for each in operators[:most]
+    ]
+    notes = [f"Its profiler failed: {measurement.why_no_profile}"] if not rows else []
+    return Table(title, ["operator", "uses", "ms a call", "share"], rows, notes)
+
+
+def fastest_first(comparison: Comparison) -> list[tuple[str, Measurement]]:
+    return sorted(comparison.measured.items(), key=lambda pair: -pair[1].speed)
+
+
+def _megabytes(count: int | None) -> str:
+    return _MISSING if count is None else _figure(count / 1e6)
+
+
+def _figure(number: float) -> str:
+    return f"{number:,.0f}" if number >= 99.95 else f"{number:#.3g}"
