@@ -42,7 +42,7 @@ def executorch_program(name, model, dims = {}, methods = [], xnnpack = True, qua
         xnnpack: Whether XNNPACK takes the operators that it can. The rest run on portable kernels.
         quantize: `"int8"` quantizes weights and activations, calibrated on the model's `calibration` or else its `inputs`.
         separate_weights: Puts the weights in `<name>.ptd`.
-        options: Fields of `ExecutorchBackendConfig`, such as `{"segment_alignment": 4096}`. An unknown key is an error.
+        options: These fields of `ExecutorchBackendConfig`: `constant_tensor_alignment`, `delegate_alignment`, `segment_alignment`, `extract_delegate_segments`, `remove_view_copy` and `run_reinplace_pass`.
         **kwargs: Common attributes, such as `visibility` and `tags`.
     """
     _executorch_program(

@@ -42,9 +42,9 @@ def torch_aot_library(name, model, dims = {}, methods = [], cpu = None, freeze =
         model: A `torch_model`.
         dims: Narrower ranges for the model's dims. One size pins a dim.
         methods: Those of the model's methods to keep. By default, all.
-        cpu: `x86-64`, `x86-64-v2`, `x86-64-v3` or `x86-64-v4`. It overrides `--@rules_torch_export//rules/settings:cpu`.
-        freeze: Lets the compiler fold and pack the weights. That runs faster, but new weights compile again.
-        options: Settings from `torch._inductor.config`, such as `{"cpp.min_chunk_size": 4096}`. An unknown key is an error.
+        cpu: `x86-64`, `x86-64-v2`, `x86-64-v3` or `x86-64-v4`. It overrides `--@rules_torch_export//rules/settings:cpu`, whose default is `x86-64-v3`. Lower levels have no explicit vector code.
+        freeze: Lets the compiler fold and pack the weights. New weights then compile again.
+        options: Settings from `torch._inductor.config`, such as `{"cpp.min_chunk_size": 4096}`. An unknown key is an error, as are autotuning for the CPU, which would time the build machine, and debug symbols, which would name its folders.
         device: `cpu` or `cuda`. Building for `cuda` needs a GPU, and also writes `<name>.state.safetensors`.
         cuda_archs: That GPU's compute capability, such as `[90]`. It overrides `--@rules_torch_export//rules/settings:cuda_archs`.
         precision: `bfloat16` or `float16` for the float32 products, convolutions and attention. It gains only where the hardware computes in that type.

@@ -51,7 +51,7 @@ def torch_model(
     Args:
         name: The target's name.
         srcs: The model's Python files.
-        factory: The class or function in `main` that makes the `nn.Module`.
+        factory: The class or function in `main` that makes the `nn.Module`. That gets its checkpoint, and then `eval()`.
         main: The file to import. By default the only one in `srcs`, or else `<name>.py`.
         deps: Any `py_library` targets that the code imports. torch, numpy and safetensors are always there.
         data: Files that the code reads. They lie where they would in a `py_binary`'s runfiles.
@@ -65,9 +65,9 @@ def torch_model(
         cases: A function that yields `(name, [(method, inputs), ...])`: more cases to store and test.
         calibration: A function that yields data to quantize on: inputs, or lists of `(method, inputs)`.
         strict: Whether to trace with TorchDynamo, as in `torch.export`.
-        rename_keys: Dotted parts of the checkpoint's keys, and what the model calls them. They are replaced in order.
-        ignore_keys: Patterns, such as `head.*`, of keys that may be missing, extra or of another shape.
-        allow_narrowing: Whether the checkpoint's floats may be rounded to the model's narrower dtype.
+        rename_keys: Dotted parts of the checkpoint's keys, and what the model calls them. They are replaced in order: `{"attention.query": "q_proj"}`. `{"model": ""}` drops a part.
+        ignore_keys: Patterns, such as `head.*`, of keys that may be missing, extra or of another shape. Keys that fit still load. Without `seed`, the exported methods must not use one that was left out.
+        allow_narrowing: Whether the checkpoint's floats may be rounded to the model's narrower dtype. A value that would overflow still fails.
         **kwargs: Common attributes, such as `visibility` and `tags`.
     """
     declare_model(

@@ -72,16 +72,16 @@ def trt_engine(
         model: A `torch_model`.
         dims: Narrower ranges for the model's dims. They become the optimization profile.
         methods: Those of the model's methods to keep. By default, all. An `.engine` holds only one.
-        tensorrt: `rtx`, which builds with no GPU, or `classic`, which builds on the GPU that it is for.
+        tensorrt: `rtx`, which builds with no GPU, or `classic`, which builds on the GPU that it is for, and also serves data-centre GPUs such as the H100.
         cuda_archs: The GPUs' compute capabilities, such as `[86, 89]`. It overrides `--@rules_torch_export//rules/settings:cuda_archs`.
-        precision: `float16` or `bfloat16` for the float32 products, convolutions and attention.
+        precision: `float16` or `bfloat16` for the float32 products, convolutions and attention. By default the model's own types, without TF32.
         workspace_size: The most scratch memory that an engine may use, in bytes.
-        hardware_compatible: Makes a `classic` engine run on later GPUs too.
+        hardware_compatible: Makes a `classic` engine run on later GPUs too. `cuda_archs` may then list more than the builder's.
         require_full_compilation: Whether all must go into one `.engine`. Otherwise a `.pt` holds engines and torch parts.
         min_block_size: The fewest operators that are worth an engine. By default, 5.
         torch_executed_ops: Operators that stay in torch, such as `aten.embedding`.
         torch_executed_modules: Submodules that stay in torch, by their paths in the model.
-        options: More of torch_tensorrt's settings, such as `{"decompose_attention": True}`. An unknown key is an error.
+        options: These settings of torch_tensorrt: `assume_dynamic_shape_support`, `decompose_attention`, `max_aux_streams` and `use_fp32_acc`. Classic also takes `l2_limit_for_tiling`, `num_avg_timing_iters`, `optimization_level`, `sparse_weights` and `tiling_optimization_level`.
         **kwargs: Common attributes, such as `visibility` and `tags`.
     """
     is_classic = tensorrt == "classic"

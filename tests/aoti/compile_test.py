@@ -58,7 +58,9 @@ def test_half_precision_halves_the_weights_and_keeps_the_signature(tmp_path, pre
     """
     settings = {"precision": precision, "freeze": freeze}
     request = {"cpu": "x86-64-v3", "compiler": compiler(), "settings": settings}
-    built = Built(tmp_path, source, "aoti", ["m.pt2"], request=request, dims={"batch": (1, 2, 4)}, seed=0)
+    built = Built(
+        tmp_path, source, "aoti", ["m.pt2"], request=request, dims={"batch": (1, 2, 4)}, seed=0
+    )
     assert not built.failures() and not built.failures_from_cc("aoti")
     assert built.manifest.precision == precision
     assert built.manifest.details["weights"]["size"] < 128 * 512 * 2.2

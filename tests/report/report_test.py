@@ -80,7 +80,14 @@ def test_what_cannot_run_is_listed_with_its_reason(run):
 
 def test_each_profiler_names_its_operators(run):
     measured = run.read()["comparisons"][0]["measured"]
-    wanted = ["aten::addmm", "cpp_fused_relu", "Fully Connected", "aten::addmm", "linear", "addmm.out"]
+    wanted = [
+        "aten::addmm",
+        "cpp_fused_relu",
+        "Fully Connected",
+        "aten::addmm",
+        "linear",
+        "addmm.out",
+    ]
     for name, operator in zip([*RUNNING, PINNED], wanted, strict=True):
         operators = measured[name]["operators"]
         (found,) = (each for each in operators if operator in each["name"])

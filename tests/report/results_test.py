@@ -33,12 +33,18 @@ def report_of(speeds, *, int8=(), wrong=()):
 
 
 def test_the_fastest_is_a_correct_artifact_that_ran_everywhere():
-    speeds = {"even": [3, 3], "uneven": [8, 1], "pinned": [9, None], "peer": [9, 9], "bad": [20, 20]}
+    speeds = {
+        "even": [3, 3],
+        "uneven": [8, 1],
+        "pinned": [9, None],
+        "peer": [9, 9],
+        "bad": [20, 20],
+    }
     report = report_of(speeds | {"bytes": [2, 8]}, int8=["bytes"], wrong=["bad"])
     assert [each["fastest"] for each in report.to_json()["comparisons"]] == ["pinned", "bytes"]
     assert tables.verdict(report) == [
         "Fastest within tolerance: bytes (int8), at 4.00 times eager PyTorch's speed.",
-        "Fastest in the model's own precision: even (float32), at 3.00 times eager PyTorch's speed.",
+        "Fastest in the model's precision: even (float32), at 3.00 times eager PyTorch's speed.",
     ]
 
 

@@ -91,7 +91,9 @@ def test_any_schedule_gives_the_right_result(tmp_path):
             }
             log.tasks[name] = Entry(1, schedule)
         log.write(tmp_path / "log.json")
-        built = module(tmp_path / str(turn), NETWORK, tmp_path / "log.json", options={"winograd": 4})
+        built = module(
+            tmp_path / str(turn), NETWORK, tmp_path / "log.json", options={"winograd": 4}
+        )
         assert not built.failures()
 
 

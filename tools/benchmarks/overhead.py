@@ -15,7 +15,7 @@ import torch
 import torch_artifacts
 from torch_artifacts.manifest import SUFFIX
 
-_CALLS_PER_TURN, _ROUNDS, _LOADS = 2000, 50, 3
+_CALLS_PER_TURN, _ROUNDS, _LOADS = 500, 200, 3
 _TIMED_LOAD = """
 import sys, time, torch
 start = time.perf_counter()
@@ -59,7 +59,7 @@ def _load_seconds(loader: str, package: Path) -> float:
         env = {"PYTHONPATH": ":".join(sys.path), "TORCHINDUCTOR_CACHE_DIR": cache}
         env |= {"PATH": "/usr/bin:/bin"}  # The stock loader needs the host's g++.
         command = [sys.executable, "-c", _TIMED_LOAD.format(loader), str(package)]
-        return float(subprocess.check_output(command, env=env))
+        return float(subprocess.check_output(command, env=env, stderr=subprocess.DEVNULL))
 
 
 def main() -> None:

@@ -17,6 +17,7 @@ from torch_report import cli
 from torch_report.plan import Candidate, Settings, Workload
 from torch_report.results import Description
 from torch_report.runners import Job, Runner, user_model
+from torch_report.spans import Span
 
 
 class _Peer(Runner):
@@ -49,6 +50,9 @@ class _Peer(Runner):
 
     def description(self) -> Description:
         return Description("peer", "float32", file_bytes=self.path.stat().st_size)
+
+    def profile(self, inputs: Sequence[torch.Tensor], calls: int) -> list[Span]:
+        return []
 
     def outputs(self, result: Any) -> list[torch.Tensor]:
         return list(map(torch.as_tensor, result))

@@ -40,7 +40,11 @@ def main(arguments: Sequence[str], peers: Sequence[Peer] = ()) -> int:
 
 
 def _run(
-    settings: Settings, options: argparse.Namespace, command: str, scratch: Path, peers: Sequence[Peer]
+    settings: Settings,
+    options: argparse.Namespace,
+    command: str,
+    scratch: Path,
+    peers: Sequence[Peer],
 ) -> int:
     workloads = plan.workloads(settings, options.method, options.size or settings.sizes)
     folder = Path(os.environ.get("BUILD_WORKING_DIRECTORY", ""), options.output)

@@ -37,6 +37,7 @@ def by_operator(spans: Sequence[Span], calls: int) -> list[OperatorTime]:
     return [
         OperatorTime(*key, uses[key] / calls, nanoseconds / calls / 1e9)
         for key, nanoseconds in own.most_common()
+        if nanoseconds
     ]
 
 
@@ -69,4 +70,4 @@ def trace(recordings: Mapping[str, Sequence[Span]]) -> dict[str, Any]:
 
 
 def _in_order(spans: Sequence[Span]) -> list[Span]:
-    return sorted(spans, key=lambda span: (span.start, -span.end))
+    return sorted(spans, key=lambda span: (span.start, -span.end, span.name != CALL))

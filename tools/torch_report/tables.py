@@ -46,14 +46,23 @@ def verdict(report: Report) -> list[str]:
 
     lines = [f"Fastest within tolerance: {claim(fastest)}"]
     if exact not in (None, fastest):
-        lines.append(f"Fastest in the model's own precision: {claim(str(exact))}")
+        lines.append(f"Fastest in the model's precision: {claim(str(exact))}")
     return lines
 
 
 def latencies(report: Report, comparison: Comparison) -> Table:
     has_gpu = any(each.peak_gpu_memory_bytes is not None for each in comparison.measured.values())
     unit = "calls/s" if comparison.item == "call" else "items/s"
-    headings = ["", "speed", "median ms", "p95 ms", "p99 ms", unit, "peak MB", *["GPU MB"] * has_gpu]
+    headings = [
+        "",
+        "speed",
+        "median ms",
+        "p95 ms",
+        "p99 ms",
+        unit,
+        "peak MB",
+        *["GPU MB"] * has_gpu,
+    ]
     rows = [
         [
             name,
@@ -114,7 +123,7 @@ def _profile(title: str, measurement: Measurement, most: int) -> Table:
             each.name if each.device == "cpu" else f"GPU: {each.name}",
             f"{each.uses:g}",
             _figure(each.seconds * 1e3),
-            f"{each.seconds / (sum(x.seconds for x in operators if x.device == each.device) or 1):.0%}",
+            f"{each.seconds / sum(x.seconds for x in operators if x.device == each.device):.0%}",
         ]
         for each in operators[:most]
     ]

@@ -83,7 +83,7 @@ class Artifact(torch.nn.Module):
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """Calls `forward`, or the only method."""
-        return self.method(self._default).call(args, kwargs)
+        return self.method(self._default)(*args, **kwargs)
 
     if not TYPE_CHECKING:
 

@@ -17,11 +17,11 @@ def calls(method: str, original_names: Mapping[str, str]) -> Callable[[_Function
         @functools.wraps(declaration)
         def call(self: Artifact, /, *args: Any, **kwargs: Any) -> Any:
             if not kwargs:
-                return self.method(method).call(args, kwargs)
+                return self.method(method)(*args)
             named = {original_names.get(name, name): value for name, value in kwargs.items()}
             if len(named) < len(kwargs):
                 raise InputError(f"{method}: two of the keywords {list(kwargs)} mean one argument")
-            return self.method(method).call(args, named)
+            return self.method(method)(*args, **named)
 
         return cast(_Function, call)
 

@@ -55,7 +55,7 @@ def interpreter_for(precision: str | None) -> type[torch.fx.Interpreter]:
 
 
 def weight_specs(graph: Graph, precision: str | None) -> dict[str, WeightSpec]:
-    """The graph's. Those that only products read have the half type, which spares each call a cast."""
+    """Those that only products read get the half type, which spares each call a cast."""
     specs = dict(graph.weights)
     for name, uses in graph.uses_of_constants().items() if precision else ():
         if specs[name].dtype == "float32" and all(_is_float32_product(user) for _, user in uses):

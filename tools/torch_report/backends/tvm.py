@@ -22,22 +22,23 @@ def record(
     inputs: Sequence[torch.Tensor],
     calls: int,
 ) -> list[Span]:
+    """The kernels are set end to end, since between them the instrument takes most of the time."""
     spans: list[Span] = []
-    start = 0
+    start = elapsed = 0
 
     def instrument(_function: Any, name: str, is_before: bool, *_: Any) -> None:
-        nonlocal start
-        now = time.perf_counter_ns()
+        nonlocal start, elapsed
+        duration = time.perf_counter_ns() - start
         # TVM numbers the kernels that share a name.
         if not is_before and (kernel := re.fullmatch(r"kernel_(.*?)\d*", name)):
-            spans.append(Span(kernel[1], start, now))
+            spans.append(Span(kernel[1], elapsed, elapsed := elapsed + duration))
         start = time.perf_counter_ns()
 
     program = tvm.load(manifest, folder, threads, instrument)
     for count in (1, calls):  # The first fills the memory pool.
         spans.clear()
         for _ in range(count):
-            session, before = program.new_session(), time.perf_counter_ns()
-            session.run(method.name, list(inputs))
-            spans.append(Span(CALL, before, time.perf_counter_ns()))
+            before = elapsed
+            program.new_session().run(method.name, list(inputs))
+            spans.append(Span(CALL, before, elapsed))
     return spans

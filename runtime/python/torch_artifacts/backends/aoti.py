@@ -94,7 +94,9 @@ class _Session:
     def run(self, method: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         program = self._program
         if self._state:
-            inputs = [self._state[name] for name in program.signature.methods[method].state] + inputs
+            inputs = [
+                self._state[name] for name in program.signature.methods[method].state
+            ] + inputs
         if not program.threads:
             return program.models[method].run(inputs)
         with thread_count(program.threads):

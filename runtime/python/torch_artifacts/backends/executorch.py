@@ -1,4 +1,8 @@
-"""Runs ExecuTorch programs. A method takes its state before its inputs, and returns it last."""
+"""Runs ExecuTorch programs. A method takes its state before its inputs, and returns it last.
+
+This uses the native module behind `executorch.runtime`, which is private. The public one imports
+the whole compiler, and that takes many seconds.
+"""
 
 import contextlib
 import ctypes
@@ -9,8 +13,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
-from executorch.extension.pybindings import portable_lib
-from executorch.runtime import Runtime
+from executorch.extension.pybindings import _C as native
 
 from torch_artifacts import preflight
 from torch_artifacts.arguments import in_layout
@@ -26,23 +29,24 @@ class _Program:
         self.threads = threads
         path, *data = (folder / file.name for file in manifest.files)
         with _LOCK:
-            self.stock = Runtime.get().load_program(
-                path, data_path=data[0] if data else None, enable_etdump=traced
+            self.stock = native._load_program(
+                str(path),
+                data_path=str(data[0]) if data else None,
+                enable_etdump=traced,
+                program_verification=native.Verification.InternalConsistency,
             )
-            self.methods = {
-                name: self.stock.load_method(name) for name in self.signature.methods
-            }
+            self.methods = {name: self.stock.load_method(name) for name in self.signature.methods}
             getter = manifest.details["initial_state"]
-            values = self.stock.load_method(getter).execute([]) if getter else []
+            values = self.stock.load_method(getter)([]) if getter else []
         self.state_specs = {spec.name: spec for spec in self.signature.state}
         self.initial_state = dict(zip(self.state_specs, values, strict=True))
 
     def execute(self, method: str, arguments: list[torch.Tensor]) -> list[torch.Tensor]:
         with _LOCK:
             if not self.threads:
-                return list(self.methods[method].execute(arguments))
+                return list(self.methods[method](arguments))
             with _thread_count(self.threads):
-                return list(self.methods[method].execute(arguments))
+                return list(self.methods[method](arguments))
 
     def new_session(self) -> "_Session":
         return _Session(self)
@@ -70,7 +74,9 @@ class _Session:
         return results[:count]
 
 
-def load(manifest: Manifest, folder: Path, threads: int | None, *, traced: bool = False) -> _Program:
+def load(
+    manifest: Manifest, folder: Path, threads: int | None, *, traced: bool = False
+) -> _Program:
     """`traced` has ExecuTorch record the time of each operator."""
     running = importlib.metadata.version("executorch")
     preflight.check_version(manifest, "executorch", running, later_will_do=True)
@@ -99,5 +105,5 @@ def _pool_getter() -> Callable[[], int]:
 
 @functools.cache
 def _library(name: str) -> ctypes.CDLL:
-    folder = Path(portable_lib.__file__).parents[2] / "lib"
+    folder = Path(native.__file__).parents[2] / "lib"
     return ctypes.CDLL(str(folder / f"libexecutorch_{name}.so"))

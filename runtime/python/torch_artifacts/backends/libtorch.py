@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 import torch
 
-
 _AS_IT_IS = contextlib.nullcontext()
 
 

@@ -45,7 +45,9 @@ def compile(request: CompileRequest) -> None:
         arguments = programs.arguments(signature, name)
         shapes = [spec.shape_at(smallest) for spec in arguments]
         with while_doing(f"compiling '{name}' with Inductor"):
-            module = programs.module_for(graph, signature, name, weights, in_place=True, interpreter=interpreter)
+            module = programs.module_for(
+                graph, signature, name, weights, in_place=True, interpreter=interpreter
+            )
             program = programs.export(module, signature, name)
             source = generator.generate(program, shapes)
         symbols.require_every_size(program.graph_module, arguments, signature.dims, "Inductor")

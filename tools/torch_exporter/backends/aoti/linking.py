@@ -75,11 +75,7 @@ def _blob(
     with (code / CONSTANTS).open("rb") as made:
         for constant in constants:
             size = constant["size"]
-            data: bytes | memoryview
-            if "weight" in constant:
-                data = _laid_out(constant, weights)
-            else:
-                data = made.read(size)
+            data = _laid_out(constant, weights) if "weight" in constant else made.read(size)
             # The loader does not check, and would read past the end.
             assert len(data) == size, f"a constant of {len(data)} bytes was compiled as {size}"
             yield data

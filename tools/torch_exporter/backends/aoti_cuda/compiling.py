@@ -13,7 +13,14 @@ import torch._inductor
 import torch._inductor.package
 from torch.export.passes import move_to_device_pass
 
-from torch_exporter.backends import CompileRequest, inductor_operators, precision, build_gpu, programs, symbols
+from torch_exporter.backends import (
+    CompileRequest,
+    build_gpu,
+    inductor_operators,
+    precision,
+    programs,
+    symbols,
+)
 from torch_exporter.backends.aoti_cuda.layout import OPERATORS, PACKAGE, model_name
 from torch_exporter.capture import guards
 from torch_exporter.errors import ExportError, while_doing
@@ -78,7 +85,9 @@ def _package(request: CompileRequest, device: str) -> None:
     operators = {}
     for index, name in enumerate(signature.methods):
         specs = programs.arguments(signature, name)
-        module = programs.module_for(graph, signature, name, weights, in_place=True, interpreter=interpreter)
+        module = programs.module_for(
+            graph, signature, name, weights, in_place=True, interpreter=interpreter
+        )
         with while_doing(f"compiling '{name}' with Inductor"), guards.not_from_convolutions():
             program = moved(programs.export(module, signature, name), device)
             assert program.example_inputs

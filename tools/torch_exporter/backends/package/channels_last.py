@@ -53,7 +53,9 @@ def _borders(graph: torch.fx.Graph, convolutions: set[Node]) -> list[tuple[Node,
         if node in convolutions or follows:
             changed[node] = None
     # The method copies its results into their layouts.
-    users = {x: [u for u in x.users if not _is_indifferent(u) and u.op != "output"] for x in changed}
+    users = {
+        x: [u for u in x.users if not _is_indifferent(u) and u.op != "output"] for x in changed
+    }
     return [(image, each) for image, each in users.items() if each]
 
 

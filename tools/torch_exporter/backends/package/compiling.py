@@ -5,7 +5,7 @@ import json
 
 from torch_artifacts.testing.cases import CaseFile
 from torch_exporter.backends import CompileRequest
-from torch_exporter.backends.package import channels_last, preserving, repro, source
+from torch_exporter.backends.package import channels_last, in_place, preserving, repro, source
 from torch_exporter.backends.package.layout import EXAMPLES, PRESERVED, SOURCE, TENSORS
 from torch_exporter.capture.custom_operators import used_in
 from torch_exporter.errors import ExportError
@@ -25,6 +25,7 @@ def compile(request: CompileRequest) -> None:
         return
 
     specs = {**graph.weights, **channels_last.prepare(graph)}
+    in_place.prepare(graph)
     flattened = source.flatten(graph, signature, {name: name for name in signature.methods})
     (request.code / SOURCE).write_text(flattened.text, encoding="utf-8")
     (request.debug_files / SOURCE).write_text(flattened.text, encoding="utf-8")

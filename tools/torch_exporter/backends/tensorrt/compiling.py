@@ -9,7 +9,7 @@ import torch
 
 from torch_artifacts.signature import Dim
 from torch_exporter import torchscript_files
-from torch_exporter.backends import CompileRequest, precision, build_gpu, programs, symbols, trial
+from torch_exporter.backends import CompileRequest, build_gpu, precision, programs, symbols, trial
 from torch_exporter.backends.tensorrt import engines, library, partitioning, scripting
 from torch_exporter.backends.tensorrt.layout import ARTIFACT, DETAILS
 from torch_exporter.backends.tensorrt.settings import Settings

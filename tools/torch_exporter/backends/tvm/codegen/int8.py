@@ -5,7 +5,7 @@ a range for each row or image, so that no item of a batch affects another.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import torch
 from tvm import tirx
@@ -15,11 +15,13 @@ from torch_exporter.backends.tvm.codegen import tiles
 from torch_exporter.backends.tvm.codegen.elements import Element, type_name
 from torch_exporter.backends.tvm.codegen.kernel import Buffer, Kernel, Variable
 from torch_exporter.backends.tvm.codegen.method import Method, is_dense
-from torch_exporter.backends.tvm.codegen.sizes import Index, Size, chunks, is_fixed, product
+from torch_exporter.backends.tvm.codegen.sizes import Index, Size, chunks, product
 from torch_exporter.backends.tvm.codegen.values import Nest, Value, Yield
 
 SPARE_REGISTERS = 2  # For a product on its way, and a vector of ones.
 WORD = 4
+# Unrolled, LLVM would reorder the sums and run out of registers. The panels stay in the cache.
+SCHEDULE = {"unroll": 1, "prefetch": 0}
 _FEWEST_TERMS = 32  # With fewer, rounding the input costs more than the products save.
 _MOST_TERMS = 2**31 // (255 * 64)  # More could overflow their sum.
 _STEPS = 254  # Rounding the zero point may shift them by up to one more.
@@ -92,7 +94,9 @@ def _ranges(method: Method, x: Value, leading: int) -> tuple[Value, Value]:
     if len(inner) > 1 and is_dense(x, range(x.rank)):
         address, first = x.address, [0] * len(inner)
         inner = (product(inner),)
-        x = Value((*outer, *inner), x.dtype, lambda at: address([*at[:-1], *first]) + at[-1], x.buffer)
+        x = Value(
+            (*outer, *inner), x.dtype, lambda at: address([*at[:-1], *first]) + at[-1], x.buffer
+        )
     buffers = [Buffer(torch.float32, product(outer)) for _ in range(2)]
     (steps, zeros), kernel = (Value.stored(each, outer) for each in buffers), method.kernel()
     lanes = 4 * kernel.lanes  # Enough for the vectors not to wait for each other.
@@ -128,7 +132,11 @@ def _rounded(method: Method, x: Value, steps: Value, zeros: Value) -> Bytes:
             # The weights that meet the filling are 0.
             as_bytes = _filled_up(bits.to(torch.uint8), count * WORD).spread(count * WORD)
             joined = tirx.reinterpret(type_name(torch.int32, count), as_bytes)
-            words.put(kernel, [*index, start + kernel.lane(count)], kernel.bind(joined, torch.int32, count))
+            words.put(
+                kernel,
+                [*index, start + kernel.lane(count)],
+                kernel.bind(joined, torch.int32, count),
+            )
     method.call(kernel, buffer, name="int8_input")
     return Bytes(words, steps, zeros)
 

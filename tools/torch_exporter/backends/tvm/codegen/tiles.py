@@ -158,7 +158,12 @@ def _joined(depth: Sequence[tuple[Size, Size]]) -> list[tuple[Size, Size]]:
 
 
 def product_nest(
-    method: Method, left: Value, right: Value, batch_axes: int, tiling: Tiling, multiply_add: MultiplyAdd = Element.times_plus
+    method: Method,
+    left: Value,
+    right: Value,
+    batch_axes: int,
+    tiling: Tiling,
+    multiply_add: MultiplyAdd = Element.times_plus,
 ) -> Callable[[Kernel, Yield], None]:
     """Yields (batch..., rows..., column).
 

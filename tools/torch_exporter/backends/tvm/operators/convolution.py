@@ -104,6 +104,8 @@ def _schedule(
     sizes = winograd.tile_sizes(method, x, filters, window, groups)
     default = tiles.default_schedule(machine, method.ranges.typical(out.shape[1] // groups))
     default["winograd"] = winograd.default_tile(method, sizes, out, filters.shape[1])
+    if options.quantize and default["winograd"] < 4:
+        default |= int8.SCHEDULE
     if options.precision or options.quantize:
         sizes = [default["winograd"]]  # Each rounds other numbers, which tuning must not choose.
     return method.scheduler.choose({**tiles.choices(machine), "winograd": sizes}, default)

@@ -85,7 +85,11 @@ def _tune(arguments: argparse.Namespace, scratch: Path) -> None:
 
     request = backends.CompileRequest(graph, signature, whole, scratch, scratch, scratch)
     request = dataclasses.replace(
-        request, cpu=arguments.cpu, compiler=arguments.compiler, options=arguments.options, settings=arguments.settings
+        request,
+        cpu=arguments.cpu,
+        compiler=arguments.compiler,
+        options=arguments.options,
+        settings=arguments.settings,
     )
     (case,) = CaseFile.read(arguments.examples).cases
     calls = {

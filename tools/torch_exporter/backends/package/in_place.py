@@ -1,0 +1,49 @@
+"""Lets an operator overwrite a result that nothing else reads, which spares it new memory."""
+
+import operator
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+from torch_exporter.capture.graph import Graph
+
+_aten = torch.ops.aten
+_IN_PLACE = {
+    _aten.add.Tensor: _aten.add_.Tensor,
+    _aten.gelu.default: _aten.gelu_.default,
+    _aten.relu.default: _aten.relu_.default,
+    _aten.silu.default: _aten.silu_.default,
+}
+# Their results have memory of their own, which their gradients do not need.
+_FRESH = (
+    _aten._native_batch_norm_legit_no_training.default,
+    _aten.add.Tensor,
+    _aten.add_.Tensor,
+    _aten.addmm.default,
+    _aten.conv2d.default,
+    _aten.linear.default,
+)
+
+
+def prepare(graph: Graph) -> None:
+    """Rewrites the graph itself."""
+    for method in graph.methods.values():
+        for node in method.program.graph.nodes:
+            if node.target in _IN_PLACE and _may_overwrite(node, node.args[0]):
+                node.target = _IN_PLACE[node.target]
+
+
+def _may_overwrite(node: Node, operand: object) -> bool:
+    if not isinstance(operand, Node) or len(operand.users) > 1:
+        return False
+    maker = operand
+    if operand.target is operator.getitem:
+        maker = operand.all_input_nodes[0]
+        if sum(each.args == operand.args for each in maker.users) > 1:
+            return False
+    if maker.target not in _FRESH:
+        return False
+    old, new = operand.meta["val"], node.meta["val"]
+    traits = ((*each.shape, *each.stride()) for each in (old, new))
+    return bool(old.dtype is new.dtype and statically_known_true(sym_eq(*traits)))
