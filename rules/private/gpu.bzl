@@ -24,7 +24,7 @@ def gpu_compatibility(kwargs, *, to_build):
         The new attributes.
     """
     if to_build:
-        needs = select({Label("//rules/private:has_gpu"): [], "//conditions:default": [_GPU]})
+        needs = select({Label("//rules/settings:has_gpu"): [], "//conditions:default": [_GPU]})
     else:
         needs = select({Label("//rules/private:is_run_without_gpu"): [_GPU], "//conditions:default": []})
     return only_for_x86_64(kwargs | {"target_compatible_with": (kwargs.get("target_compatible_with") or []) + needs})

@@ -64,3 +64,26 @@ def test_half_precision_halves_the_weights_and_keeps_the_signature(tmp_path, pre
     assert not built.failures() and not built.failures_from_cc("aoti")
     assert built.manifest.precision == precision
     assert built.manifest.details["weights"]["size"] < 128 * 512 * 2.2
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_half_precision_keeps_masks_and_rotary_angles(tmp_path, precision):
+    source = """
+        attend, least = nn.functional.scaled_dot_product_attention, torch.finfo(torch.float32).min
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.register_buffer("mask", torch.full((4, 4), least).triu(0))
+                self.register_buffer("rates", 0.73 ** torch.arange(8.0))
+            def forward(self, x, positions):
+                return (
+                    attend(x, x, x, self.mask),
+                    attend(x, x, x, (x[..., :4] < 1) * -1e9),
+                    torch.baddbmm(self.mask, x[0], x[0].mT).softmax(-1),
+                    (positions[:, None] @ self.rates[None]).cos(),
+                    torch.einsum("i,j->ij", positions, self.rates).cos(),
+                )
+        def get_inputs(): return torch.randn(1, 2, 4, 8), torch.arange(5001.0, 5009)
+    """
+    request = {"cpu": "x86-64-v3", "compiler": compiler(), "settings": {"precision": precision}}
+    assert not Built(tmp_path, source, "aoti", ["m.pt2"], request=request, seed=0).failures()

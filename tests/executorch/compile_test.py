@@ -190,3 +190,13 @@ def test_attention_under_every_kind_of_mask(tmp_path):
     assert not built.failures()
     # Only keys that all heads share are left to torch's own decomposition.
     assert built.manifest.details["operators"]["forward"]["portable"]["aten::eq"] == 1
+
+
+def test_attention_over_a_derived_length_that_can_be_one(tmp_path):
+    source = """
+        class Model(nn.Module):
+            def forward(self, q, k):
+                return nn.functional.scaled_dot_product_attention(q, k[:, :, 1:], k[:, :, 1:])
+        def get_inputs(n): return torch.randn(1, 2, 3, 8), torch.randn(1, 2, n, 8)
+    """
+    assert not build(tmp_path, source, dims={"n": (2, 5, 8)}).failures()

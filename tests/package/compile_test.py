@@ -67,3 +67,20 @@ def test_views_of_a_convolution_see_the_layout_that_was_traced(tmp_path, layout)
     assert not built.failures()
     (filters,) = (x for x in built.artifact._program._initial.parameters() if x.dim() == 4)
     assert filters.is_contiguous() == (layout == "channels_last")
+
+
+@pytest.mark.parametrize("layout", ["contiguous_format", "channels_last"])
+@pytest.mark.parametrize(("channels", "kernel"), [(8, 8), (1, 3)])
+def test_one_pixel_or_one_channel_passes_on_the_traced_layout(tmp_path, layout, channels, kernel):
+    source = f"""
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.down = nn.Conv2d(3, {channels}, {kernel})
+                self.up = nn.ConvTranspose2d({channels}, 4, 4)
+            def forward(self, x):
+                y = self.up(self.down(x).relu())
+                return y.flatten(1), y.as_strided([5], [3]) + 0
+        def get_inputs(): return torch.randn(2, 3, 8, 8).to(memory_format=torch.{layout})
+    """
+    assert not Built(tmp_path, source, "package", ["model.pt"], seed=0).failures()

@@ -1,6 +1,8 @@
 """The kernels with schedules agree with eager PyTorch, at sizes that fill no tile."""
 
 import pytest
+import safetensors.torch
+import torch
 from scratch_modules import cpu_only, disagreements
 
 from torch_artifacts import LoadError, preflight
@@ -67,6 +69,15 @@ def test_winograd(tmp_path, tile):
     dims, request = {"batch": (1, 2, 3), "height": (4, 21, 30)}, {"options": {"winograd": tile}}
     assert not layers(tmp_path, definitions, inputs, dims=dims, request=request)
     assert ("winograd" in (tmp_path / "debug/module.py").read_text()) == bool(tile)
+
+
+@pytest.mark.parametrize("precision", ["float16", "bfloat16"])
+def test_half_weights(tmp_path, precision):
+    definitions = "nn.Conv2d(6, 20, 3, padding=1) \n nn.Linear(11, 9)"
+    request = {"settings": {"precision": precision}}
+    assert not layers(tmp_path, definitions, IMAGES, dims=IMAGE_DIMS, request=request)
+    weights = safetensors.torch.load_file(tmp_path / "model.weights.safetensors")
+    assert getattr(torch, precision) in {each.dtype for each in weights.values()}
 
 
 def test_pooling_and_normalization(tmp_path):

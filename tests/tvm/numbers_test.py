@@ -107,6 +107,21 @@ def test_half_weights(tmp_path, precision):
     assert all(1e-5 < each < torch.finfo(getattr(torch, precision)).eps for each in found)
 
 
+def test_half_weights_keep_rotary_angles(tmp_path):
+    source = """
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.register_buffer("rates", 0.73 ** torch.arange(16.0))
+                self.layer = nn.Linear(8, 8)
+            def forward(self, positions):
+                return (positions[:, None] @ self.rates[None]).cos(), self.layer(positions.sin())
+        def get_inputs(): return torch.arange(2000.0, 2008)
+    """
+    request = {"settings": {"precision": "bfloat16"}}
+    assert not build(tmp_path, source, seed=0, request=request).failures()
+
+
 def test_a_weight_that_float16_cannot_hold(tmp_path):
     source = """
         def Model():

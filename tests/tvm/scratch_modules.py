@@ -32,6 +32,6 @@ def disagreements(folder, expressions, inputs, *, members="pass", dims=None, **f
         def get_inputs({", ".join(dims or {})}): return ({", ".join(inputs.values())},)
     """
     if ON_GPU:
-        fields["request"] = {"cuda_archs": [86]}
+        fields["request"] = fields.get("request", {}) | {"cuda_archs": [86]}
     built = build(folder, source, dims=dims, seed=0, **fields)
     return simulation.failures(built) if ON_GPU else built.failures()

@@ -1,7 +1,14 @@
 """What a back end that picks its own layouts must know about the traced ones."""
 
 import torch
+from torch._prims_common import is_contiguous_or_false, suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+
+def is_row_major(tensor: torch.Tensor) -> bool:
+    """An image of one pixel or one channel can be contiguous, yet pass on channels_last."""
+    suggested = suggest_memory_format(tensor)
+    return is_contiguous_or_false(tensor) and suggested is torch.contiguous_format
 
 
 def reads_hidden_strides(node: torch.fx.Node) -> bool:

@@ -7,7 +7,7 @@ kernels. This looks through the mask, which all heads share.
 import math
 
 import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
 
@@ -30,7 +30,9 @@ def attend(
         and isinstance(depth, int)
         and depth > 0
         and not dropout_p
-        and all(statically_known_true(sym_eq(list(x.shape[:2]), batch)) for x in (key, value))
+        and all(map(_needs_no_guard, (*batch, rows, key.shape[-2])))
+        and _fixed_batch(query) == _fixed_batch(key) == _fixed_batch(value)
+        and isinstance(batch[1], int)
     )
     if not is_plain:
         arguments = query, key, value, attn_mask, dropout_p, is_causal
@@ -52,6 +54,16 @@ def attend(
     result = torch.bmm(scores.softmax(-1).flatten(0, 1), value.flatten(0, 1))
     result = result.reshape(*batch, rows, value.shape[-1])
     return result if sees_any is None else result * sees_any.float()
+
+
+def _fixed_batch(tensor: torch.Tensor) -> list[int | None]:
+    """Sizes that vary cannot broadcast, so they are equal, though export may not know it yet."""
+    return [size if isinstance(size, int) else None for size in tensor.shape[:2]]
+
+
+def _needs_no_guard(size: int | torch.SymInt) -> bool:
+    """Reshaping asks whether a size is 1, which export cannot leave open for one such as n - 1."""
+    return isinstance(size, int) or size.node.expr.is_Symbol or statically_known_true(size > 1)
 
 
 def _additive(is_visible: torch.Tensor) -> torch.Tensor:

@@ -3,9 +3,9 @@
 import operator
 
 import torch
-from torch._prims_common import is_contiguous_or_false
 from torch.fx import Node
 
+from torch_exporter.backends.strides import is_row_major
 from torch_exporter.capture.graph import Graph, WeightSpec
 
 _aten = torch.ops.aten
@@ -35,11 +35,13 @@ def prepare(graph: Graph) -> dict[str, WeightSpec]:
         for border in _borders(method.program.graph, convolutions)
     ]
     # Where the model chose a layout itself, that could not be restored.
-    if not all(is_contiguous_or_false(image.meta["val"]) for image, _ in borders):
+    if not all(is_row_major(image.meta["val"]) for image, _ in borders):
         return {}
     for image, users in borders:
         with image.graph.inserting_after(image):
-            restored = image.graph.call_function(_aten.contiguous.default, (image,))
+            # contiguous() would leave one pixel or one channel as it is.
+            row_major = {"memory_format": torch.contiguous_format}
+            restored = image.graph.call_function(_aten.clone.default, (image,), row_major)
         for user in users:
             user.replace_input_with(image, restored)
     return {name: graph.weights[name].channels_last() for name in filters}

@@ -6,6 +6,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
+from torch_exporter.backends.strides import is_row_major
 from torch_exporter.capture.graph import Graph
 
 _aten = torch.ops.aten
@@ -46,4 +47,4 @@ def _may_overwrite(node: Node, operand: object) -> bool:
         return False
     old, new = operand.meta["val"], node.meta["val"]
     traits = ((*each.shape, *each.stride()) for each in (old, new))
-    return bool(old.dtype is new.dtype and statically_known_true(sym_eq(*traits)))
+    return old.dtype is new.dtype and is_row_major(old) and statically_known_true(sym_eq(*traits))

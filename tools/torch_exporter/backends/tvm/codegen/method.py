@@ -77,6 +77,8 @@ class Method:
         precision = self.scheduler.options.precision
         if not precision or matrices.step is None or matrices.dtype is not torch.float32:
             return matrices
+        if matrices.shape[-2] == 1:  # As for rotary angles, where a position multiplies the error.
+            return matrices
         return self.prepared(packing.narrowed, matrices, getattr(torch, precision))
 
     def order(self, value: Value) -> list[int]:
