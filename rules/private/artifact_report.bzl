@@ -40,6 +40,7 @@ def _artifact_report_impl(ctx):
         "signature": model.signature.short_path,
         "sizes": _decode_sizes(ctx),
         "tolerances": decode_tolerances(ctx),
+        "update_command": model.update_command,
     })
     return python_program(
         ctx,

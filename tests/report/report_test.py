@@ -152,6 +152,41 @@ def test_bad_arguments(tmp_path, argument, status, message):
     assert message in run.err and "Traceback" not in run.err and not run.folder.exists()
 
 
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [
+        ("misspelt", "a tolerance names the output 'outptu', but the outputs are output"),
+        ("unwritten", "does not exist yet\nTo write the references: bazel run //tests/report:unw"),
+    ],
+)
+def test_what_would_give_a_wrong_verdict_is_refused(tmp_path, target, message):
+    assert message in Run(target, tmp_path, status=1).err
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wide")
+    (folder / "matplotlibrc").write_text("text.usetex: True")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MATPLOTLIBRC", str(folder))
+        return Run("wide", folder, "--size=batch=5", "--size=batch=8192", status=1)
+
+
+def test_a_size_that_eager_cannot_run_costs_only_itself(wide):
+    assert "eager PyTorch cannot run forward(batch=5): MemoryError: not five" in wide.err
+    assert [each["name"] for each in wide.read()["comparisons"]] == ["forward(batch=8192)"]
+
+
+def test_peak_memory_has_none_of_the_reports_copies(wide):
+    output_bytes = 8192 * 4096 * 4
+    for name, each in wide.read()["comparisons"][0]["measured"].items():
+        assert 1 <= each["peak_memory_bytes"] / output_bytes < 1.9, name
+
+
+def test_the_users_plot_settings_do_not_apply(wide):
+    assert ">wide_package</text>" in (wide.folder / "report.html").read_text()
+
+
 def candidates_of(process, count):
     """Waits until so many have started."""
     while process.poll() is None:

@@ -1,5 +1,8 @@
 import pytest
+import torch
 
+from torch_artifacts.testing.cases import Expected
+from torch_artifacts.testing.compare import distance
 from torch_report import spans, tables
 from torch_report.results import (
     Accuracy,
@@ -51,6 +54,16 @@ def test_the_fastest_is_a_correct_artifact_that_ran_everywhere():
 def test_no_artifact_covers_all_sizes():
     (line,) = tables.verdict(report_of({"small": [2, None], "large": [None, 2]}))
     assert line.startswith("No one artifact runs every call")
+
+
+def test_an_output_that_cannot_be_compared_shows_no_error_figures():
+    wanted = Expected.of("y", torch.tensor([3, torch.nan, torch.inf]))
+    assert distance(torch.tensor([4, torch.nan, torch.inf]), wanted) == (1, 1)
+    for got in [[torch.nan] * 3, [3, 0, torch.inf], [3, torch.nan, -torch.inf], [3]]:
+        assert distance(torch.tensor(got), wanted) is None
+    report = report_of({"bad": [2, 2]}, wrong=["bad"])
+    report.candidates["bad"].accuracy += Accuracy(1, None, None) + Accuracy(1)
+    assert tables.properties(report).rows[1][-3:] == ["-", "-", "NO"]
 
 
 def test_percentiles():

@@ -114,8 +114,9 @@ def test_a_call_that_passed_excuses_no_later_one(linear):
         linear(x.int())
     with refused("must be on cpu, got meta"):
         linear(x.to("meta"))
-    with refused("must be a dense tensor"):
-        linear(x.to_mkldnn())
+    for other in (x.to_mkldnn(), x.to_sparse(), x.to_sparse_csr(), torch.nested.nested_tensor([*x])):
+        with refused("must be a dense tensor"):
+            linear(other)
     for same_values in (x.T.contiguous().T, (-x)._neg_view(), x.clone().requires_grad_()):
         assert linear(same_values).equal(expected) and linear(same_values).equal(expected)
 

@@ -83,9 +83,11 @@ class PlainXnnpack(_Peer):
     title = "plain XNNPACK script"
 
     def __init__(self, job: Job) -> None:
+        from executorch.extension.pybindings import portable_lib
         from executorch.runtime import Runtime
 
         super().__init__(job)
+        portable_lib._unsafe_reset_threadpool(job.threads)
         self._program = Runtime.get().load_program(self.path)
         self._forward = self._program.load_method("forward")
 
@@ -102,6 +104,4 @@ class PlainXnnpack(_Peer):
 
 
 if __name__ == "__main__":
-    flag = "--plain-xnnpack"
-    peers = [OnnxRuntime.prepare, *[PlainXnnpack.prepare] * (flag in sys.argv)]
-    sys.exit(cli.main([each for each in sys.argv[1:] if each != flag], peers))
+    sys.exit(cli.main(sys.argv[1:], [OnnxRuntime.prepare, PlainXnnpack.prepare]))

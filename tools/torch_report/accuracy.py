@@ -13,7 +13,7 @@ from torch_report.results import Accuracy
 
 
 def on_references(artifact: Artifact, file: CaseFile, tolerances: Tolerances) -> Accuracy:
-    total = Accuracy(failures=tuple(file.problems))
+    total = Accuracy()
     for case in file.cases:
         artifact.reset()
         total += on_case(case, artifact.manifest.signature, flat_caller(artifact), tolerances)
@@ -35,6 +35,6 @@ def on_case(case: Case, signature: Signature, call: FlatCaller, tolerances: Tole
 def _of_outputs(outputs: Sequence[torch.Tensor], references: Sequence[Expected]) -> Accuracy:
     total = Accuracy(calls=1)
     for actual, expected in zip(outputs, references, strict=True):
-        if list(actual.shape) == expected.shape:
-            total += Accuracy(0, *distance(actual, expected))
+        measured = distance(actual, expected)
+        total += Accuracy(0, *measured) if measured else Accuracy(0, None, None)
     return total

@@ -31,7 +31,7 @@ def main(arguments: Sequence[str], peers: Sequence[Peer] = ()) -> int:
     command = ["bazel", "run", settings.label, *["--"] * bool(arguments[1:]), *arguments[1:]]
     try:
         with tempfile.TemporaryDirectory(prefix="torch_report_") as scratch:
-            # Libraries would keep caches in the user's home, and models would fetch files.
+            # Candidates would keep caches in the user's home, and models would fetch files.
             os.environ |= {"HOME": scratch, "HF_HUB_OFFLINE": "1"}
             return _run(settings, options, shlex.join(command), Path(scratch), peers)
     except (ReportError, OSError) as error:
@@ -46,6 +46,7 @@ def _run(
     scratch: Path,
     peers: Sequence[Peer],
 ) -> int:
+    settings.check()
     workloads = plan.workloads(settings, options.method, options.size or settings.sizes)
     folder = Path(os.environ.get("BUILD_WORKING_DIRECTORY", ""), options.output)
     folder.mkdir(parents=True, exist_ok=True)
@@ -61,16 +62,18 @@ def _run(
     # What has been measured by then is still written.
     try:
         for workload in workloads:
-            recorded = Contest(settings, workload, method, report).run()
+            try:
+                recorded = Contest(settings, workload, method, report).run()
+            except ReportError as error:
+                print(f"{settings.label}: {error}", file=sys.stderr)
+                status = 1
+                continue
             recordings |= {f"{name}, {workload}": each for name, each in recorded.items()}
             latest = report.comparisons[-1]
             for table in (tables.latencies(report, latest), *tables.profiles(latest)):
                 print(table, end="\n\n", flush=True)
     except KeyboardInterrupt:
         status = _INTERRUPTED
-    except ReportError as error:
-        print(f"{settings.label}: {error}", file=sys.stderr)
-        status = 1
     if report.comparisons:
         print(tables.properties(report), "", *tables.verdict(report), sep="\n")
         _write(report, recordings, folder)
@@ -78,13 +81,14 @@ def _run(
 
 
 def _write(report: Report, recordings: Mapping[str, Sequence[spans.Span]], folder: Path) -> None:
-    files = {"report.json": json.dumps(report.to_json(), indent=2) + "\n"}
-    files["report.html"] = page.render(report)
-    if recordings:
-        files["trace.json"] = json.dumps(spans.trace(recordings))
-    for name, text in files.items():
+    def write(name: str, text: str) -> None:
         (folder / name).write_text(text, encoding="utf-8")
         print(f"Wrote {folder / name}")
+
+    write("report.json", json.dumps(report.to_json(), indent=2) + "\n")
+    if recordings:
+        write("trace.json", json.dumps(spans.trace(recordings)))
+    write("report.html", page.render(report))
 
 
 def _machine() -> dict[str, str | None]:

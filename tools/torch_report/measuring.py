@@ -64,11 +64,13 @@ class Contest:
             raise Failed(reason)
         threads, method = self._report.threads, self._method
         job = Job(self._settings, candidate, self._workload, threads, method.scratch)
+        if candidate.name == EAGER:
+            # Its copies would count as eager PyTorch's memory.
+            with Process(job, verbose=method.verbose) as writer:
+                writer.ask(Probe.write_case)
         process = processes.enter_context(Process(job, verbose=method.verbose))
         description, self._load_seconds[candidate.name] = process.ask(Probe.load)
         self._report.candidates[candidate.name].description = description
-        if candidate.name == EAGER:
-            process.ask(Probe.write_case)
         process.ask(Probe.start)
         self._running[candidate.name] = process
 

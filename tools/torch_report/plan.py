@@ -8,6 +8,8 @@ from typing import Any, Self
 
 from torch_artifacts.manifest import Manifest
 from torch_artifacts.signature import MethodSignature, Signature
+from torch_artifacts.testing.cases import CaseFile
+from torch_artifacts.testing.compare import Tolerances
 from torch_exporter.capture.files import read_signature
 from torch_exporter.references.plan import LARGEST_INPUTS
 from torch_exporter.references.recipes import input_bytes
@@ -63,6 +65,7 @@ class Settings:
     candidates: Sequence[Candidate]  # Eager PyTorch comes first.
     sizes: Sequence[Mapping[str, int]]
     tolerances: Mapping[str, Any]
+    update_command: str
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -83,6 +86,19 @@ class Settings:
         fields["model"] = Path(fields["model"])
         fields["signature"] = read_signature(Path(fields["signature"]))
         return cls(candidates=[*eager, *artifacts], **fields)
+
+    def check(self) -> None:
+        """What would give a wrong verdict, before any time is spent."""
+        outputs = {x.name for method in self.signature.methods.values() for x in method.outputs}
+        if unknown := Tolerances("float32", **self.tolerances).named_outputs() - outputs:
+            raise ReportError(
+                f"a tolerance names the output '{min(unknown)}', but the outputs are "
+                f"{', '.join(sorted(outputs))}."
+            )
+        for path in filter(None, (each.cases for each in self.candidates)):
+            if problems := CaseFile.read(path).problems:
+                advice = f"To write the references: {self.update_command}"
+                raise ReportError("\n".join([*problems, advice]))
 
 
 def workloads(
@@ -112,13 +128,13 @@ def workloads(
 
 def _default_sizes(settings: Settings, method: MethodSignature) -> Iterator[Mapping[str, int]]:
     dims = settings.signature.dims
-    typical = {name: dim.typical for name, dim in dims.items()}
-    yield {name: dim.min for name, dim in dims.items()}
-    yield typical
+    smallest = {name: dim.min for name, dim in dims.items()}
+    yield smallest
+    yield {name: dim.typical for name, dim in dims.items()}
     # So that an artifact with narrower dims is measured at least once.
     for path in filter(None, (each.manifest for each in settings.candidates)):
         yield {name: dim.typical for name, dim in Manifest.read(path).signature.dims.items()}
     for name in method.dim_names():
-        largest = typical | {name: dims[name].max}
+        largest = smallest | {name: dims[name].max}  # The build has run this size.
         if input_bytes(method, largest) <= LARGEST_INPUTS:
             yield largest

@@ -4,7 +4,7 @@ import io
 from collections.abc import Sequence
 from typing import Any
 
-import matplotlib
+import matplotlib.style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -26,7 +26,7 @@ def latencies(report: Report, comparison: Comparison) -> str:
     colours = [_colour(report, name, report.fastest([comparison])) for name in names]
     medians = [each.latency.median_seconds * 1e3 for each in measured]
     tails = [(x.latency.p95_seconds - x.latency.median_seconds) * 1e3 for x in measured]
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.style.context(_STYLE, after_reset=True):  # Whatever the user has set.
         figure = Figure(figsize=(10, 0.7 + 0.25 * len(names)), layout="constrained")
         latency, memory = figure.subplots(1, 2, sharey=True, width_ratios=[3, 1])
         _bars(latency, medians, colours, "ms a call: the median, and a line to the 95th percentile")

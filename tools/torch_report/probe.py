@@ -24,6 +24,8 @@ class Probe:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._case_path = job.scratch / "case.safetensors"
+        # Apart, so that the expected outputs do not count as a candidate's memory.
+        self._inputs_path = job.scratch / "inputs.pt"
         torch.set_num_threads(job.threads)
         torch.set_grad_enabled(False)
         # As the tests do. Otherwise torch's float32 convolutions keep 10 bits on a GPU.
@@ -38,9 +40,9 @@ class Probe:
 
     def write_case(self) -> None:
         """Eager PyTorch makes the inputs that all are timed on, and says what they should give."""
-        runner = self._runner
-        assert isinstance(runner, OfEager)
+        runner = OfEager(self._job, as_captured=True)
         inputs, method = runner.make_inputs(), runner.method
+        torch.save(inputs, self._inputs_path)
         outputs = runner.outputs(runner.bind(inputs)())
         pairs = zip(method.outputs, outputs, strict=True)
         call = Call(
@@ -51,9 +53,7 @@ class Probe:
         CaseFile([Case(str(self._job.workload), [call])]).write(self._case_path)
 
     def start(self) -> None:
-        (self._case,) = CaseFile.read(self._case_path).cases
-        self._inputs = [*(self._case.calls[0].inputs or {}).values()]
-        self._call = self._waiting_for_gpu(self._runner.bind(self._inputs))
+        self._call = self._waiting_for_gpu(self._runner.bind(torch.load(self._inputs_path)))
         # Or a collection would look through all of torch, within some timed call.
         gc.collect()
         gc.freeze()
@@ -71,7 +71,7 @@ class Probe:
         runner = self._runner
         runner.reset()
         return accuracy.on_case(
-            self._case,
+            CaseFile.read(self._case_path).cases[0],
             self._job.settings.signature,
             lambda _, inputs: runner.outputs(runner.bind(inputs)()),
             runner.tolerances(),
@@ -83,7 +83,7 @@ class Probe:
         return accuracy.on_references(runner.artifact, CaseFile.read(path), runner.tolerances())
 
     def profile(self, calls: int) -> list[Span]:
-        return self._runner.profile(self._inputs, calls)
+        return self._runner.profile(torch.load(self._inputs_path), calls)
 
     def _time(self, seconds: float, fewest: int) -> list[float]:
         call, clock = self._call, time.perf_counter

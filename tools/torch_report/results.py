@@ -2,7 +2,7 @@
 
 import dataclasses
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy
@@ -25,20 +25,26 @@ class Description:
 
 @dataclasses.dataclass(frozen=True)
 class Accuracy:
-    """Over the elements that are finite on both sides. Any other that differs is a failure."""
+    """There are no figures once a shape, a NaN or an infinity has differed."""
 
     calls: int = 0
-    largest_error: float = 0
-    least_cosine: float = 1
+    largest_error: float | None = 0
+    least_cosine: float | None = 1
     failures: tuple[str, ...] = ()
 
     def __add__(self, other: "Accuracy") -> "Accuracy":
         return Accuracy(
             self.calls + other.calls,
-            max(self.largest_error, other.largest_error),
-            min(self.least_cosine, other.least_cosine),
+            _worse(max, self.largest_error, other.largest_error),
+            _worse(min, self.least_cosine, other.least_cosine),
             self.failures + other.failures,
         )
+
+
+def _worse(
+    choose: Callable[[float, float], float], first: float | None, second: float | None
+) -> float | None:
+    return None if first is None or second is None else choose(first, second)
 
 
 @dataclasses.dataclass(frozen=True)

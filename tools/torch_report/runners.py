@@ -74,13 +74,15 @@ def user_model(settings: Settings) -> UserModel:
 
 
 class OfEager(Runner):
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, *, as_captured: bool = False) -> None:
         super().__init__(job)
         if self.device.type == "cuda" and not torch.cuda.is_available():
             raise torch_artifacts.LoadError("torch finds no GPU.")
         self._model = user_model(job.settings)
         self._model.module.to(self.device)
         self._eager = Eager(self._model, job.settings.signature)
+        # Capture does without nn.Transformer's fused path, but a service would have it.
+        torch.backends.mha.set_fastpath_enabled(not as_captured)
 
     def description(self) -> results.Description:
         used = {dtype_name(each.dtype) for _, each in named_tensors(self._model.module)}

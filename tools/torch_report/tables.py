@@ -91,7 +91,8 @@ def properties(report: Report) -> Table:
         loads = [x.measured[name].load_seconds for x in report.comparisons if name in x.measured]
         if not described or not loads:
             continue
-        errors = [f"{accuracy.largest_error:.1e}", f"{accuracy.least_cosine:.5f}"]
+        figures = {".1e": accuracy.largest_error, ".5f": accuracy.least_cosine}
+        errors = [_MISSING if x is None else format(x, form) for form, x in figures.items()]
         errors.append("NO" if accuracy.failures else "yes")
         rows.append(
             [

@@ -17,22 +17,17 @@ _MOST_SHAPES = 4096
 class KnownInputs:
     def __init__(self) -> None:
         self._guards: dict[tuple[torch.Size, ...], Any] = {}
-        self._latest: Any = None
 
     def has(self, inputs: Sequence[Any]) -> bool:
         try:
-            if self._latest and self._latest.check(*inputs):
-                return True
+            # Always first: a guard aborts the process on a tensor with no shape, as a nested one.
             guard = self._guards.get(tuple([each.shape for each in inputs]))
         except (AttributeError, RuntimeError, TypeError):  # The full checks will say why.
             return False
-        if not guard or not guard.check(*inputs):
-            return False
-        self._latest = guard
-        return True
+        return guard is not None and guard.check(*inputs)
 
     def add(self, inputs: Sequence[torch.Tensor]) -> None:
         if len(self._guards) >= _MOST_SHAPES:
             self._guards.clear()
         guard = _Guard(*inputs, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        self._latest = self._guards[tuple(each.shape for each in inputs)] = guard
+        self._guards[tuple(each.shape for each in inputs)] = guard

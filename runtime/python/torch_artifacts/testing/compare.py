@@ -84,10 +84,14 @@ def mismatch(actual: torch.Tensor, expected: Expected, tolerances: Tolerances) -
     )
 
 
-def distance(actual: torch.Tensor, expected: Expected) -> tuple[float, float]:
-    """The largest error and the cosine, over the elements that are finite on both sides."""
+def distance(actual: torch.Tensor, expected: Expected) -> tuple[float, float] | None:
+    """The largest error and the cosine. None if the shape, a NaN or an infinity differs."""
+    if list(actual.shape) != expected.shape:
+        return None
     got, want = _at_stored_positions(actual, expected).double(), expected.values.double()
     finite = got.isfinite() & want.isfinite()
+    if not got[~finite].allclose(want[~finite], equal_nan=True):
+        return None
     got, want = got[finite], want[finite]
     return float((got - want).abs().max()) if len(got) else 0.0, _cosine(got, want)
 

@@ -1,0 +1,15 @@
+import torch
+from torch import nn
+
+
+class Wide(nn.Module):
+    """Its output is all of its memory."""
+
+    def forward(self, x):
+        if not torch.compiler.is_exporting() and len(x) == 5:
+            raise MemoryError("not five")
+        return x.repeat(1, 4096)
+
+
+def get_inputs(batch):
+    return torch.randn(batch, 1)
