@@ -114,7 +114,12 @@ def test_a_call_that_passed_excuses_no_later_one(linear):
         linear(x.int())
     with refused("must be on cpu, got meta"):
         linear(x.to("meta"))
-    for other in (x.to_mkldnn(), x.to_sparse(), x.to_sparse_csr(), torch.nested.nested_tensor([*x])):
+    for other in (
+        x.to_mkldnn(),
+        x.to_sparse(),
+        x.to_sparse_csr(),
+        torch.nested.nested_tensor([*x]),
+    ):
         with refused("must be a dense tensor"):
             linear(other)
     for same_values in (x.T.contiguous().T, (-x)._neg_view(), x.clone().requires_grad_()):

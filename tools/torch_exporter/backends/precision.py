@@ -82,7 +82,7 @@ def _can_narrow(node: torch.fx.Node) -> bool:
         return False
     args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
     if operator is _aten.scaled_dot_product_attention:
-        mask = args[3] if len(args) > 3 else kwargs.get("attn_mask")
+        mask: Any = args[3] if len(args) > 3 else kwargs.get("attn_mask")
         return mask is None or mask.dtype is torch.bool
     return not _is_outer_product(operator, args)
 

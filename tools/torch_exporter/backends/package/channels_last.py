@@ -40,8 +40,9 @@ def prepare(graph: Graph) -> dict[str, WeightSpec]:
     for image, users in borders:
         with image.graph.inserting_after(image):
             # contiguous() would leave one pixel or one channel as it is.
-            row_major = {"memory_format": torch.contiguous_format}
-            restored = image.graph.call_function(_aten.clone.default, (image,), row_major)
+            restored = image.graph.call_function(
+                _aten.clone.default, (image,), {"memory_format": torch.contiguous_format}
+            )
         for user in users:
             user.replace_input_with(image, restored)
     return {name: graph.weights[name].channels_last() for name in filters}
