@@ -34,6 +34,17 @@ def test_flattening_needs_no_library(tmp_path):
     assert not built.failures() and b"numpy" not in built.path.read_bytes()
 
 
+def test_outputs_share_no_memory_and_only_those_that_would_are_copied(tmp_path):
+    body = "y, z = x + 1, (x + 2).relu(); return x.relu(), y, y, z, z[0], x[0]"
+    built = Built(tmp_path, with_forward(body), "package", ["model.pt"])
+    (x,) = built.model.inputs("forward", {}, 5).args
+    with torch.profiler.profile() as profile:
+        outputs = built.artifact(x)
+    torch.testing.assert_close(outputs, built.model.module(x))
+    assert len({each.untyped_storage().data_ptr() for each in (x, *outputs)}) == 7
+    assert sum(each.name == "aten::clone" for each in profile.events()) == 4
+
+
 def test_padding_is_treated_as_in_the_references(tmp_path):
     source = """
         def Model():

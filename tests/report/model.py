@@ -8,7 +8,7 @@ class Wide(nn.Module):
     def forward(self, x):
         if not torch.compiler.is_exporting() and len(x) == 5:
             raise MemoryError("not five")
-        return x.repeat(1, 4096)
+        return x + torch.ones(4096)
 
 
 def get_inputs(batch):

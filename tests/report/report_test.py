@@ -74,6 +74,7 @@ def test_what_cannot_run_is_listed_with_its_reason(run):
     not_run = run.read()["comparisons"][1]["not_run"]
     assert not_run.keys() == {PINNED, "linear_trt", "eager on the GPU"}
     assert not_run[PINNED] == "it was built for batch 3"
+    assert not_run["eager on the GPU"] == "torch finds no GPU."
     assert "GPU" in not_run["linear_trt"] or "driver" in not_run["linear_trt"]
     assert f"linear_trt did not run: {not_run['linear_trt']}" in run.out
 

@@ -75,6 +75,7 @@ def test_an_operator_is_charged_only_its_own_time():
         Span("product", 1000, 5000),
         Span("linear", 0, 6000),
         Span("product", 6000, 7000),
+        Span("too short to time", 7000, 7000),
         Span("kernel", 2000, 9000, "cuda"),
     ]
     times = {x.name: (x.device, x.uses, x.seconds) for x in spans.by_operator(recorded, calls=2)}
@@ -82,4 +83,5 @@ def test_an_operator_is_charged_only_its_own_time():
         "kernel": ("cuda", 0.5, pytest.approx(3.5e-6)),
         "product": ("cpu", 1, pytest.approx(2.5e-6)),
         "linear": ("cpu", 0.5, pytest.approx(1e-6)),
+        "too short to time": ("cpu", 0.5, 0),
     }

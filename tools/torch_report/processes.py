@@ -93,6 +93,11 @@ def _serve(job: Job, connection: Connection, log: Path | None) -> None:
             answer = request(probe, *args, **kwargs)
         except Exception as error:
             traceback.print_exc()
-            is_ours = isinstance(error, LoadError | ExportError)
-            answer = Failed(explain(error, None) if is_ours else f"{type(error).__name__}: {error}")
+            answer = Failed(_reason(error))
         connection.send(answer)
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, ExportError):
+        return explain(error, None)
+    return str(error) if isinstance(error, LoadError) else f"{type(error).__name__}: {error}"

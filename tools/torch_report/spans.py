@@ -37,7 +37,7 @@ def by_operator(spans: Sequence[Span], calls: int) -> list[OperatorTime]:
     return [
         OperatorTime(*key, uses[key] / calls, nanoseconds / calls / 1e9)
         for key, nanoseconds in own.most_common()
-        if nanoseconds
+        if nanoseconds or key[0] != CALL  # XNNPACK counts whole microseconds, so may give 0.
     ]
 
 

@@ -35,6 +35,11 @@ def prepare(graph: Graph) -> None:
                 node.target = _IN_PLACE[node.target]
 
 
+def is_new(node: object) -> bool:
+    """Whether its memory is surely not that of an input, a weight or state."""
+    return isinstance(node, Node) and node.target in (*_FRESH, *_IN_PLACE, *_IN_PLACE.values())
+
+
 def _may_overwrite(node: Node, operand: object) -> bool:
     if not isinstance(operand, Node) or len(operand.users) > 1:
         return False

@@ -4,9 +4,10 @@ A pickled GraphModule would be traced again on load, which breaks branches and s
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from torch_artifacts.signature import MethodSignature, Signature, TensorSpec
+from torch_exporter.backends.package import in_place
 from torch_exporter.backends.programs import memory_format
 from torch_exporter.capture import graph_source
 from torch_exporter.capture.graph import Graph
@@ -58,8 +59,9 @@ def _method(
     held = [f"self.{attributes[each]}" if each else "None" for each in method_graph.reads]
     function = graph_source.add_function(method_graph.program.graph_module, functions)
     written = len(method_graph.writes)
-    # Copies, since a result may be a view of an input, of a weight, or of state.
-    outputs = [_copy(f"results[{written + n}]", spec) for n, spec in enumerate(method.outputs)]
+    (results,) = method_graph.program.graph.output_node().args
+    assert isinstance(results, Sequence)
+    outputs = [_owned(results, n, spec) for n, spec in enumerate(method.outputs, written)]
     lines = [f"results = {function}({', '.join(held + inputs)})"]
     lines += [
         f"self.{attributes[each]} = torch.empty_like(self.{attributes[each]}).copy_(results[{n}])"
@@ -70,5 +72,8 @@ def _method(
     return f"    def {name}({', '.join(['self', *inputs])}):\n{body}"
 
 
-def _copy(value: str, spec: TensorSpec) -> str:
-    return f"{value}.clone(memory_format={memory_format(spec)})"
+def _owned(results: Sequence[object], index: int, spec: TensorSpec) -> str:
+    """A result may be a view of an input, a weight or state, or be returned twice."""
+    is_alone = in_place.is_new(results[index]) and results.count(results[index]) == 1
+    method = "contiguous" if is_alone else "clone"
+    return f"results[{index}].{method}(memory_format={memory_format(spec)})"
