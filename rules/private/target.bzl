@@ -3,7 +3,7 @@
 load("@bazel_skylib//rules:common_settings.bzl", "BuildSettingInfo")
 
 # Keep tools/torch_exporter/targets.py in step.
-_X86_CPUS = ["x86-64", "x86-64-v2", "x86-64-v3", "x86-64-v4"]
+_X86_CPUS = ["x86-64", "x86-64-v2", "x86-64-v3", "x86-64-v4", "x86-64-v4-vnni"]
 _ARM_CPUS = ["armv8-a"]
 CPUS = _X86_CPUS + _ARM_CPUS
 DEFAULT_CPU = "x86-64-v3"

@@ -42,7 +42,7 @@ def torch_aot_library(name, model, dims = {}, methods = [], cpu = None, freeze =
         model: A `torch_model`.
         dims: Narrower ranges for the model's dims. One size pins a dim.
         methods: Those of the model's methods to keep. By default, all.
-        cpu: `x86-64`, `x86-64-v2`, `x86-64-v3` or `x86-64-v4`. It overrides `--@rules_torch_export//rules/settings:cpu`, whose default is `x86-64-v3`. Lower levels have no explicit vector code.
+        cpu: `x86-64`, `x86-64-v2`, `x86-64-v3`, `x86-64-v4`, or `x86-64-v4-vnni`, which gives the same code as that. It overrides `--@rules_torch_export//rules/settings:cpu`, whose default is `x86-64-v3`. Lower levels have no explicit vector code.
         freeze: Lets the compiler fold and pack the weights. New weights then compile again.
         options: Settings from `torch._inductor.config`, such as `{"cpp.min_chunk_size": 4096}`. An unknown key is an error, as are autotuning for the CPU, which would time the build machine, and debug symbols, which would name its folders.
         device: `cpu` or `cuda`. Building for `cuda` needs a GPU, and also writes `<name>.state.safetensors`.

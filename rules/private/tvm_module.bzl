@@ -109,13 +109,13 @@ def tvm_module(name, model, dims = {}, methods = [], cpu = None, tuning_log = No
         model: A `torch_model`.
         dims: Narrower ranges for the model's dims. One size pins a dim. Schedules are chosen for the typical sizes.
         methods: Those of the model's methods to keep. By default, all.
-        cpu: `x86-64`, `x86-64-v2`, `x86-64-v3` or `x86-64-v4`, which doubles the width of vectors; for aarch64, `armv8-a`. It overrides `--@rules_torch_export//rules/settings:cpu`.
+        cpu: `x86-64`, `x86-64-v2`, `x86-64-v3`, `x86-64-v4`, which doubles the width of vectors, or `x86-64-v4-vnni`, which also speeds up `quantize`; for aarch64, `armv8-a`. It overrides `--@rules_torch_export//rules/settings:cpu`.
         tuning_log: The `.json` file in this package that holds tuned schedules. It need not exist yet. Every dim must be pinned.
         options: `{"winograd": N}` sets the largest output tile of 3x3 float32 convolutions. It is 2 by default; 4 is faster, and loses about a digit; 0 turns the method off.
         device: `cpu` or `cuda`. Neither needs a GPU to build.
         cuda_archs: The GPUs' compute capabilities, such as `[80, 90]`. It overrides `--@rules_torch_export//rules/settings:cuda_archs`.
         precision: `bfloat16` or `float16` for storing the weights of products and convolutions, which halves what a call reads. Arithmetic stays float32.
-        quantize: `"int8"` computes those in integers, with ranges found in each call, so it needs no calibration. For `x86-64-v3` and `x86-64-v4`.
+        quantize: `"int8"` computes those in integers, with ranges found in each call, so it needs no calibration. For `x86-64-v3` and higher levels.
         **kwargs: Common attributes, such as `visibility` and `tags`.
     """
     shared = dict(

@@ -7,10 +7,11 @@ import torch
 from scratch_modules import build
 
 from torch_exporter.errors import ExportError
+from torch_exporter.targets import cpu_target
 
 INT8 = {"settings": {"quantize": "int8"}}
 BATCH = {"batch": (1, 8, 16)}
-HAS_AVX512 = "avx512bw" in Path("/proc/cpuinfo").read_text()
+LEVELS = ["x86-64-v3", "x86-64-v4", "x86-64-v4-vnni"]
 LINEAR = """
     def Model(): return nn.Linear(256, 64)
     def get_inputs(batch): return torch.randn(batch, 256)
@@ -48,24 +49,29 @@ def errors(built, *inputs):
         return [float((got - wanted).norm() / wanted.norm()) for got, wanted in pairs]
 
 
+def skip_unless_it_runs(cpu):
+    if not set(cpu_target(cpu).cpu_features) <= set(Path("/proc/cpuinfo").read_text().split()):
+        pytest.skip("it compiles, but this CPU cannot run it")
+
+
 @pytest.fixture(scope="module")
 def linear(tmp_path_factory):
     return build(tmp_path_factory.mktemp("linear"), LINEAR, dims=BATCH, seed=0, request=INT8)
 
 
-@pytest.mark.parametrize("cpu", ["x86-64-v3", "x86-64-v4"])
+@pytest.mark.parametrize("cpu", LEVELS)
 def test_int8_layers_of_every_shape(tmp_path, cpu):
     built = build(tmp_path, LAYERS, cpu=cpu, dims=BATCH, seed=0, request=INT8)
     assert built.manifest.quantize == "int8"
-    if cpu == "x86-64-v4" and not HAS_AVX512:
-        pytest.skip("it compiles, but this CPU cannot run it")
+    skip_unless_it_runs(cpu)
     assert not built.failures()
     found = errors(built, *built.model.inputs("forward", {"batch": 5}, 3).args)
     # Steps of 1/64 and 1/254 of a range cost about 1%. Groups of 6 channels stay in float32.
     assert max(found) < 0.03 and [each > 1e-4 for each in found] == [True] * 8 + [False, True, True]
 
 
-def test_numbers_that_fit_the_steps_come_out_exactly(tmp_path):
+@pytest.mark.parametrize("cpu", LEVELS)
+def test_numbers_that_fit_the_steps_come_out_exactly(tmp_path, cpu):
     """The largest bytes side by side must not saturate."""
     source = """
         def Model():
@@ -75,7 +81,8 @@ def test_numbers_that_fit_the_steps_come_out_exactly(tmp_path):
             return layer
         def get_inputs(): return torch.randint(255, (6, 64)).float()
     """
-    built = build(tmp_path, source, seed=0, request=INT8)
+    built = build(tmp_path, source, cpu=cpu, seed=0, request=INT8)
+    skip_unless_it_runs(cpu)
     x = torch.randint(255, (6, 64)).float()
     x[:, :4] = 254
     x[3:] *= -1

@@ -11,7 +11,7 @@ from torch_exporter.backends import CompileRequest, inductor_operators, precisio
 from torch_exporter.backends.aoti import convolutions, inductor, native
 from torch_exporter.backends.aoti.layout import BLOB_END, CONSTANTS, LAYOUT, aligned, library_name
 from torch_exporter.errors import ExportError, while_doing
-from torch_exporter.targets import architecture
+from torch_exporter.targets import architecture, level
 
 warm_up = inductor.warm_up
 
@@ -24,7 +24,7 @@ def compile(request: CompileRequest) -> None:
     if not request.cpu or architecture(request.cpu) != "x86_64":
         raise ExportError("AOTInductor needs --cpu, with a level of x86-64.")
     generator = inductor.Generator(
-        cpu=request.cpu, compiler=request.compiler, freeze=freeze, options=request.options
+        cpu=level(request.cpu), compiler=request.compiler, freeze=freeze, options=request.options
     )
     half = request.settings.get("precision")
     specs = precision.weight_specs(graph, half)

@@ -24,6 +24,7 @@ from torch_exporter.backends import (
 from torch_exporter.backends.aoti_cuda.layout import OPERATORS, PACKAGE, model_name
 from torch_exporter.capture import guards
 from torch_exporter.errors import ExportError, while_doing
+from torch_exporter.targets import level
 
 aten = torch.ops.aten
 
@@ -112,7 +113,7 @@ def _options(request: CompileRequest) -> Mapping[str, Any]:
         "aot_inductor.precompile_headers": False,
         "compile_threads": 1,
         "cpp.cxx": (shlex.quote(request.compiler),),
-        "cpp.march": request.cpu,
+        "cpp.march": level(request.cpu),
         # No vector code for the host, whose CPU Inductor would otherwise probe.
         "cpp.simdlen": 0,
         "cpp.vec_isa_ok": False,

@@ -15,6 +15,7 @@ class Machine:
     registers: int
     is_gpu: bool = False
     multiplies_bytes: bool = False
+    has_vnni: bool = False  # Then one instruction multiplies them and adds up.
 
 
 MACHINES = {
@@ -22,6 +23,7 @@ MACHINES = {
     "x86-64-v2": Machine(4, 16),
     "x86-64-v3": Machine(8, 16, multiplies_bytes=True),
     "x86-64-v4": Machine(16, 32, multiplies_bytes=True),
+    "x86-64-v4-vnni": Machine(16, 32, multiplies_bytes=True, has_vnni=True),
     "armv8-a": Machine(4, 32),
     "cuda": Machine(1, 255, is_gpu=True),
 }
@@ -74,7 +76,7 @@ class Scheduler:
         self.machine, self.options = MACHINES[machine], options
         if options.quantize and not self.machine.multiplies_bytes:
             raise ExportError(
-                f"`quantize` is for x86-64-v3 and x86-64-v4, but the target is {machine}. "
+                f"`quantize` is for x86-64-v3 and higher levels, but the target is {machine}. "
                 "Leave it out, or use `precision` or another back end."
             )
         self.tasks: dict[str, Task] = {}

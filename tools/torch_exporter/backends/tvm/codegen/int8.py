@@ -6,6 +6,7 @@ a range for each row or image, so that no item of a batch affects another.
 
 import dataclasses
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from tvm import tirx
@@ -17,11 +18,12 @@ from torch_exporter.backends.tvm.codegen.kernel import Buffer, Kernel, Variable
 from torch_exporter.backends.tvm.codegen.method import Method, is_dense
 from torch_exporter.backends.tvm.codegen.sizes import Index, Size, chunks, product
 from torch_exporter.backends.tvm.codegen.values import Nest, Value, Yield
+from torch_exporter.backends.tvm.schedules import Schedule
 
-SPARE_REGISTERS = 2  # For a product on its way, and a vector of ones.
 WORD = 4
 # Unrolled, LLVM would reorder the sums and run out of registers. The panels stay in the cache.
 SCHEDULE = {"unroll": 1, "prefetch": 0}
+_SPARE_REGISTERS = 2  # Without VNNI: for a product on its way, and a vector of ones.
 _FEWEST_TERMS = 32  # With fewer, rounding the input costs more than the products save.
 _MOST_TERMS = 2**31 // (255 * 64)  # More could overflow their sum.
 _STEPS = 254  # Rounding the zero point may shift them by up to one more.
@@ -68,14 +70,17 @@ def product_nest(
     left: Bytes,
     right: Value,
     batch_axes: int,
-    tiling: tiles.Tiling,
+    schedule: Schedule,
     range_of: Callable[[Index], Index] = lambda at: at[:-1],
 ) -> Nest:
     """As `tiles.product_nest`. `range_of` finds the left's step for an index of the result."""
     words = method.prepared(packing.int8_words, right, batch_axes)
     factors = method.prepared(packing.int8_factors, right, batch_axes)
     factors = factors.expand([2, *left.words.shape[:batch_axes], right.shape[-1]])
-    multiply = tiles.product_nest(method, left.words, words, batch_axes, tiling, _dot_plus)
+    machine = method.scheduler.machine
+    dot_plus, spare = (_vnni_dot_plus, 0) if machine.has_vnni else (_dot_plus, _SPARE_REGISTERS)
+    tiling = tiles.Tiling.of(schedule, machine, spare)
+    multiply = tiles.product_nest(method, left.words, words, batch_axes, tiling, dot_plus)
 
     def nest(kernel: Kernel, give: Yield) -> None:
         def scale(at: Index, total: Element) -> None:
@@ -158,13 +163,23 @@ def _filled_up(element: Element, lanes: int) -> Element:
     return element.take([min(lane, element.lanes - 1) for lane in range(lanes)])
 
 
+def _as_bytes(words: Element, lanes: int) -> Any:
+    return tirx.reinterpret(type_name(torch.int8, WORD * lanes), words.spread(lanes))
+
+
+def _vnni_dot_plus(unsigned: Element, signed: Element, total: Element) -> Element:
+    lanes = total.lanes
+    as_bytes = [_as_bytes(each, lanes) for each in (unsigned, signed)]
+    sums = tirx.call_llvm_pure_intrin(
+        type_name(torch.int32, lanes), "llvm.x86.avx512.vpdpbusd.512", total.expr, *as_bytes
+    )
+    return total.block.bind(sums, torch.int32, lanes)
+
+
 def _dot_plus(unsigned: Element, signed: Element, total: Element) -> Element:
     lanes = total.lanes
     in_twos, in_fours = _INSTRUCTIONS[lanes]
-    as_bytes = [
-        tirx.reinterpret(type_name(torch.int8, WORD * lanes), each.spread(lanes))
-        for each in (unsigned, signed)
-    ]
+    as_bytes = [_as_bytes(each, lanes) for each in (unsigned, signed)]
     pairs = tirx.call_llvm_pure_intrin(type_name(torch.int16, 2 * lanes), in_twos, *as_bytes)
     ones = tirx.Broadcast(tirx.IntImm("int16", 1), 2 * lanes)
     sums = tirx.call_llvm_pure_intrin(type_name(torch.int32, lanes), in_fours, pairs, ones)

@@ -80,8 +80,7 @@ def _dense(
         padded = window.padded(method, x, places).permute(order)
         image = int8.rounded(method, x.permute(order), 1, padded)
         left = dataclasses.replace(image, words=windows_of(image.words, chunks(inputs, int8.WORD)))
-        tiling = tiles.Tiling.of(schedule, machine, int8.SPARE_REGISTERS)
-        multiply = int8.product_nest(method, left, matrices, 1, tiling, lambda at: at[1:2])
+        multiply = int8.product_nest(method, left, matrices, 1, schedule, lambda at: at[1:2])
     else:
         padded = window.padded(method, method.cast(x, out.dtype), places)
         windows = windows_of(method.in_order(padded, order).permute(order), inputs)

@@ -51,9 +51,8 @@ def _tiled(method: Method, out: Result, left: Value, right: Value) -> Value:
     default = tiles.default_schedule(machine, method.ranges.typical(columns))
     if left.shape == tuple(whole) and int8.suits(method, right, left.shape[-1]):
         schedule = method.scheduler.choose(tiles.choices(machine), default | int8.SCHEDULE)
-        tiling = tiles.Tiling.of(schedule, machine, int8.SPARE_REGISTERS)
         rounded = int8.rounded(method, left, left.rank - 1)
-        nest = int8.product_nest(method, rounded, right, batch_axes, tiling)
+        nest = int8.product_nest(method, rounded, right, batch_axes, schedule)
         return method.nest(out.shape, out.dtype, nest)
     tiling = tiles.Tiling.of(method.scheduler.choose(tiles.choices(machine), default), machine)
     left = method.store(method.cast(left, out.dtype)).expand(whole)

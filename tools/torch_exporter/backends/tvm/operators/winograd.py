@@ -62,9 +62,8 @@ def _product_nest(method: Method, inputs: Value, matrices: Value, schedule: Sche
     # The larger tile would magnify rounding errors a hundredfold, so it stays in float32.
     if schedule["winograd"] == 2:
         if int8.suits(method, matrices, inputs.shape[-1]):
-            tiling = tiles.Tiling.of(schedule, machine, int8.SPARE_REGISTERS)
             rounded = int8.rounded(method, inputs, inputs.rank - 1)
-            return int8.product_nest(method, rounded, matrices, 2, tiling)
+            return int8.product_nest(method, rounded, matrices, 2, schedule)
         matrices = method.as_stored(matrices)
     return tiles.product_nest(method, inputs, matrices, 2, tiles.Tiling.of(schedule, machine))
 
