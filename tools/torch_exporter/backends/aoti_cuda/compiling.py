@@ -81,7 +81,7 @@ def _package(request: CompileRequest, device: str) -> None:
     weights = programs.weights_as_traced(graph, request.weights)
     for name, spec in precision.weight_specs(graph, half).items():
         weights[name] = precision.narrowed_weight(weights[name], getattr(torch, spec.dtype))
-    options = _options(request)
+    options = _options(request, request.cpu)
     files: dict[str, Any] = {}
     operators = {}
     for index, name in enumerate(signature.methods):
@@ -107,13 +107,13 @@ def _package(request: CompileRequest, device: str) -> None:
     torch._inductor.package.package_aoti(str(request.code / PACKAGE), files)
 
 
-def _options(request: CompileRequest) -> Mapping[str, Any]:
+def _options(request: CompileRequest, cpu: str) -> Mapping[str, Any]:
     own = {
         "aot_inductor.package": True,
         "aot_inductor.precompile_headers": False,
         "compile_threads": 1,
         "cpp.cxx": (shlex.quote(request.compiler),),
-        "cpp.march": level(request.cpu),
+        "cpp.march": level(cpu),
         # No vector code for the host, whose CPU Inductor would otherwise probe.
         "cpp.simdlen": 0,
         "cpp.vec_isa_ok": False,

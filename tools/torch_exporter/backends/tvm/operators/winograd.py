@@ -23,14 +23,15 @@ _FEWEST_TILES = 40
 
 def tile_sizes(method: Method, x: Value, filters: Value, window: Window, groups: int) -> list[int]:
     """Those that may be used. 0 stands for direct convolution."""
+    options = method.scheduler.options
     suits = (
         (list(window.taps), {*window.stride, *window.dilation}, groups) == ([3, 3], {1}, 1)
         and x.dtype is torch.float32
         and filters.step is not None
+        # There the transforms cost more than the products that they save.
+        and not (options.quantize and method.scheduler.machine.has_vnni)
     )
-    return [
-        size for size in (0, 2, 4) if size <= (method.scheduler.options.winograd if suits else 0)
-    ]
+    return [size for size in (0, 2, 4) if size <= (options.winograd if suits else 0)]
 
 
 def default_tile(method: Method, sizes: Sequence[int], out: Result, inputs: int) -> int:
