@@ -77,7 +77,8 @@ def test_half_weights(tmp_path, precision):
     request = {"settings": {"precision": precision}}
     assert not layers(tmp_path, definitions, IMAGES, dims=IMAGE_DIMS, request=request)
     weights = safetensors.torch.load_file(tmp_path / "model.weights.safetensors")
-    assert getattr(torch, precision) in {each.dtype for each in weights.values()}
+    stored = {"float16": torch.float16, "bfloat16": torch.int16}[precision]  # As its bits.
+    assert stored in {each.dtype for each in weights.values()}
 
 
 def test_pooling_and_normalization(tmp_path):
