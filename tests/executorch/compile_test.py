@@ -192,6 +192,26 @@ def test_attention_under_every_kind_of_mask(tmp_path):
     assert built.manifest.details["operators"]["forward"]["portable"]["aten::eq"] == 1
 
 
+def test_layers_share_the_work_on_a_mask_until_it_changes(tmp_path):
+    source = """
+        attend = nn.functional.scaled_dot_product_attention
+        class Model(nn.Module):
+            def forward(self, x, mask):
+                mask = mask.clone()
+                x = attend(x, x, x, mask)
+                x = attend(x, x, x, mask)
+                mask.logical_not_()
+                return attend(x, x, x, mask)
+        def get_inputs(batch):
+            mask = torch.rand(batch, 1, 5, 5) > 0.5
+            mask[:, :, 1] = False
+            return torch.randn(batch, 2, 5, 8), mask
+    """
+    built = build(tmp_path, source, dims=BATCH)
+    assert not built.failures()
+    assert built.manifest.details["operators"]["forward"]["portable"]["aten::any"] == 2
+
+
 def test_attention_over_a_derived_length_that_can_be_one(tmp_path):
     source = """
         class Model(nn.Module):

@@ -4,12 +4,21 @@ torch's own decomposition looks through all scores for rows that are wholly mask
 kernels. This looks through the mask, which all heads share.
 """
 
+import functools
 import math
+from collections.abc import Callable
 
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
+
+
+def open_mask(mask: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """What to add to the scores, and a factor that zeroes each query that sees no key."""
+    mask = _additive(mask) if mask.dtype is torch.bool else mask
+    sees_any = (mask != -math.inf).any(-1, keepdim=True)
+    return torch.where(sees_any, mask, 0.0), sees_any.float()
 
 
 def attend(
@@ -22,6 +31,7 @@ def attend(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
+    open_mask: Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]] = open_mask,
 ) -> torch.Tensor:
     *batch, rows, depth = query.shape
     is_plain = (
@@ -47,13 +57,16 @@ def attend(
     if is_causal:
         scores = scores + _additive(torch.arange(length) <= torch.arange(rows)[:, None])
     if attn_mask is not None:
-        mask = _additive(attn_mask) if attn_mask.dtype is torch.bool else attn_mask
-        # As in PyTorch, a query that sees no key gives zeros.
-        sees_any = (mask != -math.inf).any(-1, keepdim=True)
-        scores = scores + torch.where(sees_any, mask, 0.0)
+        offsets, sees_any = open_mask(attn_mask)
+        scores = scores + offsets
     result = torch.bmm(scores.softmax(-1).flatten(0, 1), value.flatten(0, 1))
     result = result.reshape(*batch, rows, value.shape[-1])
-    return result if sees_any is None else result * sees_any.float()
+    return result if sees_any is None else result * sees_any
+
+
+def sharing_masks() -> Callable[..., torch.Tensor]:
+    """`attend` for one trace of a pure graph, which opens a mask once for all its layers."""
+    return functools.partial(attend, open_mask=functools.cache(open_mask))
 
 
 def _fixed_batch(tensor: torch.Tensor) -> list[int | None]:

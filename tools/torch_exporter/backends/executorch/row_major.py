@@ -49,8 +49,12 @@ class _RowMajor(torch.fx.Interpreter):
 
 
 class _WithOurAttention(_RowMajor):
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        self._attend = attention.sharing_masks()
+        return super().run(*args, **kwargs)
+
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        target = attention.attend if target is attention.OPERATOR else target
+        target = self._attend if target is attention.OPERATOR else target
         return super().call_function(target, args, kwargs)
 
 
