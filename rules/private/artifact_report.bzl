@@ -46,6 +46,7 @@ def _artifact_report_impl(ctx):
         ctx,
         libraries = [ctx.attr.program] + [library for info in infos for library in info.py_runtime],
         arguments = ["-m", ctx.attr.module, settings],
+        env = {"MPLBACKEND": "svg"},  # A notebook exports its own, which the SDK lacks.
         files = [depset([settings, model.spec, model.signature] + [info.cases for info in infos]), model.sources] +
                 [info.files for info in infos] + [folder.files for folder in model.sdk_folders],
     )

@@ -17,6 +17,7 @@ RUNNING = ["eager", "linear_aoti", "linear_et", "linear_package", "linear_tvm"]
 
 def start(target, folder, *arguments):
     env = os.environ | {"BUILD_WORKING_DIRECTORY": str(folder), "CUDA_VISIBLE_DEVICES": ""}
+    env["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"  # As under Jupyter.
     command = [f"tests/report/{target}.sh", *arguments]
     pipes = dict.fromkeys(["stdout", "stderr"], subprocess.PIPE)
     return subprocess.Popen(command, env=env, text=True, **pipes)

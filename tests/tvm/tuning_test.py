@@ -8,7 +8,7 @@ from scratch_modules import COMPILER, build
 
 from torch_exporter.backends.tvm.library import Library
 from torch_exporter.backends.tvm.schedules import Options, Scheduler
-from torch_exporter.backends.tvm.tuning import bench, command, tuner
+from torch_exporter.backends.tvm.tuning import bench, command, search, tuner
 from torch_exporter.backends.tvm.tuning_log import Entry, TuningLog
 from torch_exporter.capture import graph_json
 from torch_exporter.capture.files import read_signature
@@ -49,7 +49,8 @@ VERSION_1 = {
 
 def module(folder, source=LINEAR, log=None, batch=(2, 2, 2), **request):
     if log:
-        request |= {"extra_inputs": {"tuning_log": log}, "settings": {"tune_command": "RENEW"}}
+        settings = request.get("settings", {}) | {"tune_command": "RENEW"}
+        request |= {"extra_inputs": {"tuning_log": log}, "settings": settings}
     return build(folder, source, dims={"batch": batch}, seed=0, request=request)
 
 
@@ -60,13 +61,12 @@ def tasks_of(built, options):
     return scheduler.tasks
 
 
-def tune(built, log, trials):
+def tune(built, log, trials, **settings):
     signature = read_signature(built.folder / "signature")
     samples.examples(built.model, signature, signature).write(built.folder / "examples")
     files = [f"--{x}={built.folder / x}" for x in ("graph", "signature", "weights", "examples")]
-    command.main(
-        [*files, f"--log={log}", f"--cpu={CPU}", f"--compiler={COMPILER}", f"--trials={trials}"]
-    )
+    target = [f"--cpu={CPU}", f"--compiler={COMPILER}", f"--settings={json.dumps(settings)}"]
+    command.main([*files, *target, f"--log={log}", f"--trials={trials}"])
     return TuningLog.read(log)
 
 
@@ -95,6 +95,27 @@ def test_any_schedule_gives_the_right_result(tmp_path):
             tmp_path / str(turn), NETWORK, tmp_path / "log.json", options={"winograd": 4}
         )
         assert not built.failures()
+
+
+@pytest.mark.parametrize("settings", [{"quantize": "int8"}, {"precision": "float16"}])
+def test_tuning_with_narrow_weights(tmp_path, monkeypatch, settings):
+    source = """
+        def Model():
+            layers = nn.Conv2d(32, 32, 3, padding=1), nn.ReLU(), nn.Conv2d(32, 8, 1)
+            return nn.Sequential(*layers, nn.Flatten(), nn.Linear(512, 40))
+        def get_inputs(batch): return torch.randn(batch, 32, 8, 8)
+    """
+
+    def clock(calls, **_):
+        return {name: 2 if name == "default" else 1 for name in calls}
+
+    monkeypatch.setattr(tuner, "median_seconds", clock)
+    log = tmp_path / "log.json"
+    result = tune(module(tmp_path / "plain", source), log, 3 * search.BATCH, **settings)
+    assert len(result.schedules()) == 3
+    assert not module(tmp_path / "tuned", source, log, settings=settings).failures()
+    with pytest.raises(ExportError, match="made with the options"):
+        module(tmp_path / "float32", source, log)
 
 
 def test_a_version_1_log_is_replayed_the_same_way_each_time(tmp_path, log):
@@ -132,6 +153,7 @@ def test_a_stale_log_fails_with_the_command(tmp_path, log, fields, reason):
         ('"vectors": 3', '"vectors": 99', "is not a schedule for aten.linear"),
         ('"vectors": 3', '"vectors": 3.0', "is damaged"),
         ('"format_version": 1', '"format_version": 2', "has format version 2"),
+        ('"format_version": 1', '"format_version": "1"', "has format version '1'"),
         ('"tasks"', '<<<<<<< HEAD\n"tasks"', "is damaged"),
         ('"trials": 12', '"trials": "12"', "is damaged"),
     ],

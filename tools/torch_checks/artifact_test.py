@@ -21,14 +21,8 @@ def tolerances(artifact: torch_artifacts.Artifact) -> Tolerances:
         **suite.SETTINGS["tolerances"],
         is_quantized=bool(artifact.manifest.quantize),
     )
-    methods = artifact.manifest.signature.methods.values()
-    outputs = {spec.name for method in methods for spec in method.outputs}
-    if unknown := given.named_outputs() - outputs:
-        pytest.fail(
-            f"a tolerance names the output '{min(unknown)}', but the outputs are "
-            f"{', '.join(sorted(outputs))}",
-            pytrace=False,
-        )
+    if problem := given.problem_with(artifact.manifest.signature):
+        pytest.fail(problem, pytrace=False)
     return given
 
 

@@ -89,12 +89,8 @@ class Settings:
 
     def check(self) -> None:
         """What would give a wrong verdict, before any time is spent."""
-        outputs = {x.name for method in self.signature.methods.values() for x in method.outputs}
-        if unknown := Tolerances("float32", **self.tolerances).named_outputs() - outputs:
-            raise ReportError(
-                f"a tolerance names the output '{min(unknown)}', but the outputs are "
-                f"{', '.join(sorted(outputs))}."
-            )
+        if problem := Tolerances("float32", **self.tolerances).problem_with(self.signature):
+            raise ReportError(f"{problem}.")
         for path in filter(None, (each.cases for each in self.candidates)):
             if problems := CaseFile.read(path).problems:
                 advice = f"To write the references: {self.update_command}"

@@ -86,7 +86,7 @@ class Manifest:
             content = limits.parse_json(path.read_bytes())
             if content["format_version"] != FORMAT_VERSION:
                 raise LoadError(
-                    f"{path} has format version {content['format_version']}, but this runtime "
+                    f"{path} has format version {content['format_version']!r}, but this runtime "
                     f"reads version {FORMAT_VERSION}. Upgrade the runtime."
                 )
             if content.pop("sha256") != digest(content):

@@ -121,7 +121,7 @@ class CaseFile:
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
             if content["format_version"] != FORMAT_VERSION:
                 raise CasesError(
-                    f"it has format version {content['format_version']}, and this release of "
+                    f"it has format version {content['format_version']!r}, and this release of "
                     f"rules_torch_export reads version {FORMAT_VERSION}"
                 )
             cases = [

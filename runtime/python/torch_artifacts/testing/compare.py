@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import torch
 
-from torch_artifacts.signature import dtype_name
+from torch_artifacts.signature import Signature, dtype_name
 from torch_artifacts.testing.cases import Expected
 
 # Reordered sums in a deep network cost float32 about 1e-5. The half types lose a few units in the
@@ -27,9 +27,17 @@ class Tolerances:
     min_cosine: _Setting = None
     is_quantized: bool = False
 
-    def named_outputs(self) -> set[str]:
+    def problem_with(self, signature: Signature) -> str | None:
+        """A misspelt output would silently keep its default."""
         settings = (self.rtol, self.atol, self.min_cosine)
-        return {name for each in settings if isinstance(each, Mapping) for name in each}
+        named = {name for each in settings if isinstance(each, Mapping) for name in each}
+        outputs = {spec.name for method in signature.methods.values() for spec in method.outputs}
+        if named <= outputs:
+            return None
+        return (
+            f"a tolerance names the output '{min(named - outputs)}', but the outputs are "
+            f"{', '.join(sorted(outputs))}"
+        )
 
 
 def mismatch(actual: torch.Tensor, expected: Expected, tolerances: Tolerances) -> str | None:

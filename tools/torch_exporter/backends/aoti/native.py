@@ -51,7 +51,7 @@ def build_library(
     assert end, "Inductor's wrapper no longer starts with the C interface"
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
         units = [
-            pool.submit(gcc.shared_object, interface + end, source.wrapper_flags),
+            pool.submit(gcc.cached_interface, interface + end, source.wrapper_flags),
             pool.submit(gcc.object, "wrapper", wrapper, source.wrapper_flags, _WRAPPER_HEADERS),
             pool.submit(
                 gcc.object,
@@ -74,7 +74,7 @@ class _Gcc:
     work: Path
     cache: SdkCache
 
-    def shared_object(self, text: str, flags: Sequence[str]) -> Path:
+    def cached_interface(self, text: str, flags: Sequence[str]) -> Path:
         def fill(folder: Path) -> None:
             _write_headers(folder, "")
             self._compile(folder, folder, "interface", text, flags)

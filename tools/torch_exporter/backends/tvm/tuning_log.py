@@ -41,7 +41,7 @@ class TuningLog:
             content = parse_json(path.read_bytes())
             if content["format_version"] != FORMAT_VERSION:
                 raise ExportError(
-                    f"{path} has format version {content['format_version']}, but this release "
+                    f"{path} has format version {content['format_version']!r}, but this release "
                     f"reads version {FORMAT_VERSION}. Upgrade rules_torch_export."
                 )
             tasks = {name: Entry(**entry) for name, entry in content["tasks"].items()}
