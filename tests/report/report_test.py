@@ -177,6 +177,8 @@ def wide(tmp_path_factory):
 def test_a_size_that_eager_cannot_run_costs_only_itself(wide):
     assert "eager PyTorch cannot run forward(batch=5): MemoryError: not five" in wide.err
     assert [each["name"] for each in wide.read()["comparisons"]] == ["forward(batch=8192)"]
+    assert "MemoryError: not five" in wide.read()["not_measured"]["forward(batch=5)"]
+    assert "This leaves out forward(batch=5)" in (wide.folder / "report.html").read_text()
 
 
 def test_peak_memory_has_none_of_the_reports_copies(wide):
@@ -222,4 +224,14 @@ def test_an_interruption_keeps_what_is_done_and_leaves_no_process(tmp_path):
     process.send_signal(signal.SIGINT)
     process.communicate()
     assert process.returncode == 130 and not any(map(command_of, candidates))
-    assert len(json.loads((tmp_path / "wrong_results/report.json").read_text())["comparisons"]) == 1
+    report = json.loads((tmp_path / "wrong_results/report.json").read_text())
+    assert len(report["comparisons"]) == 1 and list(report["not_measured"]) == ["forward(batch=2)"]
+
+
+def test_a_closed_pipe_keeps_what_is_done(tmp_path):
+    with start("wrong", tmp_path, "--size=batch=1", *BRIEFLY) as process:
+        process.stdout.close()
+        assert "Broken pipe" in process.stderr.read()
+    report = json.loads((tmp_path / "wrong_results/report.json").read_text())
+    assert len(report["comparisons"]) == 1 and not report["not_measured"]
+    assert (tmp_path / "wrong_results/report.html").exists()

@@ -58,37 +58,45 @@ def _run(
     )
     method = Method(options.seconds, options.profile, options.verbose, scratch)
     recordings: dict[str, Sequence[spans.Span]] = {}
-    status = 0
-    # What has been measured by then is still written.
+    report.not_measured = {str(each): "the run was stopped." for each in workloads}
+    status, written = 0, []
     try:
         for workload in workloads:
             try:
                 recorded = Contest(settings, workload, method, report).run()
             except ReportError as error:
+                report.not_measured[str(workload)] = str(error)
                 print(f"{settings.label}: {error}", file=sys.stderr)
                 status = 1
                 continue
+            del report.not_measured[str(workload)]
             recordings |= {f"{name}, {workload}": each for name, each in recorded.items()}
             latest = report.comparisons[-1]
             for table in (tables.latencies(report, latest), *tables.profiles(latest)):
                 print(table, end="\n\n", flush=True)
     except KeyboardInterrupt:
         status = _INTERRUPTED
-    if report.comparisons:
+    finally:
+        # Whatever stopped it, a closed pipe included, what has been measured is kept.
+        if report.comparisons:
+            written = _write(report, recordings, folder)
+    if written:
         print(tables.properties(report), "", *tables.verdict(report), sep="\n")
-        _write(report, recordings, folder)
+        print(*(f"Wrote {path}" for path in written), sep="\n")
     return status
 
 
-def _write(report: Report, recordings: Mapping[str, Sequence[spans.Span]], folder: Path) -> None:
-    def write(name: str, text: str) -> None:
+def _write(
+    report: Report, recordings: Mapping[str, Sequence[spans.Span]], folder: Path
+) -> list[Path]:
+    def write(name: str, text: str) -> Path:
         (folder / name).write_text(text, encoding="utf-8")
-        print(f"Wrote {folder / name}")
+        return folder / name
 
-    write("report.json", json.dumps(report.to_json(), indent=2) + "\n")
+    written = [write("report.json", json.dumps(report.to_json(), indent=2) + "\n")]
     if recordings:
-        write("trace.json", json.dumps(spans.trace(recordings)))
-    write("report.html", page.render(report))
+        written.append(write("trace.json", json.dumps(spans.trace(recordings))))
+    return [*written, write("report.html", page.render(report))]
 
 
 def _machine() -> dict[str, str | None]:

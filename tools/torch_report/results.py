@@ -111,6 +111,7 @@ class Report:
     rounds: int
     candidates: dict[str, Entry]
     comparisons: list[Comparison] = dataclasses.field(default_factory=list)
+    not_measured: dict[str, str] = dataclasses.field(default_factory=dict)  # Calls, and why.
 
     def fastest(self, comparisons: Sequence[Comparison], numbers: str | None = None) -> str | None:
         """Of the artifacts that are within tolerance and ran in all of them."""

@@ -30,6 +30,11 @@ class Table:
 
 
 def verdict(report: Report) -> list[str]:
+    gaps = [f"This leaves out {name}: {reason}" for name, reason in report.not_measured.items()]
+    return [*_winners(report), *gaps]
+
+
+def _winners(report: Report) -> list[str]:
     everywhere, eager = report.comparisons, report.candidates[EAGER].description
     assert eager
     fastest, exact = report.fastest(everywhere), report.fastest(everywhere, eager.numbers)
