@@ -125,3 +125,20 @@ def test_what_the_runtime_could_not_run_is_refused(tmp_path, body, inputs, messa
     source = with_forward(f"return {body}", f"({inputs},)", sizes="rows")
     with pytest.raises(ExportError, match=message):
         build(tmp_path, source, dims={"rows": (1, 4, 9)})
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [("x @ self.w.t()", "too large for torch.float16"), ("x + self.w", "would change nothing")],
+)
+def test_a_precision_that_does_not_suit_the_model_is_refused(tmp_path, body, message):
+    source = f"""
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.w = nn.Parameter(torch.eye(4) * 1e5)
+            def forward(self, x): return {body}
+        def get_inputs(): return torch.randn(4, 4) / 1000
+    """
+    with pytest.raises(ExportError, match=message):
+        build(tmp_path, source, settings={"precision": "float16"})

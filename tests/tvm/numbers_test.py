@@ -122,7 +122,9 @@ def test_half_weights_keep_rotary_angles(tmp_path):
                 self.register_buffer("rates", 0.73 ** torch.arange(16.0))
                 self.layer = nn.Linear(8, 8)
             def forward(self, positions):
-                return (positions[:, None] @ self.rates[None]).cos(), self.layer(positions.sin())
+                column, row = positions[:, None], self.rates[None]
+                angles = column @ row, torch.einsum("bi,ij->bj", column, row)
+                return torch.stack(angles).cos(), self.layer(positions.sin())
         def get_inputs(): return torch.arange(2000.0, 2008)
     """
     request = {"settings": {"precision": "bfloat16"}}

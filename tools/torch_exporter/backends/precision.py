@@ -1,13 +1,15 @@
 """Runs the matrix products of a float32 graph in a half type, as autocast would."""
 
 import dataclasses
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils import _pytree as pytree
 
+from torch_exporter.backends import CompileRequest
 from torch_exporter.backends.origins import NotingOrigins
 from torch_exporter.capture.graph import Graph, WeightSpec
 from torch_exporter.errors import ExportError
@@ -32,6 +34,19 @@ _PRODUCTS = {
         "scaled_dot_product_attention",
     ]
 }
+_COPIES = (_aten._unsafe_view.default, _aten.cat.default, _aten.clone.default, operator.getitem)
+
+
+def require_an_effect(request: CompileRequest) -> None:
+    """Otherwise the attribute would only loosen the tests' tolerance."""
+    if not request.settings.get("precision") or request.is_for_debugging:
+        return
+    graphs = (request.graph.methods[name].program.graph for name in request.signature.methods)
+    if not any(_can_narrow(node) for graph in graphs for node in graph.nodes):
+        raise ExportError(
+            "`precision` would change nothing: no float32 product or convolution can be "
+            "narrowed. Leave it out."
+        )
 
 
 def interpreter_for(precision: str | None) -> type[torch.fx.Interpreter]:
@@ -65,6 +80,20 @@ def weight_specs(graph: Graph, precision: str | None) -> dict[str, WeightSpec]:
     return specs
 
 
+def weights_in_products(graph: Graph, precision: str | None) -> list[str]:
+    """Those that must fit the half type, be they stored in it or cast by each call."""
+    return [
+        name
+        for name, uses in (graph.uses_of_constants().items() if precision else ())
+        if graph.weights[name].dtype == "float32" and any(_reaches_product(x) for _, x in uses)
+    ]
+
+
+def require_fit(weights: Iterable[torch.Tensor], precision: str | None) -> None:
+    for weight in weights if precision else ():
+        narrowed_weight(weight, getattr(torch, str(precision)))
+
+
 def narrowed_weight(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     result = weight.to(dtype)
     if result is not weight and not weight.is_meta and (result.isinf() & weight.isfinite()).any():
@@ -75,24 +104,39 @@ def narrowed_weight(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return result
 
 
+def _reaches_product(node: torch.fx.Node) -> bool:
+    if node.target in _COPIES or getattr(node.target, "is_view", False):
+        return any(map(_reaches_product, node.users))
+    return _can_narrow(node)
+
+
 def _can_narrow(node: torch.fx.Node) -> bool:
     """A half type can hold neither an additive mask nor the angles of long positions."""
-    operator = getattr(node.target, "overloadpacket", None)
-    if operator not in _PRODUCTS or node.meta["val"].dtype is not torch.float32:
+    packet = getattr(node.target, "overloadpacket", None)
+    if packet not in _PRODUCTS or node.meta["val"].dtype is not torch.float32:
         return False
     args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
-    if operator is _aten.scaled_dot_product_attention:
+    if packet is _aten.scaled_dot_product_attention:
         mask: Any = args[3] if len(args) > 3 else kwargs.get("attn_mask")
         return mask is None or mask.dtype is torch.bool
-    return not _is_outer_product(operator, args)
+    return not _is_outer_product(packet, args)
 
 
-def _is_outer_product(operator: Any, args: Sequence[Any]) -> bool:
-    if operator is _aten.einsum:
-        factors, arrow, result = args[0].partition("->")
-        letters = list(filter(str.isalpha, factors))
-        return set(letters) <= set(result) if arrow else len(set(letters)) == len(letters)
-    if operator in (_aten.addmm, _aten.bmm, _aten.linear, _aten.matmul, _aten.mm):
-        left = args[1] if operator is _aten.addmm else args[0]
+def _is_outer_product(packet: Any, args: Sequence[Any]) -> bool:
+    if packet is _aten.einsum:
+        return all(statically_known_true(size == 1) for size in _summed_sizes(*args[:2]))
+    if packet in (_aten.addmm, _aten.bmm, _aten.linear, _aten.matmul, _aten.mm):
+        left = args[1] if packet is _aten.addmm else args[0]
         return statically_known_true(left.shape[-1] == 1)
     return False
+
+
+def _summed_sizes(equation: str, operands: Sequence[torch.Tensor]) -> list[Any]:
+    factors, arrow, result = equation.replace(" ", "").replace("...", "*").partition("->")
+    if not arrow:
+        result = "*" + "".join(each for each in factors if factors.count(each) == 1)
+    sizes = []
+    for letters, operand in zip(factors.split(","), operands, strict=True):
+        letters = letters.replace("*", "*" * (operand.dim() - len(letters) + 1))
+        sizes += [n for each, n in zip(letters, operand.shape, strict=True) if each not in result]
+    return sizes

@@ -26,14 +26,16 @@ def compile(request: CompileRequest) -> None:
     generator = inductor.Generator(
         cpu=level(request.cpu), compiler=request.compiler, freeze=freeze, options=request.options
     )
+    precision.require_an_effect(request)
     half = request.settings.get("precision")
     specs = precision.weight_specs(graph, half)
+    in_products = precision.weights_in_products(graph, half)
     if not freeze:  # Freezing picks layouts by itself.
         specs |= convolutions.prepare(graph, specs)
     weights = {name: spec.empty() for name, spec in specs.items()}
     for name, tensor in weights.items():
         if freeze and request.weights:
-            tensor.copy_(precision.narrowed_weight(request.weights[name], tensor.dtype))
+            tensor.copy_(request.weights[name])
         else:
             # Should the compiler still read a value, that will show.
             tensor.fill_(math.nan if tensor.is_floating_point() else 0)
@@ -81,5 +83,5 @@ def compile(request: CompileRequest) -> None:
                 made.write(inductor.stored_bytes(tensor))
             constants.append(constant)
     layout = {"cpu": request.cpu, "frozen": freeze, "models": models, "constants": constants}
-    layout["operators"] = operators
+    layout |= {"operators": operators, "precision": half, "in_products": in_products}
     (request.code / LAYOUT).write_text(json.dumps(layout))

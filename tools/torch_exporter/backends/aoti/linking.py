@@ -12,7 +12,7 @@ import torch
 from torch_artifacts.signature import Signature, dtype_name
 from torch_exporter.backends import Linked
 from torch_exporter.backends.aoti.layout import BLOB_END, CONSTANTS, LAYOUT, aligned, library_name
-from torch_exporter.backends.precision import narrowed_weight
+from torch_exporter.backends.precision import require_fit
 from torch_exporter.capture.files import Weights
 from torch_exporter.capture.graph import WeightSpec
 from torch_exporter.errors import ExportError
@@ -33,6 +33,7 @@ _METADATA = {"AOTI_DEVICE_KEY": "cpu", "AOTI_PLATFORM": "linux", "AOTI_MACHINE":
 
 def link(code: Path, signature: Signature, weights: Weights, outputs: Sequence[Path]) -> Linked:
     layout = json.loads((code / LAYOUT).read_bytes())
+    require_fit((weights[name] for name in layout["in_products"]), layout["precision"])
     names = _model_names(list(signature.methods))
     details: dict[str, Any] = {"frozen": layout["frozen"], "models": [], "state": None}
     details["operators"] = layout["operators"]
@@ -88,7 +89,7 @@ def _laid_out(constant: Mapping[str, Any], weights: Weights) -> memoryview:
     value, stored = weights[name], WeightSpec(**constant["spec"]).empty()
     if (dtype_name(value.dtype), value.shape) != (constant["given_as"], stored.shape):
         raise ExportError(f"the code was compiled for another '{name}'. Compile it again.")
-    stored.copy_(narrowed_weight(value, stored.dtype))
+    stored.copy_(value)
     return stored.as_strided([stored.numel()], [1]).view(torch.uint8).numpy().data
 
 

@@ -76,11 +76,13 @@ def _package(request: CompileRequest, device: str) -> None:
     graph, signature = request.graph, request.signature
     if not request.weights or not request.cpu:
         raise ExportError("AOTInductor for CUDA needs --weights and --cpu.")
+    precision.require_an_effect(request)
     half = request.settings.get("precision")
     interpreter = precision.interpreter_for(half) if half else torch.fx.Interpreter
     weights = programs.weights_as_traced(graph, request.weights)
+    precision.require_fit((weights[x] for x in precision.weights_in_products(graph, half)), half)
     for name, spec in precision.weight_specs(graph, half).items():
-        weights[name] = precision.narrowed_weight(weights[name], getattr(torch, spec.dtype))
+        weights[name] = weights[name].to(getattr(torch, spec.dtype))
     options = _options(request, request.cpu)
     files: dict[str, Any] = {}
     operators = {}

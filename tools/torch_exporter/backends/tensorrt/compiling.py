@@ -59,13 +59,12 @@ def lower(request: CompileRequest, settings: Settings, converting: Any) -> dict[
             f"An .engine holds one method, but the model has {', '.join(signature.methods)}. "
             "Choose one with `methods`, or set `require_full_compilation = False`."
         )
-    weights = programs.weights_as_traced(graph, request.weights)
+    precision.require_an_effect(request)
+    weights, half = programs.weights_as_traced(graph, request.weights), settings.precision
+    precision.require_fit((weights[x] for x in precision.weights_in_products(graph, half)), half)
     methods = {}
     for name in signature.methods:
-        interpreter, specs = (
-            precision.interpreter_for(settings.precision),
-            programs.arguments(signature, name),
-        )
+        interpreter, specs = precision.interpreter_for(half), programs.arguments(signature, name)
         with while_doing(f"lowering '{name}' for TensorRT"), guards.not_from_convolutions():
             module = programs.module_for(graph, signature, name, weights, interpreter=interpreter)
             module = library.lower(programs.export(module, signature, name), converting)
