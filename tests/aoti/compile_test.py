@@ -82,8 +82,57 @@ def test_half_precision_keeps_masks_and_rotary_angles(tmp_path, precision):
                     torch.baddbmm(self.mask, x[0], x[0].mT).softmax(-1),
                     (positions[:, None] @ self.rates[None]).cos(),
                     torch.einsum("i,j->ij", positions, self.rates).cos(),
+                    torch.einsum("bi,ij->bj", positions[:, None], self.rates[None]).cos(),
+                    torch.einsum("...i, ij", positions[None, :, None], self.rates[None]).cos(),
+                    torch.einsum("...ij,...kj", x, x),
                 )
         def get_inputs(): return torch.randn(1, 2, 4, 8), torch.arange(5001.0, 5009)
     """
     request = {"cpu": "x86-64-v3", "compiler": compiler(), "settings": {"precision": precision}}
+    assert not Built(tmp_path, source, "aoti", ["m.pt2"], request=request, seed=0).failures()
+
+
+def narrowed(folder, source, precision):
+    request = {"cpu": "x86-64-v3", "compiler": compiler(), "settings": {"precision": precision}}
+    return Built(folder, source, "aoti", ["m.pt2"], request=request, seed=0)
+
+
+@pytest.mark.parametrize(
+    "body", ["x @ self.w", "x @ self.w.t()", "x @ self.w.chunk(2, 1)[0]", "x @ self.w + self.w"]
+)
+def test_a_weight_that_float16_cannot_hold_is_refused(tmp_path, body):
+    source = f"""
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.w = nn.Parameter(torch.eye(4) * 1e5)
+            def forward(self, x): return {body}
+        def get_inputs(): return torch.randn(4, 4) / 1000
+    """
+    with pytest.raises(ExportError, match=r"is too large for torch\.float16"):
+        narrowed(tmp_path, source, "float16")
+
+
+def test_a_precision_that_would_only_loosen_the_tests_is_refused(tmp_path):
+    with pytest.raises(ExportError, match="`precision` would change nothing"):
+        narrowed(tmp_path, with_forward("return x.sin()"), "bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("channels", "kernel", "layout"),
+    [(8, 8, "contiguous_format"), (1, 3, "contiguous_format"), (2, 3, "channels_last")],
+)
+def test_one_pixel_or_one_channel_passes_on_the_traced_layout(tmp_path, layout, channels, kernel):
+    source = f"""
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.down = nn.Conv2d(3, {channels}, {kernel})
+                self.up = nn.ConvTranspose2d({channels}, 4, 4)
+            def forward(self, x):
+                y = self.up(self.down(x).relu())
+                return y.flatten(1), y.as_strided([5], [3]) + 0
+        def get_inputs(): return torch.randn(2, 3, 8, 8).to(memory_format=torch.{layout})
+    """
+    request = {"cpu": "x86-64-v3", "compiler": compiler()}
     assert not Built(tmp_path, source, "aoti", ["m.pt2"], request=request, seed=0).failures()

@@ -253,3 +253,18 @@ def test_a_lazy_cache_is_no_state(tmp_path):
 def test_random_values_are_found_wherever_they_are_made(tmp_path, source, expected):
     message = refusal(tmp_path, source + "\ndef get_inputs(): return torch.randn(4)")
     assert f"random values to {expected}." in message
+
+
+def test_as_strided_on_a_layout_that_tracing_gets_wrong_is_refused(tmp_path):
+    source = """
+        class Model(nn.Sequential):
+            def __init__(self):
+                super().__init__(nn.Conv2d(3, 1, 3), nn.ReLU(), nn.ConvTranspose2d(1, 4, 4))
+            def forward(self, x): return super().forward(x){}.as_strided([5], [3]) + 0
+        def get_inputs(batch):
+            return torch.randn(batch, 3, 8, 8).to(memory_format=torch.channels_last)
+    """
+    remedy = "clone(memory_format=torch.contiguous_format)"
+    assert remedy in refusal(tmp_path, source.format(""), dims=BATCH, seed=0)
+    (tmp_path / "mended").mkdir()
+    assert captured(tmp_path / "mended", source.format(f".{remedy}"), dims=BATCH, seed=0).graph

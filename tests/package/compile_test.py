@@ -91,7 +91,26 @@ def test_one_pixel_or_one_channel_passes_on_the_traced_layout(tmp_path, layout, 
                 self.up = nn.ConvTranspose2d({channels}, 4, 4)
             def forward(self, x):
                 y = self.up(self.down(x).relu())
-                return y.flatten(1), y.as_strided([5], [3]) + 0
+                return y.flatten(1), y.as_strided([5], [3]) + 0 if x.is_contiguous() else y
         def get_inputs(): return torch.randn(2, 3, 8, 8).to(memory_format=torch.{layout})
     """
     assert not Built(tmp_path, source, "package", ["model.pt"], seed=0).failures()
+
+
+@pytest.mark.parametrize(("channels", "kernel"), [(8, 8), (1, 3)])
+def test_an_output_of_one_pixel_or_one_channel_has_eagers_strides(tmp_path, channels, kernel):
+    source = f"""
+        def Model(): return nn.Sequential(nn.Conv2d(3, {channels}, {kernel}), nn.ReLU())
+        def get_inputs(): return torch.randn(2, 3, 8, 8)
+    """
+    built, x = Built(tmp_path, source, "package", ["model.pt"], seed=0), torch.randn(2, 3, 8, 8)
+    assert built.artifact(x).stride() == built.model.module(x).stride()
+
+
+def test_a_bfloat16_convolution_that_sees_only_padding(tmp_path):
+    source = """
+        def Model(): return nn.Conv2d(8, 9, (3, 1), stride=2, padding=1, dilation=2).bfloat16()
+        def get_inputs(width): return torch.randn(1, 8, 9, width).bfloat16()
+    """
+    built = Built(tmp_path, source, "package", ["model.pt"], dims={"width": (1, 4, 9)}, seed=0)
+    assert not built.failures()

@@ -5,10 +5,13 @@ from torch._prims_common import is_contiguous_or_false, suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 
-def is_row_major(tensor: torch.Tensor) -> bool:
+def layout_of(tensor: torch.Tensor) -> torch.memory_format:
     """An image of one pixel or one channel can be contiguous, yet pass on channels_last."""
-    suggested = suggest_memory_format(tensor)
-    return is_contiguous_or_false(tensor) and suggested is torch.contiguous_format
+    return suggest_memory_format(tensor)
+
+
+def is_row_major(tensor: torch.Tensor) -> bool:
+    return is_contiguous_or_false(tensor) and layout_of(tensor) is torch.contiguous_format
 
 
 def reads_hidden_strides(node: torch.fx.Node) -> bool:

@@ -1,6 +1,7 @@
 """Runs the captured graph beside eager, to catch what tracing silently leaves out."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
@@ -50,7 +51,7 @@ def _compare(
             ]
             wanted = eager(method, inputs)
             with while_doing(f"running the graph of '{name}' at {sizes}"), torch.no_grad():
-                new_state, outputs = graph.methods[name](held, inputs)
+                new_state, outputs = graph.methods[name](held, inputs, _CheckingLayouts)
             held |= new_state
             for spec, got, want in zip(method.outputs, outputs, wanted, strict=True):
                 problem = _breaks_signature(want, spec, sizes) or mismatch(
@@ -64,6 +65,25 @@ def _compare(
                         "random numbers, or a branch on a size of 1. Register such state with "
                         "register_buffer; remove such a branch, or start the dim at 2."
                     )
+
+
+class _CheckingLayouts(torch.fx.Interpreter):
+    """Compilers follow the traced strides, which after an axis of length 1 may not be eager's."""
+
+    def run_node(self, node: torch.fx.Node) -> Any:
+        if node.target is torch.ops.aten.as_strided.default:
+            source = node.all_input_nodes[0]
+            real = self.env[source]
+            traced = [x if isinstance(x, int) else x.node.hint for x in source.meta["val"].stride()]
+            axes = [axis for axis, length in enumerate(real.shape) if length > 1]
+            if None not in traced and (
+                sorted(axes, key=traced.__getitem__) != sorted(axes, key=real.stride)
+            ):
+                raise ExportError(
+                    "as_strided reads a tensor that tracing lays out otherwise than eager PyTorch "
+                    "does. Call clone(memory_format=torch.contiguous_format) on it first."
+                )
+        return super().run_node(node)
 
 
 def _breaks_signature(

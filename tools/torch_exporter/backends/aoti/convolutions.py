@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
+from torch_exporter.backends.strides import layout_of
 from torch_exporter.capture.graph import Graph, WeightSpec
 
 _aten = torch.ops.aten
@@ -39,8 +41,10 @@ def _keep_result_layout(convolution: torch.fx.Node) -> None:
     """Later views were traced for it. Inductor picks layouts by itself, and makes no such copy."""
     strides = convolution.meta["val"].stride()
     if isinstance(strides[-1], int) and strides[-1] == 1:
+        # contiguous() would leave one pixel or one channel as it is.
+        layout: dict[str, Any] = {"memory_format": layout_of(convolution.meta["val"])}
         with convolution.graph.inserting_after(convolution):
-            restored = convolution.graph.call_function(_aten.contiguous.default, (convolution,))
+            restored = convolution.graph.call_function(_aten.clone.default, (convolution,), layout)
         restored.meta["val"] = convolution.meta["val"]
         convolution.replace_all_uses_with(restored, lambda user: user is not restored)
 

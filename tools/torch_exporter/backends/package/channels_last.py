@@ -27,6 +27,8 @@ def prepare(graph: Graph) -> dict[str, WeightSpec]:
         name: [user for _, user in uses]
         for name, uses in graph.uses_of_constants().items()
         if all(user.target in _CONVOLUTIONS and user.args[1] is each for each, user in uses)
+        # With those channels_last, oneDNN crashes on some narrow images.
+        and graph.weights[name].dtype != "bfloat16"
     }
     convolutions = {user for users in filters.values() for user in users}
     borders = [

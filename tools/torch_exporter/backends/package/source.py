@@ -75,5 +75,6 @@ def _method(
 def _owned(results: Sequence[object], index: int, spec: TensorSpec) -> str:
     """A result may be a view of an input, a weight or state, or be returned twice."""
     is_alone = in_place.is_new(results[index]) and results.count(results[index]) == 1
-    method = "contiguous" if is_alone else "clone"
+    # contiguous() would leave an image of one pixel or one channel with channels_last strides.
+    method = "contiguous" if is_alone and len(spec.shape) != 4 else "clone"
     return f"results[{index}].{method}(memory_format={memory_format(spec)})"
