@@ -2,7 +2,7 @@
 
 import dataclasses
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 
 from torch_exporter.backends import CompileRequest
 from torch_exporter.backends.origins import NotingOrigins
+from torch_exporter.capture.files import Weights
 from torch_exporter.capture.graph import Graph, WeightSpec
 from torch_exporter.errors import ExportError
 
@@ -80,18 +81,20 @@ def weight_specs(graph: Graph, precision: str | None) -> dict[str, WeightSpec]:
     return specs
 
 
-def weights_in_products(graph: Graph, precision: str | None) -> list[str]:
-    """Those that must fit the half type, be they stored in it or cast by each call."""
-    return [
-        name
-        for name, uses in (graph.uses_of_constants().items() if precision else ())
+def weights_in_products(graph: Graph, precision: str | None) -> dict[str, str]:
+    """The half type that each must fit, be it stored in that or cast by each call."""
+    if not precision:
+        return {}
+    return {
+        name: precision
+        for name, uses in graph.uses_of_constants().items()
         if graph.weights[name].dtype == "float32" and any(_reaches_product(x) for _, x in uses)
-    ]
+    }
 
 
-def require_fit(weights: Iterable[torch.Tensor], precision: str | None) -> None:
-    for weight in weights if precision else ():
-        narrowed_weight(weight, getattr(torch, str(precision)))
+def require_fit(weights: Weights, dtypes: Mapping[str, str]) -> None:
+    for name, dtype in dtypes.items():
+        narrowed_weight(weights[name], getattr(torch, dtype))
 
 
 def narrowed_weight(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

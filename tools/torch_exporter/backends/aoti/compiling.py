@@ -83,5 +83,5 @@ def compile(request: CompileRequest) -> None:
                 made.write(inductor.stored_bytes(tensor))
             constants.append(constant)
     layout = {"cpu": request.cpu, "frozen": freeze, "models": models, "constants": constants}
-    layout |= {"operators": operators, "precision": half, "in_products": in_products}
+    layout |= {"operators": operators, "in_products": in_products}
     (request.code / LAYOUT).write_text(json.dumps(layout))

@@ -33,7 +33,7 @@ _METADATA = {"AOTI_DEVICE_KEY": "cpu", "AOTI_PLATFORM": "linux", "AOTI_MACHINE":
 
 def link(code: Path, signature: Signature, weights: Weights, outputs: Sequence[Path]) -> Linked:
     layout = json.loads((code / LAYOUT).read_bytes())
-    require_fit((weights[name] for name in layout["in_products"]), layout["precision"])
+    require_fit(weights, layout["in_products"])
     names = _model_names(list(signature.methods))
     details: dict[str, Any] = {"frozen": layout["frozen"], "models": [], "state": None}
     details["operators"] = layout["operators"]

@@ -80,7 +80,7 @@ def _package(request: CompileRequest, device: str) -> None:
     half = request.settings.get("precision")
     interpreter = precision.interpreter_for(half) if half else torch.fx.Interpreter
     weights = programs.weights_as_traced(graph, request.weights)
-    precision.require_fit((weights[x] for x in precision.weights_in_products(graph, half)), half)
+    precision.require_fit(request.weights, precision.weights_in_products(graph, half))
     for name, spec in precision.weight_specs(graph, half).items():
         weights[name] = weights[name].to(getattr(torch, spec.dtype))
     options = _options(request, request.cpu)

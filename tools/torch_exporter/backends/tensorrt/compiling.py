@@ -61,7 +61,7 @@ def lower(request: CompileRequest, settings: Settings, converting: Any) -> dict[
         )
     precision.require_an_effect(request)
     weights, half = programs.weights_as_traced(graph, request.weights), settings.precision
-    precision.require_fit((weights[x] for x in precision.weights_in_products(graph, half)), half)
+    precision.require_fit(request.weights, precision.weights_in_products(graph, half))
     methods = {}
     for name in signature.methods:
         interpreter, specs = precision.interpreter_for(half), programs.arguments(signature, name)
