@@ -5,7 +5,13 @@ from pathlib import Path
 
 import pytest
 from scratch_artifacts import Built, compiler
-from scratch_models import captured, compile_request, with_forward
+from scratch_models import (
+    captured,
+    compile_request,
+    with_bottleneck,
+    with_forward,
+    with_large_weight,
+)
 
 from torch_exporter.backends.aoti import compiling
 from torch_exporter.errors import ExportError
@@ -13,6 +19,11 @@ from torch_exporter.errors import ExportError
 COMPILER = Path(
     os.environ["COMPILER_FILES"].split()[-1], "bin/x86_64-conda-linux-gnu-g++"
 ).absolute()
+
+
+def build(folder, source, settings=None, **fields):
+    request = {"cpu": "x86-64-v3", "compiler": compiler(), "settings": settings or {}}
+    return Built(folder, source, "aoti", ["m.pt2"], request=request, **fields)
 
 
 @pytest.mark.parametrize("pool", ["adaptive_avg_pool2d(x, 7)", "adaptive_max_pool2d(x, 2)"])
@@ -44,8 +55,7 @@ def test_methods_whose_libraries_are_the_same_stay_apart(tmp_path):
             def lower(self, x): return torch.linalg.solve_triangular(x, x + 1, upper=False)
         def get_inputs(): return torch.rand(4, 4) + 2 * torch.eye(4)
     """
-    request = {"cpu": "x86-64-v3", "compiler": compiler()}
-    built = Built(tmp_path, source, "aoti", ["m.pt2"], request=request, methods=["upper", "lower"])
+    built = build(tmp_path, source, methods=["upper", "lower"])
     assert not built.failures() and not built.failures_from_cc("aoti")
 
 
@@ -57,10 +67,7 @@ def test_half_precision_halves_the_weights_and_keeps_the_signature(tmp_path, pre
         def get_inputs(batch): return torch.randn(batch, 3, 6, 6)
     """
     settings = {"precision": precision, "freeze": freeze}
-    request = {"cpu": "x86-64-v3", "compiler": compiler(), "settings": settings}
-    built = Built(
-        tmp_path, source, "aoti", ["m.pt2"], request=request, dims={"batch": (1, 2, 4)}, seed=0
-    )
+    built = build(tmp_path, source, settings, dims={"batch": (1, 2, 4)}, seed=0)
     assert not built.failures() and not built.failures_from_cc("aoti")
     assert built.manifest.precision == precision
     assert built.manifest.details["weights"]["size"] < 128 * 512 * 2.2
@@ -88,34 +95,20 @@ def test_half_precision_keeps_masks_and_rotary_angles(tmp_path, precision):
                 )
         def get_inputs(): return torch.randn(1, 2, 4, 8), torch.arange(5001.0, 5009)
     """
-    request = {"cpu": "x86-64-v3", "compiler": compiler(), "settings": {"precision": precision}}
-    assert not Built(tmp_path, source, "aoti", ["m.pt2"], request=request, seed=0).failures()
-
-
-def narrowed(folder, source, precision):
-    request = {"cpu": "x86-64-v3", "compiler": compiler(), "settings": {"precision": precision}}
-    return Built(folder, source, "aoti", ["m.pt2"], request=request, seed=0)
+    assert not build(tmp_path, source, {"precision": precision}, seed=0).failures()
 
 
 @pytest.mark.parametrize(
     "body", ["x @ self.w", "x @ self.w.t()", "x @ self.w.chunk(2, 1)[0]", "x @ self.w + self.w"]
 )
 def test_a_weight_that_float16_cannot_hold_is_refused(tmp_path, body):
-    source = f"""
-        class Model(nn.Module):
-            def __init__(self):
-                super().__init__()
-                self.w = nn.Parameter(torch.eye(4) * 1e5)
-            def forward(self, x): return {body}
-        def get_inputs(): return torch.randn(4, 4) / 1000
-    """
     with pytest.raises(ExportError, match=r"is too large for torch\.float16"):
-        narrowed(tmp_path, source, "float16")
+        build(tmp_path, with_large_weight(body), {"precision": "float16"})
 
 
 def test_a_precision_that_would_only_loosen_the_tests_is_refused(tmp_path):
     with pytest.raises(ExportError, match="`precision` would change nothing"):
-        narrowed(tmp_path, with_forward("return x.sin()"), "bfloat16")
+        build(tmp_path, with_forward("return x.sin()"), {"precision": "bfloat16"})
 
 
 @pytest.mark.parametrize(
@@ -123,16 +116,4 @@ def test_a_precision_that_would_only_loosen_the_tests_is_refused(tmp_path):
     [(8, 8, "contiguous_format"), (1, 3, "contiguous_format"), (2, 3, "channels_last")],
 )
 def test_one_pixel_or_one_channel_passes_on_the_traced_layout(tmp_path, layout, channels, kernel):
-    source = f"""
-        class Model(nn.Module):
-            def __init__(self):
-                super().__init__()
-                self.down = nn.Conv2d(3, {channels}, {kernel})
-                self.up = nn.ConvTranspose2d({channels}, 4, 4)
-            def forward(self, x):
-                y = self.up(self.down(x).relu())
-                return y.flatten(1), y.as_strided([5], [3]) + 0
-        def get_inputs(): return torch.randn(2, 3, 8, 8).to(memory_format=torch.{layout})
-    """
-    request = {"cpu": "x86-64-v3", "compiler": compiler()}
-    assert not Built(tmp_path, source, "aoti", ["m.pt2"], request=request, seed=0).failures()
+    assert not build(tmp_path, with_bottleneck(channels, kernel, layout), seed=0).failures()

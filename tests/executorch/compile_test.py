@@ -1,7 +1,7 @@
 import pytest
 import torch
 from scratch_artifacts import Built
-from scratch_models import with_forward
+from scratch_models import with_forward, with_layers
 
 from torch_exporter.backends.executorch import xnnpack
 from torch_exporter.errors import ExportError
@@ -92,16 +92,6 @@ def test_bad_calibration_data_is_refused(tmp_path, calibration, message):
 def test_nothing_to_quantize_is_refused(tmp_path):
     with pytest.raises(ExportError, match="can quantize no operator"):
         build(tmp_path, with_forward("return x.cos()"), request=INT8)
-
-
-def with_layers(layers, body, inputs, sizes=""):
-    return f"""
-        from torch.nn import functional as F
-        class Model(nn.Module):
-            def __init__(self): super().__init__(); {layers}
-            def forward(self, x): {body}
-        def get_inputs({sizes}): return {inputs}
-    """
 
 
 def test_what_xnnpack_miscomputes_stays_portable(tmp_path):

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from scratch_models import captured, refusal, with_forward
+from scratch_models import captured, refusal, with_bottleneck, with_forward
 
 from torch_exporter.capture import graph_json
 
@@ -268,3 +268,9 @@ def test_as_strided_on_a_layout_that_tracing_gets_wrong_is_refused(tmp_path):
     assert remedy in refusal(tmp_path, source.format(""), dims=BATCH, seed=0)
     (tmp_path / "mended").mkdir()
     assert captured(tmp_path / "mended", source.format(f".{remedy}"), dims=BATCH, seed=0).graph
+
+
+@pytest.mark.parametrize(("channels", "kernel"), [(8, 8), (1, 3)])
+def test_as_strided_after_one_pixel_or_channel_in_channels_last(tmp_path, channels, kernel):
+    source = with_bottleneck(channels, kernel, "channels_last")
+    assert "tracing lays out otherwise" in refusal(tmp_path, source, seed=0)

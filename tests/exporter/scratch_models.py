@@ -44,6 +44,32 @@ def with_forward(body, inputs="torch.randn(3, 4)", parameters="x", sizes=""):
     """
 
 
+def with_layers(layers, body, inputs, sizes=""):
+    return f"""
+        from torch.nn import functional as F
+        class Model(nn.Module):
+            def __init__(self): super().__init__(); {layers}
+            def forward(self, x): {body}
+        def get_inputs({sizes}): return {inputs}
+    """
+
+
+def with_large_weight(result):
+    """`self.w` is beyond float16, though its products with `x` are not."""
+    weight = "self.w = nn.Parameter(torch.eye(4) * 1e5)"
+    return with_layers(weight, f"return {result}", "torch.randn(4, 4) / 1000")
+
+
+def with_bottleneck(channels, kernel, layout, result="y.as_strided([5], [3]) + 0"):
+    """`y` comes from an image that has one pixel, if the kernel is 8."""
+    return with_layers(
+        f"self.down = nn.Conv2d(3, {channels}, {kernel});"
+        f" self.up = nn.ConvTranspose2d({channels}, 4, 4)",
+        f"y = self.up(self.down(x).relu()); return y.flatten(1), {result}",
+        f"torch.randn(2, 3, 8, 8).to(memory_format=torch.{layout})",
+    )
+
+
 def refusal(folder, source, **attributes):
     """What the user is told when capturing fails."""
     with pytest.raises(errors.ExportError) as failure:

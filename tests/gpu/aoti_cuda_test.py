@@ -8,11 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 from scratch_artifacts import Built, compiler
-from scratch_models import captured, with_forward
+from scratch_models import captured, with_forward, with_large_weight
 
 from torch_exporter.backends.aoti_cuda import compiling
+from torch_exporter.errors import ExportError
 
 DRIVER = str(Path("tests/gpu/libcuda.so.1").absolute())
+OUTPUTS = ["model.pt2", "model.state.safetensors"]
 
 
 def python(folder, *arguments):
@@ -28,7 +30,7 @@ def test_both_runtimes_share_state_between_methods(tmp_path):
         tmp_path,
         "\n" + Path("models/decoder.py").read_text(),
         "aoti_cuda",
-        ["model.pt2", "model.state.safetensors"],
+        OUTPUTS,
         request={"cpu": "x86-64-v3", "compiler": compiler()},
         factory="Decoder",
         dims={"prompt": (1, 4, 16)},
@@ -39,6 +41,24 @@ def test_both_runtimes_share_state_between_methods(tmp_path):
     )
     assert not built.failures()
     assert not built.failures_from_cc("aoti_cuda")
+
+
+def narrowed(folder, result, precision):
+    request = {"cpu": "x86-64-v3", "compiler": compiler(), "settings": {"precision": precision}}
+    return Built(folder, with_large_weight(result), "aoti_cuda", OUTPUTS, request=request)
+
+
+def test_precision_gives_the_references(tmp_path):
+    built = narrowed(tmp_path, "x @ self.w", "bfloat16")
+    assert built.manifest.precision == "bfloat16" and not built.failures()
+
+
+@pytest.mark.parametrize(
+    ("result", "message"), [("x @ self.w.t()", "too large"), ("x + self.w", "would change nothing")]
+)
+def test_a_precision_that_does_not_suit_the_model_is_refused(tmp_path, result, message):
+    with pytest.raises(ExportError, match=message):
+        narrowed(tmp_path, result, "float16")
 
 
 def test_inductor_builds_its_cuda_wrapper_with_the_sdk_alone(tmp_path):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from scratch_artifacts import Built
-from scratch_models import with_forward
+from scratch_models import with_bottleneck, with_forward
 
 from torch_exporter.errors import ExportError
 
@@ -83,17 +83,9 @@ def test_views_of_a_convolution_see_the_layout_that_was_traced(tmp_path, layout)
 @pytest.mark.parametrize("layout", ["contiguous_format", "channels_last"])
 @pytest.mark.parametrize(("channels", "kernel"), [(8, 8), (1, 3)])
 def test_one_pixel_or_one_channel_passes_on_the_traced_layout(tmp_path, layout, channels, kernel):
-    source = f"""
-        class Model(nn.Module):
-            def __init__(self):
-                super().__init__()
-                self.down = nn.Conv2d(3, {channels}, {kernel})
-                self.up = nn.ConvTranspose2d({channels}, 4, 4)
-            def forward(self, x):
-                y = self.up(self.down(x).relu())
-                return y.flatten(1), y.as_strided([5], [3]) + 0 if x.is_contiguous() else y
-        def get_inputs(): return torch.randn(2, 3, 8, 8).to(memory_format=torch.{layout})
-    """
+    # After such an image in channels_last, capture refuses as_strided.
+    result = {"result": "y"} if layout == "channels_last" else {}
+    source = with_bottleneck(channels, kernel, layout, **result)
     assert not Built(tmp_path, source, "package", ["model.pt"], seed=0).failures()
 
 

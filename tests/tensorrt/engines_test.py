@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 from scratch_engines import SPLIT, build, engines_of
-from scratch_models import with_forward
+from scratch_models import with_forward, with_large_weight
 
 from torch_artifacts.manifest import Manifest
 from torch_exporter.backends.tensorrt.settings import RTX_ARCHS
@@ -132,13 +132,5 @@ def test_what_the_runtime_could_not_run_is_refused(tmp_path, body, inputs, messa
     [("x @ self.w.t()", "too large for torch.float16"), ("x + self.w", "would change nothing")],
 )
 def test_a_precision_that_does_not_suit_the_model_is_refused(tmp_path, body, message):
-    source = f"""
-        class Model(nn.Module):
-            def __init__(self):
-                super().__init__()
-                self.w = nn.Parameter(torch.eye(4) * 1e5)
-            def forward(self, x): return {body}
-        def get_inputs(): return torch.randn(4, 4) / 1000
-    """
     with pytest.raises(ExportError, match=message):
-        build(tmp_path, source, settings={"precision": "float16"})
+        build(tmp_path, with_large_weight(body), settings={"precision": "float16"})
