@@ -12,13 +12,20 @@ filegroup(name = {name}, srcs = {weights})
 def _is_hex(text, length):
     return len(text) == length and not text.lstrip("0123456789abcdef")
 
+def _token(ctx):
+    """Java refuses a header with a control character, and its message would show the token."""
+    token = ctx.os.environ.get("HF_TOKEN", "").strip()
+    if any([each <= " " or each > "~" for each in token.elems()]):
+        fail("HF_TOKEN holds a space, a line break or a character outside ASCII. Set it to the token alone")
+    return token
+
 def _huggingface_files_impl(ctx):
     if not _is_hex(ctx.attr.commit, 40):
         fail("`commit` must be a whole commit hash, since a branch or a tag can move; got {}".format(repr(ctx.attr.commit)))
 
     # Not tracked: the hashes fix the content, whatever serves it.
     endpoint = (ctx.os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
-    token = ctx.os.environ.get("HF_TOKEN")
+    token = _token(ctx)
     unpinned = {}
     for path, sha256 in ctx.attr.files.items():
         if sha256 and not _is_hex(sha256, 64):

@@ -34,3 +34,11 @@ def test_locks_hold_hashes_and_no_addresses(lock):
     entries = [line for line in lock.read_text().replace("\\\n", "").splitlines() if line[0] != "#"]
     assert entries and all(re.search(r"\b[0-9a-f]{64}\b", entry) for entry in entries)
     assert "://" not in lock.read_text()
+
+
+@pytest.mark.parametrize(
+    "address", ["http://mirror.example/t/s3cret/get", "https://me:s3cret@mirror.example/conda"]
+)
+def test_a_message_shows_a_mirror_without_its_secret(address):
+    message = str(ProvisionError(f"error sending request for url ({address}/linux-64/x.conda)"))
+    assert "s3cret" not in message and "mirror.example" in message and "x.conda" in message

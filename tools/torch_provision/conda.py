@@ -122,8 +122,13 @@ def _read_lock(lock: Path) -> list[Any]:
 def _channel() -> Any:
     rattler = _rattler()
     mirror = os.environ.get("CONDA_CHANNEL_ALIAS")
-    config = rattler.ChannelConfig(mirror.rstrip("/") + "/") if mirror else None
-    return rattler.Channel("conda-forge", config)
+    try:
+        config = rattler.ChannelConfig(mirror.strip().rstrip("/") + "/") if mirror else None
+        return rattler.Channel("conda-forge", config)
+    except Exception as error:
+        raise ProvisionError(
+            f"CONDA_CHANNEL_ALIAS is not the address of a mirror: {error}"
+        ) from None
 
 
 def _rattler() -> Any:

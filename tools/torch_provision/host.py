@@ -1,16 +1,22 @@
 """What every installer needs from the host: the locks, messages and child processes."""
 
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 LOCKS = Path(__file__).resolve().parents[1] / "locks"
+# In an address: conda's token, as in /t/<token>/, and a user name with its password.
+_SECRET = re.compile(r"(?<=/t/)[^/\s]+|(?<=://)[^/\s]+(?=@)")
 
 
 class ProvisionError(Exception):
-    """A failure whose message tells the user what to do."""
+    """A failure whose message tells the user what to do. It never shows an address's secrets."""
+
+    def __str__(self) -> str:
+        return _SECRET.sub("****", super().__str__())
 
 
 def say(message: str) -> None:
