@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include <cstdlib>
+#include <filesystem>
 #include <fstream>
 #include <numeric>
 #include <thread>
@@ -129,6 +131,33 @@ TEST_P(Calls, NoCopiesPileUp) {
   };
   const int64_t first = held();
   for (int load = 1; load < 8; ++load) EXPECT_EQ(held(), first);
+}
+
+TEST_P(Calls, ACallThatFailsHalfWayLeavesTheStateAsItWas) {
+  const Method vote = fresh().method("vote");
+  const int64_t indices[] = {3, 1 << 14};
+  const Tensor good = Tensor::view(indices, {1}), bad = Tensor::view(indices + 1, {1});
+  for (int64_t votes = 1; votes < 300; ++votes) {
+    ASSERT_EQ(*vote({good, good}).at(0).data<int64_t>(), votes);
+    if (votes % 97 < 2) {
+      EXPECT_THROW(vote({good, bad}), InputError);
+    }
+  }
+}
+
+TEST_P(Calls, ALoadedArtifactDoesNotDependOnItsFiles) {
+  namespace fs = std::filesystem;
+  const fs::path folder = std::getenv("TEST_TMPDIR");
+  std::vector<std::string> names = {GetParam() + ".manifest.json"};
+  const Artifact original = fresh();
+  for (const File& file : original.manifest().files) names.push_back(file.name);
+  for (const std::string& name : names) {
+    std::ofstream(folder / name) << std::ifstream("tests/hazards/" + name).rdbuf();
+  }
+  const Artifact artifact = load(folder / names[0], {"", 1});
+  for (const std::string& name : names) fs::resize_file(folder / name, 0);
+  check_forward(artifact, 3);
+  EXPECT_EQ(count(artifact.new_instance()), 8);
 }
 
 INSTANTIATE_TEST_SUITE_P(BackEnds, Calls, ::testing::Values("aoti", "executorch", "tvm"),

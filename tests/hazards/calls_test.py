@@ -71,6 +71,15 @@ def test_state(artifact):
     assert [count(artifact) for _ in range(3)] == [8, 9, 10]
 
 
+def test_a_call_that_fails_half_way_leaves_the_state_as_it_was(artifact):
+    good, bad = torch.tensor([3]), torch.tensor([2**14])
+    for votes in range(1, 300):  # Enough for the state to be copied anew in between.
+        assert artifact.vote(good, good) == votes
+        if votes % 97 < 2:
+            with pytest.raises(torch_artifacts.InputError, match="vote: an index is out of range"):
+                artifact.vote(good, bad)
+
+
 def test_results_keep_their_nesting_and_dtypes_without_the_models_libraries(artifact):
     result = artifact.count(*COUNT_INPUTS)
     assert "transformers" not in sys.modules and "hazards" not in sys.modules

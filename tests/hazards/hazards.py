@@ -26,6 +26,7 @@ class Hazards(nn.Module):
         self.norm.running_var.fill_(4)
         self.dropout = nn.Dropout(0.5)
         self.register_buffer("calls", torch.tensor(7))
+        self.register_buffer("tally", torch.zeros(2**14, dtype=torch.int64))
         self.train()
 
     def forward(self, x, y, image):
@@ -37,6 +38,23 @@ class Hazards(nn.Module):
         others = {"ids": ids + 2**40, "mask": ~mask, "scalar": scalar * 2, "empty": empty + 1}
         encoded = BaseModelOutput(last_hidden_state=self.calls.clone())
         return Kinds(Pair(half + 1, brain * 2), others, encoded)
+
+    def vote(self, first, second):
+        """Returns the votes for `first`. A bad `second` is found only after those are counted."""
+        self.tally[first] += 1
+        return self.tally[first] + self.tally[second + self.tally[first] * 0] * 0
+
+    def spread(self, x):
+        """Has enough work for several threads."""
+        return (x[:, None] * x).sigmoid() @ (x[:, None] + x)
+
+
+def vote_inputs():
+    return torch.randint(9, (1,)), torch.randint(9, (1,))
+
+
+def spread_inputs():
+    return torch.rand(512)
 
 
 def forward_inputs(batch):

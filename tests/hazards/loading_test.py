@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import torch
 from artifacts import WITH_CC, check_forward, each_back_end, forward_inputs, manifest_of
 from scratch_artifacts import run_cases
 
@@ -53,6 +54,17 @@ def test_a_moved_folder_loads_with_its_manifest_as_an_editor_saves_it(copy):
     text = json.dumps(json.loads(copy.path.read_text()), indent=4, sort_keys=True)
     copy.path.write_text(text, encoding="utf-8-sig", newline="\r\n")
     copy.assert_loads()
+
+
+def test_a_loaded_artifact_does_not_depend_on_its_files(copy):
+    artifact, x = torch_artifacts.load(copy.path), torch.rand(512)
+    expected = artifact.spread(x)
+    for spoil in (lambda content: bytes(len(content)), lambda content: b""):
+        for file in copy.files:
+            file.write_bytes(spoil(file.read_bytes()))
+        for each in (artifact, artifact.new_instance()):
+            check_forward(each, *forward_inputs())
+            assert each.spread(x).equal(expected)
 
 
 def test_damaged_files(copy):

@@ -75,7 +75,7 @@ def test_an_index_out_of_range_raises_and_harms_nothing(awkward):
     arguments = awkward_arguments()
     expected = awkward(**arguments).scores
     features = arguments["features"] | {"größe ids": torch.full((3, 2), 10)}
-    with pytest.raises(RuntimeError, match="index out of bounds"):
+    with pytest.raises(torch_artifacts.InputError, match="an index is out of range"):
         awkward(**arguments | {"features": features})
     assert awkward(**arguments).scores.equal(expected)
 

@@ -35,6 +35,16 @@ def test_instances_have_their_own_state(mode):
     assert greedy(token, 3).calls == 8
 
 
+def test_a_call_that_fails_half_way_leaves_all_state_as_it_was():
+    greedy = torch_artifacts.load("tests/torchscript/greedy.pt")
+    undisturbed, tokens = greedy.new_instance(), torch.tensor([3, 1, 4])
+    for token in torch.arange(3):
+        with pytest.raises(torch_artifacts.InputError, match="an index is out of range"):
+            greedy(torch.tensor(10**6), 3)  # It has counted the call by then.
+        assert greedy(token, 3) == undisturbed(token, 3)
+    assert torch.equal(greedy.start(tokens), undisturbed.start(tokens))
+
+
 def test_an_artifact_for_a_gpu_within_names_the_driver():
     with pytest.raises(torch_artifacts.LoadError, match="NVIDIA's driver"):
         torch_artifacts.load("models/recommender_traced.pt")

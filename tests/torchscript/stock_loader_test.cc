@@ -26,6 +26,9 @@ TEST(TorchScript, InstancesHaveTheirOwnState) {
   EXPECT_EQ(calls(greedy), 8);
   EXPECT_EQ(calls(greedy.new_instance()), 8);
   EXPECT_EQ(calls(greedy), 9);
+  const int64_t unknown = 1000000;  // The module has counted the call by the time that it fails.
+  EXPECT_THROW(greedy.forward({{&unknown, {}}}), torch_artifacts::InputError);
+  EXPECT_EQ(calls(greedy), 10);
 }
 
 }  // namespace

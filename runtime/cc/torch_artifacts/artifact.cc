@@ -6,6 +6,7 @@
 
 #include "torch_artifacts/arguments.h"
 #include "torch_artifacts/backend.h"
+#include "torch_artifacts/forking.h"
 #include "torch_artifacts/on_gpu.h"
 #include "torch_artifacts/preflight.h"
 #include "torch_artifacts/text.h"
@@ -63,6 +64,8 @@ bool register_backend(const std::string& name, ProgramLoader loader) {
   return true;
 }
 
+Session& session_of(const Artifact& artifact) { return *artifact.instance_->session; }
+
 Artifact load(const std::filesystem::path& path, const LoadOptions& options) {
   if (options.threads < 0) {
     throw LoadError(concat("threads must not be negative, got ", options.threads, "."));
@@ -77,6 +80,7 @@ Artifact load(const std::filesystem::path& path, const LoadOptions& options) {
   const DLDevice device = check_hardware(manifest->target, options.device);
   check_files(*manifest, path.parent_path(), options.verify);
   try {
+    const DelayFork delay;
     const auto load = [&] {
       return backend->second(*manifest, path.parent_path(), options.threads);
     };
@@ -111,11 +115,13 @@ Method Artifact::method(std::string_view name) const {
 }
 
 void Artifact::reset() const {
+  const DelayFork delay;
   const auto lock = instance_->lock_state();
   instance_->session->reset();
 }
 
 Artifact Artifact::new_instance() const {
+  const DelayFork delay;
   return Artifact(
       std::make_shared<Instance>(instance_->manifest, instance_->program, instance_->device));
 }
@@ -130,6 +136,7 @@ std::vector<Tensor> Method::operator()(const std::vector<Tensor>& inputs) const 
   for (size_t index = 0; index < inputs.size(); ++index) {
     laid_out.push_back(inputs[index].in_layout(signature_->inputs[index].layout));
   }
+  const DelayFork delay;
   const auto lock = instance_->lock_state();
   return instance_->session->run(*signature_, laid_out);
 }

@@ -22,6 +22,7 @@ struct LoadOptions {
 };
 
 struct Instance;
+class Session;
 
 // One method of an artifact, bound to that instance's state, which it keeps alive.
 class Method {
@@ -64,6 +65,7 @@ class Artifact {
 
  private:
   friend Artifact load(const std::filesystem::path& path, const LoadOptions& options);
+  friend Session& session_of(const Artifact& artifact);
   explicit Artifact(std::shared_ptr<Instance> instance);
 
   std::shared_ptr<Instance> instance_;

@@ -5,7 +5,7 @@
 
 namespace torch_artifacts {
 
-// A call does not fit the method. State is unchanged.
+// A call does not fit the method, or an index is out of range. State is unchanged.
 class InputError : public std::invalid_argument {
  public:
   using std::invalid_argument::invalid_argument;

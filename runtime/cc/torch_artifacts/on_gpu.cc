@@ -42,6 +42,16 @@ class GpuSession final : public Session {
     gpu_.enter([&] { session_->reset(); });
   }
 
+  std::any snapshot() const override {
+    std::any state;
+    gpu_.enter([&] { state = session_->snapshot(); });
+    return state;
+  }
+
+  void restore(const std::any& snapshot) override {
+    gpu_.enter([&] { session_->restore(snapshot); });
+  }
+
   std::vector<Tensor> run(const MethodSignature& method,
                           const std::vector<Tensor>& inputs) override {
     std::vector<Tensor> aligned = inputs, outputs;

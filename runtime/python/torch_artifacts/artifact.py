@@ -10,6 +10,7 @@ import torch
 
 from torch_artifacts import backends, preflight
 from torch_artifacts.errors import InputError, LoadError
+from torch_artifacts.forking import delay_fork
 from torch_artifacts.manifest import SUFFIX, Manifest
 from torch_artifacts.method import Method
 
@@ -79,7 +80,8 @@ class Artifact(torch.nn.Module):
         manifest = manifest_of(given)
         chosen = preflight.check_hardware(manifest.target, None if device is None else str(device))
         preflight.check_files(manifest, given.parent, digests=verify)
-        return cls(manifest, backends.load(manifest, given.parent, threads, chosen), chosen)
+        with delay_fork():
+            return cls(manifest, backends.load(manifest, given.parent, threads, chosen), chosen)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """Calls `forward`, or the only method."""
@@ -107,9 +109,10 @@ class Artifact(torch.nn.Module):
 
     def reset(self) -> None:
         """Puts the state back to its initial value."""
-        with self._lock or contextlib.nullcontext():
+        with delay_fork(), self._lock or contextlib.nullcontext():
             self._session.reset()
 
     def new_instance(self) -> Self:
         """Another instance over the same code and weights, with its own initial state."""
-        return type(self)(self.manifest, self._program, self.device)
+        with delay_fork():
+            return type(self)(self.manifest, self._program, self.device)

@@ -2,7 +2,7 @@
 
 
 class InputError(ValueError):
-    """A call does not fit the method's signature. Nothing has run, and state is unchanged."""
+    """A call does not fit the method, or an index is out of range. State is unchanged."""
 
 
 class LoadError(RuntimeError):

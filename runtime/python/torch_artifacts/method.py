@@ -9,6 +9,7 @@ import torch
 from torch_artifacts.arguments import check_tensors, flatten_arguments, in_layout
 from torch_artifacts.backends import Session
 from torch_artifacts.errors import InputError
+from torch_artifacts.forking import delay_fork
 from torch_artifacts.known_inputs import KnownInputs
 from torch_artifacts.signature import Dim, MethodSignature
 
@@ -51,10 +52,11 @@ class Method:
                 with torch.autocast(self._device.type, enabled=False):
                     return self.call_flat(inputs)
             inputs = self._checked(inputs)
-        if not self._lock:
-            return self._session.run(self.signature.name, [*inputs])
-        with self._lock:
-            return self._session.run(self.signature.name, [*inputs])
+        with delay_fork():
+            if not self._lock:
+                return self._session.run(self.signature.name, [*inputs])
+            with self._lock:
+                return self._session.run(self.signature.name, [*inputs])
 
     def _checked(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
         """In their compiled layout."""

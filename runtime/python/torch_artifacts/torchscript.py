@@ -24,7 +24,7 @@ def handle_for(artifact: Any) -> torch.Tensor:
     return handle
 
 
-def _artifact(handle: torch.Tensor) -> Any:
+def artifact_of(handle: torch.Tensor) -> Any:
     if "artifact" not in vars(handle):
         raise LoadError("This tensor is not an artifact's handle. Load the file again.")
     return vars(handle)["artifact"]
@@ -41,7 +41,7 @@ def _open(names: list[str], files: list[torch.Tensor]) -> torch.Tensor:
 
 def _call(handle: torch.Tensor, method: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
     """The outputs come back to where the inputs are."""
-    artifact = _artifact(handle)
+    artifact = artifact_of(handle)
     try:
         outputs = artifact.method(method).call_flat([each.to(artifact.device) for each in inputs])
     except InputError as error:
@@ -52,6 +52,6 @@ def _call(handle: torch.Tensor, method: str, inputs: list[torch.Tensor]) -> list
 for _schema, _function in {
     "open(str[] names, Tensor[] files) -> Tensor": _open,
     "call(Tensor(a!) handle, str method, Tensor[] inputs) -> Tensor[]": _call,
-    "reset(Tensor(a!) handle) -> ()": lambda handle: _artifact(handle).reset(),
+    "reset(Tensor(a!) handle) -> ()": lambda handle: artifact_of(handle).reset(),
 }.items():
     _LIBRARY.impl(_LIBRARY.define(_schema), _function, "CompositeImplicitAutograd")

@@ -16,6 +16,7 @@
 #include "torch_artifacts/errors.h"
 #include "torch_artifacts/files.h"
 #include "torch_artifacts/preflight.h"
+#include "torch_artifacts/recovery.h"
 #include "torch_artifacts/safetensors.h"
 #include "torch_artifacts/scratch.h"
 #include "torch_artifacts/text.h"
@@ -69,7 +70,8 @@ std::string extract_library(const Scratch& scratch, const fs::path& package, con
 
 class AotiProgram final : public Program {
  public:
-  AotiProgram(const Manifest& manifest, const fs::path& package, int threads) : threads(threads) {
+  AotiProgram(const Manifest& manifest, const fs::path& package, int threads)
+      : threads(threads), state_specs_(manifest.signature.state) {
     const json details = json::parse(manifest.details_json);
     if (!details.at("state").is_null()) {
       const Safetensors stored = Safetensors::parse(read_entry(package, details.at("state")));
@@ -114,6 +116,7 @@ class AotiProgram final : public Program {
     }
   }
 
+  const std::vector<TensorSpec> state_specs_;
   std::unique_ptr<AotiRunner> weights_owner_;
 };
 
@@ -127,6 +130,12 @@ class AotiSession final : public Session {
     }
   }
 
+  std::any snapshot() const override { return copies(state_); }
+
+  void restore(const std::any& snapshot) override {
+    if (!state_.empty()) state_ = copies(std::any_cast<const NamedTensors&>(snapshot));
+  }
+
   std::vector<Tensor> run(const MethodSignature& method,
                           const std::vector<Tensor>& inputs) override {
     std::vector<at::Tensor> arguments;
@@ -138,19 +147,24 @@ class AotiSession final : public Session {
     // The caller's autocast would change the dtype of what ATen hands to compiled code.
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     std::vector<Tensor> outputs;
-    for (at::Tensor& output : program_.models.at(method.name).run(arguments)) {
-      outputs.push_back(from_aten(std::move(output)));
+    try {
+      for (at::Tensor& output : program_.models.at(method.name).run(arguments)) {
+        outputs.push_back(from_aten(std::move(output)));
+      }
+    } catch (const std::exception& error) {
+      throw_if_input_error(method.name, error.what());
+      throw;
     }
     return outputs;
   }
 
  private:
   const AotiProgram& program_;
-  std::map<std::string, at::Tensor> state_;
+  NamedTensors state_;
 };
 
 std::unique_ptr<Session> AotiProgram::new_session() const {
-  return std::make_unique<AotiSession>(*this);
+  return recoverable(std::make_unique<AotiSession>(*this), state_specs_);
 }
 
 std::unique_ptr<Program> load_program(const Manifest& manifest, const fs::path& folder,

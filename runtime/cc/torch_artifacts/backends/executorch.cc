@@ -97,7 +97,7 @@ class ExecutorchProgram final : public Program {
     const ExecutorchTurn turn(threads_);
     const auto values =
         module_->execute(method, std::vector<EValue>(arguments.begin(), arguments.end()));
-    turn.check(values.error(), method);
+    turn.check_values(values.error(), method);
     std::vector<Tensor> results;
     for (const TensorSpec& spec : specs) {
       results.push_back(from_executorch(values->at(results.size()), spec));
@@ -120,6 +120,13 @@ class ExecutorchSession final : public Session {
 
   void reset() override {
     if (!state_.empty()) state_ = program_.initial_state;
+  }
+
+  // A call replaces these tensors, and never writes to them.
+  std::any snapshot() const override { return state_; }
+
+  void restore(const std::any& snapshot) override {
+    if (!state_.empty()) state_ = std::any_cast<decltype(state_)>(snapshot);
   }
 
   std::vector<Tensor> run(const MethodSignature& method,

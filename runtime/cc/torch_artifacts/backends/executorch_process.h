@@ -10,6 +10,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "torch_artifacts/errors.h"
 #include "torch_artifacts/text.h"
 
 // From libexecutorch_threadpool, whose wheel has no headers for them.
@@ -51,6 +52,15 @@ class ExecutorchTurn {
     if (error == executorch::runtime::Error::Ok) return;
     throw std::runtime_error(
         concat(method, ": ExecuTorch error ", static_cast<int>(error), errors_));
+  }
+
+  // For a call. Shapes and dtypes were checked, and kernels refuse no other values than these.
+  void check_values(executorch::runtime::Error error, const std::string& method) const {
+    if (error == executorch::runtime::Error::InvalidArgument) {
+      throw InputError(
+          concat(method, ": an index is out of range, or an integer is divided by zero"));
+    }
+    check(error, method);
   }
 
  private:

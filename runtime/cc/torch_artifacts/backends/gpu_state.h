@@ -55,6 +55,12 @@ class StateProgram final : public Program {
       for (const auto& [name, piece] : program_.initial_) state_[name] = piece.value.clone();
     }
 
+    std::any snapshot() const override { return copies(state_); }
+
+    void restore(const std::any& snapshot) override {
+      if (!state_.empty()) state_ = copies(std::any_cast<const NamedTensors&>(snapshot));
+    }
+
     std::vector<Tensor> run(const MethodSignature& method,
                             const std::vector<Tensor>& inputs) override {
       const at::NoGradGuard no_grad;
@@ -77,7 +83,7 @@ class StateProgram final : public Program {
 
    private:
     const StateProgram& program_;
-    std::map<std::string, at::Tensor> state_;
+    NamedTensors state_;
   };
 
   struct Piece {

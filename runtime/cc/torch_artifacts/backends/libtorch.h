@@ -6,17 +6,49 @@
 #include <ATen/Parallel.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/from_blob.h>
+#include <pthread.h>
 
+#include <map>
 #include <memory>
+#include <string>
+#include <string_view>
 #include <utility>
 
+#include "torch_artifacts/errors.h"
 #include "torch_artifacts/tensor.h"
 
 // From libgomp and libtorch_cpu, whose wheel has no headers for them.
 extern "C" void omp_set_num_threads(int threads) noexcept;
+extern "C" int omp_pause_resource_all(int kind) noexcept;
 extern "C" int MKL_Set_Num_Threads_Local(int threads);
 
 namespace torch_artifacts {
+
+// A forked child would wait for OpenMP's worker threads, which it does not have. This ends them,
+// and both processes start new ones when they next need them.
+inline const int kOpenMpPausesAtFork =
+    pthread_atfork([] { omp_pause_resource_all(/*omp_pause_hard*/ 2); }, nullptr, nullptr);
+
+using NamedTensors = std::map<std::string, at::Tensor>;
+
+inline NamedTensors copies(NamedTensors tensors) {
+  for (auto& [name, tensor] : tensors) tensor = tensor.clone();
+  return tensors;
+}
+
+// Knows how ATen's kernels and Inductor's refuse an input's values. Keep libtorch.py in step.
+inline void throw_if_input_error(const std::string& method, std::string_view message) {
+  for (const char* sign : {"out of bounds", "out of range", "out of DATA bounds",
+                           "Class values must", "valid range"}) {
+    if (message.find(sign) != message.npos) throw InputError(method + ": an index is out of range");
+  }
+  if (message.find("ZeroDivisionError") != message.npos) {
+    throw InputError(method + ": an integer is divided by zero");
+  }
+  if (message.find("linalg.") != message.npos) {
+    throw InputError(method + ": a matrix cannot be factorized");
+  }
+}
 
 // Borrows the memory.
 inline at::Tensor to_aten(const Tensor& tensor) {

@@ -18,6 +18,7 @@
 #include "torch_artifacts/errors.h"
 #include "torch_artifacts/files.h"
 #include "torch_artifacts/preflight.h"
+#include "torch_artifacts/recovery.h"
 
 namespace torch_artifacts {
 namespace {
@@ -115,18 +116,33 @@ class ScriptSession final : public Session {
       const auto [owner, name] = locate(module_, path);
       initial_[path] = owner.attr(name).toTensor().clone();
     }
+    for (const std::string path : details.at("handles")) {
+      const auto [owner, name] = locate(module_, path);
+      artifacts_.push_back(artifact_of(owner.attr(name).toModule().attr("handle").toTensor()));
+    }
   }
 
   void reset() override {
-    const c10::InferenceMode ordinary(false);
+    set_buffers(initial_);
+    for (const Artifact& artifact : artifacts_) artifact.reset();
+  }
+
+  std::any snapshot() const override {
+    State state;
     for (const auto& [path, initial] : initial_) {
-      auto [owner, name] = locate(module_, path);
-      owner.setattr(name, initial.clone());
-    }
-    for (const std::string path : details_.at("handles")) {
       const auto [owner, name] = locate(module_, path);
-      owner.attr(name).toModule().get_method("reset")({});
+      state.buffers[path] = owner.attr(name).toTensor().clone();
     }
+    for (const Artifact& each : artifacts_)
+      state.of_artifacts.push_back(session_of(each).snapshot());
+    return state;
+  }
+
+  void restore(const std::any& snapshot) override {
+    const State& state = std::any_cast<const State&>(snapshot);
+    set_buffers(state.buffers);
+    auto next = state.of_artifacts.begin();
+    for (const Artifact& each : artifacts_) session_of(each).restore(*next++);
   }
 
   std::vector<Tensor> run(const MethodSignature& signature,
@@ -154,7 +170,10 @@ class ScriptSession final : public Session {
     } catch (const std::exception& error) {
       const std::string text = error.what();
       const size_t found = text.rfind(kNestedInputError);
-      if (found == std::string::npos) throw;
+      if (found == std::string::npos) {
+        throw_if_input_error(signature.name, text);
+        throw;
+      }
       const size_t start = found + kNestedInputError.size();
       throw InputError(text.substr(start, text.find('\n', start) - start));
     }
@@ -162,10 +181,24 @@ class ScriptSession final : public Session {
   }
 
  private:
+  struct State {
+    NamedTensors buffers;
+    std::vector<std::any> of_artifacts;
+  };
+
+  void set_buffers(const NamedTensors& buffers) {
+    const c10::InferenceMode ordinary(false);
+    for (const auto& [path, value] : buffers) {
+      auto [owner, name] = locate(module_, path);
+      owner.setattr(name, value.clone());
+    }
+  }
+
   Module module_;
   const json& details_;
   const int threads_;
-  std::map<std::string, at::Tensor> initial_;
+  NamedTensors initial_;
+  std::vector<Artifact> artifacts_;
 };
 
 class ScriptProgram final : public Program {
@@ -173,18 +206,21 @@ class ScriptProgram final : public Program {
   ScriptProgram(const Manifest& manifest, std::string content, int threads)
       : details_(json::parse(manifest.details_json)),
         threads_(threads),
-        has_state_(!manifest.signature.state.empty()),
+        state_specs_(manifest.signature.state),
         content_(std::move(content)),
         unused_(read()) {
-    if (!has_state_) std::string().swap(content_);
+    if (state_specs_.empty()) std::string().swap(content_);
   }
 
   // State lies among the weights, so a session that has any needs a module of its own.
   std::unique_ptr<Session> new_session() const override {
     const c10::InferenceMode ordinary(false);
     const std::lock_guard lock(mutex_);
-    const std::optional<Module> module = has_state_ ? std::exchange(unused_, {}) : unused_;
-    return std::make_unique<ScriptSession>(module ? *module : read(), details_, threads_);
+    const std::optional<Module> module =
+        state_specs_.empty() ? unused_ : std::exchange(unused_, {});
+    return recoverable(
+        std::make_unique<ScriptSession>(module ? *module : read(), details_, threads_),
+        state_specs_);
   }
 
  private:
@@ -196,7 +232,7 @@ class ScriptProgram final : public Program {
 
   const json details_;
   const int threads_;
-  const bool has_state_;
+  const std::vector<TensorSpec> state_specs_;
   std::string content_;  // In memory, since a new instance must not see a file that has changed.
   mutable std::mutex mutex_;
   mutable std::optional<Module> unused_;

@@ -17,12 +17,6 @@ namespace {
 
 void release(void* artifact) { delete static_cast<Artifact*>(artifact); }
 
-const Artifact& artifact_of(const at::Tensor& handle) {
-  const auto* artifact = handle.storage().data_ptr().cast_context<Artifact>(release);
-  if (!artifact) throw LoadError("This tensor is not an artifact's handle. Load the file again.");
-  return *artifact;
-}
-
 // The manifest comes first.
 at::Tensor open_files(const std::vector<std::string>& names, const std::vector<at::Tensor>& files) {
   const Scratch scratch;
@@ -66,4 +60,11 @@ TORCH_LIBRARY(torch_artifacts, library) {
 }
 
 }  // namespace
+
+const Artifact& artifact_of(const at::Tensor& handle) {
+  const auto* artifact = handle.storage().data_ptr().cast_context<Artifact>(release);
+  if (!artifact) throw LoadError("This tensor is not an artifact's handle. Load the file again.");
+  return *artifact;
+}
+
 }  // namespace torch_artifacts

@@ -149,6 +149,13 @@ class TvmSession final : public Session {
     if (!state_.empty()) state_ = program_.initial_state;
   }
 
+  // A call replaces these tensors, and never writes to them.
+  std::any snapshot() const override { return state_; }
+
+  void restore(const std::any& snapshot) override {
+    if (!state_.empty()) state_ = std::any_cast<decltype(state_)>(snapshot);
+  }
+
   std::vector<Tensor> run(const MethodSignature& method,
                           const std::vector<Tensor>& inputs) override {
     std::vector<ffi::Tensor> arguments;

@@ -17,7 +17,11 @@ namespace {
 using Number = long double;
 static_assert(std::numeric_limits<Number>::digits >= 64);
 
+// compare.py gives the reasons for these.
 constexpr double kQuantizedMinCosine = 0.99;
+constexpr double kQuantizedShareOfSize = 0.2;
+constexpr double kQuantizedShareOfSpread = 0.5;
+constexpr size_t kFewestToSpread = 4;
 
 double default_rtol(const std::string& precision) {
   static const std::map<std::string, double> defaults = {
@@ -88,6 +92,35 @@ double cosine(const std::vector<Pair>& pairs) {
   return lengths ? product / lengths : got_squares == want_squares;
 }
 
+struct Moments {
+  Number size, spread;  // The root mean square, and the standard deviation.
+};
+
+template <typename Value>
+Moments moments(const std::vector<Pair>& pairs, const Value& value) {
+  Number mean = 0, variance = 0;
+  for (const Pair& pair : pairs) mean += value(pair) / pairs.size();
+  for (const Pair& pair : pairs) variance += std::pow(value(pair) - mean, 2) / pairs.size();
+  return {std::sqrt(variance + mean * mean), std::sqrt(variance)};
+}
+
+std::optional<std::string> quantization_problem(const std::vector<Pair>& pairs) {
+  const Moments error = moments(pairs, [](const Pair& pair) { return pair.got - pair.want; });
+  const Moments want = moments(pairs, [](const Pair& pair) { return pair.want; });
+  const bool is_few = pairs.size() < kFewestToSpread;
+  if (error.size > kQuantizedShareOfSize * std::max<Number>(want.size, is_few)) {
+    return concat(std::setprecision(3), "errors are about ", error.size, ", on values of about ",
+                  want.size);
+  }
+  const bool varies = std::any_of(pairs.begin(), pairs.end(),
+                                  [&](const Pair& pair) { return pair.want != pairs[0].want; });
+  if (!is_few && varies && error.spread > kQuantizedShareOfSpread * want.spread) {
+    return concat(std::setprecision(3), "errors vary by ", error.spread, " and the values by ",
+                  want.spread, ", so their order is lost");
+  }
+  return std::nullopt;
+}
+
 std::string report(const Expected& expected, int64_t wrong, const Pair& worst) {
   Shape position = strides_for(expected.shape);
   for (size_t axis = 0; axis < position.size(); ++axis) {
@@ -149,7 +182,9 @@ std::optional<std::string> mismatch(const Tensor& actual, const Expected& expect
 
   const double min_cosine = tolerance.min_cosine.value_or(kQuantizedMinCosine);
   const double similarity = cosine(approximate);
-  if (similarity >= min_cosine) return std::nullopt;
+  if (similarity >= min_cosine) {
+    return tolerance.min_cosine ? std::nullopt : quantization_problem(approximate);
+  }
   return concat(std::setprecision(9), "cosine is ", similarity, ", below ", min_cosine);
 }
 

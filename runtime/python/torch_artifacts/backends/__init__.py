@@ -6,10 +6,11 @@ A back end for GPUs uses torch's current one, and its default stream.
 import functools
 import importlib
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
+from torch_artifacts.backends import libtorch  # noqa: F401 - makes torch's threads safe to fork
 from torch_artifacts.backends.on_gpu import OnGpu
 from torch_artifacts.errors import LoadError
 from torch_artifacts.manifest import Manifest
@@ -19,9 +20,17 @@ class Session(Protocol):
     """One copy of the state. If there is any, its calls come one at a time."""
 
     def run(self, method: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        """Takes checked inputs in their compiled layout. The caller owns the outputs."""
+        """Takes checked inputs in their compiled layout. The caller owns the outputs.
+
+        A call that fails leaves the state as it was.
+        """
 
     def reset(self) -> None: ...
+
+    def snapshot(self) -> Any:
+        """Returns the state, in a form that later calls do not change."""
+
+    def restore(self, snapshot: Any) -> None: ...
 
 
 class Program(Protocol):

@@ -20,7 +20,9 @@ import safetensors.torch
 import torch
 
 from torch_artifacts import preflight
-from torch_artifacts.backends.libtorch import thread_count
+from torch_artifacts.backends import Session
+from torch_artifacts.backends.libtorch import copies, input_error, thread_count
+from torch_artifacts.backends.recovery import recoverable
 from torch_artifacts.errors import LoadError
 from torch_artifacts.manifest import Manifest
 
@@ -79,8 +81,8 @@ class _Program:
                     for model, library in zip(details["models"], libraries, strict=True)
                 }
 
-    def new_session(self) -> "_Session":
-        return _Session(self)
+    def new_session(self) -> Session:
+        return recoverable(_Session(self), self.signature)
 
 
 class _Session:
@@ -89,7 +91,13 @@ class _Session:
         self.reset()
 
     def reset(self) -> None:
-        self._state = {name: value.clone() for name, value in self._program.initial_state.items()}
+        self.restore(self._program.initial_state)
+
+    def snapshot(self) -> dict[str, torch.Tensor]:
+        return copies(self._state)
+
+    def restore(self, snapshot: Mapping[str, torch.Tensor]) -> None:
+        self._state = copies(snapshot)
 
     def run(self, method: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         program = self._program
@@ -97,10 +105,13 @@ class _Session:
             inputs = [
                 self._state[name] for name in program.signature.methods[method].state
             ] + inputs
-        if not program.threads:
-            return program.models[method].run(inputs)
-        with thread_count(program.threads):
-            return program.models[method].run(inputs)
+        try:
+            if not program.threads:
+                return program.models[method].run(inputs)
+            with thread_count(program.threads):
+                return program.models[method].run(inputs)
+        except RuntimeError as error:
+            raise input_error(method, error) or error from None
 
 
 def load(manifest: Manifest, folder: Path, threads: int | None) -> _Program:

@@ -8,30 +8,36 @@ import contextlib
 import ctypes
 import functools
 import importlib.metadata
+import shutil
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from executorch.extension.pybindings import _C as native
 
 from torch_artifacts import preflight
 from torch_artifacts.arguments import in_layout
+from torch_artifacts.backends.memory_file import memory_file
+from torch_artifacts.errors import InputError
 from torch_artifacts.manifest import Manifest
 
 # The process has one pool of threads, and a program's methods share their working memory.
 _LOCK = threading.Lock()
+_INVALID_ARGUMENT = "error 0x12"
 
 
 class _Program:
     def __init__(self, manifest: Manifest, folder: Path, threads: int | None, traced: bool) -> None:
         self.signature = manifest.signature
         self.threads = threads
-        path, *data = (folder / file.name for file in manifest.files)
-        with _LOCK:
+        # ExecuTorch maps the files that it is given, and would see any later change to them.
+        with _LOCK, contextlib.ExitStack() as files:
+            path, *data = (files.enter_context(_copied(folder / x.name)) for x in manifest.files)
             self.stock = native._load_program(
-                str(path),
-                data_path=str(data[0]) if data else None,
+                path,
+                data_path=data[0] if data else None,
                 enable_etdump=traced,
                 program_verification=native.Verification.InternalConsistency,
             )
@@ -42,11 +48,19 @@ class _Program:
         self.initial_state = dict(zip(self.state_specs, values, strict=True))
 
     def execute(self, method: str, arguments: list[torch.Tensor]) -> list[torch.Tensor]:
-        with _LOCK:
-            if not self.threads:
-                return list(self.methods[method](arguments))
-            with _thread_count(self.threads):
-                return list(self.methods[method](arguments))
+        try:
+            with _LOCK:
+                if not self.threads:
+                    return list(self.methods[method](arguments))
+                with _thread_count(self.threads):
+                    return list(self.methods[method](arguments))
+        except RuntimeError as error:
+            if not str(error).endswith(_INVALID_ARGUMENT):
+                raise
+            # Shapes and dtypes were checked, and kernels refuse no other values than these.
+            raise InputError(
+                f"{method}: an index is out of range, or an integer is divided by zero"
+            ) from None
 
     def new_session(self) -> "_Session":
         return _Session(self)
@@ -58,7 +72,13 @@ class _Session:
         self.reset()
 
     def reset(self) -> None:
-        self._state = dict(self._program.initial_state)
+        self.restore(self._program.initial_state)
+
+    def snapshot(self) -> dict[str, Any]:
+        return dict(self._state)  # A call replaces these tensors, and never writes to them.
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        self._state: dict[str, Any] = dict(snapshot)
 
     def run(self, method: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         program = self._program
@@ -82,6 +102,15 @@ def load(
     preflight.check_version(manifest, "executorch", running, later_will_do=True)
     _library("kernels_quantized")
     return _Program(manifest, folder, threads, traced)
+
+
+@contextlib.contextmanager
+def _copied(path: Path) -> Iterator[str]:
+    """Yields the path of a copy in memory, which lasts for as long as anything has it open."""
+    with path.open("rb") as original, open(memory_file(path.suffix), "wb") as copy:
+        shutil.copyfileobj(original, copy)
+        copy.flush()
+        yield f"/proc/self/fd/{copy.fileno()}"
 
 
 @contextlib.contextmanager

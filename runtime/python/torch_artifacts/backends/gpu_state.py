@@ -7,6 +7,7 @@ import safetensors.torch
 import torch
 
 from torch_artifacts.arguments import in_layout
+from torch_artifacts.backends.libtorch import copies
 from torch_artifacts.manifest import Manifest
 
 # Takes state and inputs. Gives the outputs, and then the new state unless it updated the old.
@@ -33,7 +34,13 @@ class _Session:
         self.reset()
 
     def reset(self) -> None:
-        self._state = {name: each.clone() for name, each in self._program.initial_state.items()}
+        self.restore(self._program.initial_state)
+
+    def snapshot(self) -> dict[str, torch.Tensor]:
+        return copies(self._state)
+
+    def restore(self, snapshot: Mapping[str, torch.Tensor]) -> None:
+        self._state = copies(snapshot)
 
     def run(self, method: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         signature = self._program.signature.methods[method]

@@ -3,11 +3,34 @@
 import contextlib
 import ctypes
 import functools
-from collections.abc import Iterator
+import os
+import re
+from collections.abc import Iterator, Mapping
 
 import torch
 
+from torch_artifacts.errors import InputError
+
 _AS_IT_IS = contextlib.nullcontext()
+# How ATen's kernels and Inductor's refuse an input's values. Keep libtorch.h in step.
+_REFUSALS = {
+    "an index is out of range": r"out of (DATA )?(bounds|range)|Class values must|valid range",
+    "an integer is divided by zero": r"ZeroDivisionError",
+    "a matrix cannot be factorized": r"linalg\.\w+: ",
+}
+_OMP_PAUSE_HARD = 2
+
+
+def input_error(method: str, error: Exception) -> InputError | None:
+    """Returns the error to raise in its place, if an input's values caused it."""
+    for cause, pattern in _REFUSALS.items():
+        if re.search(pattern, str(error)):
+            return InputError(f"{method}: {cause}")
+    return None
+
+
+def copies(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {name: each.clone() for name, each in tensors.items()}
 
 
 def thread_count(threads: int | None) -> contextlib.AbstractContextManager[None]:
@@ -31,3 +54,8 @@ def _changed(threads: int) -> Iterator[None]:
 @functools.cache
 def _libtorch() -> ctypes.CDLL:
     return ctypes.CDLL("libtorch_cpu.so")
+
+
+# A forked child would wait for OpenMP's worker threads, which it does not have. This ends them,
+# and both processes start new ones when they next need them.
+os.register_at_fork(before=lambda: _libtorch().omp_pause_resource_all(_OMP_PAUSE_HARD))

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -49,6 +49,14 @@ class _Session:
     def reset(self) -> None:
         with self._gpu.entered():
             self._session.reset()
+
+    def snapshot(self) -> Any:
+        with self._gpu.entered():
+            return self._session.snapshot()
+
+    def restore(self, snapshot: Any) -> None:
+        with self._gpu.entered():
+            self._session.restore(snapshot)
 
     def run(self, method: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         with self._gpu.entered() as callers:

@@ -2,17 +2,23 @@
 
 import contextlib
 import copy
+import io
 import itertools
 import linecache
+import operator
 import weakref
+import zipfile
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.package
 
 from torch_artifacts import containers, preflight
 from torch_artifacts.arguments import flatten_result, in_layout
-from torch_artifacts.backends.libtorch import thread_count
+from torch_artifacts.backends import Session
+from torch_artifacts.backends.libtorch import copies, input_error, thread_count
+from torch_artifacts.backends.recovery import recoverable
 from torch_artifacts.manifest import Manifest
 
 
@@ -26,16 +32,20 @@ class _Program:
         self._initial: torch.nn.Module = importer.load_pickle("model", "model.pkl")
         # These supply the model's own classes around the tensors.
         self.examples = importer.load_pickle("model", "example_inputs.pkl")
+        # A method may still import a module, and must not read a file that has changed by then.
+        importer.zip_reader = _sources_in_memory(folder / manifest.files[0].name)
         tensors = dict(
             itertools.chain(self._initial.named_parameters(), self._initial.named_buffers())
         )
-        state = {id(tensors[name]) for name in manifest.details["state"]}
+        self.state_names = manifest.details["state"]
+        state = {id(tensors[name]) for name in self.state_names}
         modules = self._initial.modules()
         self.has_attention = any(isinstance(each, torch.nn.MultiheadAttention) for each in modules)
         self._shared = {id(each): each for each in tensors.values() if id(each) not in state}
 
-    def new_session(self) -> "_Session":
-        return _Session(self)
+    def new_session(self) -> Session:
+        # A flattened model assigns its new state last, when nothing can fail any more.
+        return recoverable(_Session(self), self.signature) if self.is_preserved else _Session(self)
 
     def new_module(self) -> torch.nn.Module:
         if not self.signature.state:
@@ -51,7 +61,25 @@ class _Session:
     def reset(self) -> None:
         self._module = self._program.new_module()
 
+    def _state(self) -> dict[str, torch.Tensor]:
+        return {x: operator.attrgetter(x)(self._module).detach() for x in self._program.state_names}
+
+    def snapshot(self) -> dict[str, torch.Tensor]:
+        return copies(self._state())
+
+    def restore(self, snapshot: dict[str, torch.Tensor]) -> None:
+        with torch.inference_mode(False):
+            self.reset()
+            for name, tensor in self._state().items():
+                tensor.copy_(snapshot[name])
+
     def run(self, method: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        try:
+            return self._run(method, inputs)
+        except (IndexError, RuntimeError) as error:
+            raise input_error(method, error) or error from None
+
+    def _run(self, method: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         program = self._program
         # Through the module, so that its hooks run.
         function = self._module if method == "forward" else getattr(self._module, method)
@@ -76,6 +104,17 @@ class _Session:
 def load(manifest: Manifest, folder: Path, threads: int | None) -> _Program:
     preflight.check_version(manifest, "torch", torch.__version__, later_will_do=True)
     return _Program(manifest, folder, threads)
+
+
+def _sources_in_memory(path: Path) -> Any:
+    """Returns a reader over a copy of the archive that leaves out the tensors."""
+    content = io.BytesIO()
+    with zipfile.ZipFile(path) as archive, zipfile.ZipFile(content, "w") as sources:
+        for name in archive.namelist():
+            if not name.endswith(".storage"):
+                sources.writestr(name, archive.read(name))
+    content.seek(0)
+    return torch._C.PyTorchFileReader(content)
 
 
 def _forget_source(importer_id: str) -> None:

@@ -11,45 +11,64 @@ import torch
 
 from torch_artifacts import preflight
 from torch_artifacts.arguments import flatten_result
-from torch_artifacts.backends.libtorch import thread_count
+from torch_artifacts.backends import Session
+from torch_artifacts.backends.libtorch import input_error, thread_count
+from torch_artifacts.backends.recovery import recoverable
 from torch_artifacts.errors import InputError
 from torch_artifacts.manifest import Manifest
-from torch_artifacts.torchscript import INPUT_ERROR
+from torch_artifacts.torchscript import INPUT_ERROR, artifact_of
 
 
-class Program:
+class _Program:
     def __init__(self, manifest: Manifest, read: Callable[[], Any], threads: int | None) -> None:
         self.manifest, self.threads, self._read = manifest, threads, read
         self._unused = [read()]
         if not manifest.signature.state:
             del self._read  # Frees the file's bytes.
 
-    def new_session(self) -> "_Session":
+    def new_session(self) -> Session:
         """State lies among the weights, so a session that has any needs a module of its own."""
         if not self.manifest.signature.state:
-            return _Session(self, self._unused[0])
+            return ScriptSession(self.manifest, self._unused[0], self.threads)
         try:
             module = self._unused.pop()
         except IndexError:
             module = self._read()
-        return _Session(self, module)
+        session = ScriptSession(self.manifest, module, self.threads)
+        return recoverable(session, self.manifest.signature)
 
 
-class _Session:
-    def __init__(self, program: Program, module: Any) -> None:
-        self._manifest, self._threads, self._module = program.manifest, program.threads, module
-        self._initial = {x: self._at(x).clone() for x in self._manifest.details["buffers"]}
+class ScriptSession:
+    def __init__(self, manifest: Manifest, module: Any, threads: int | None) -> None:
+        self._manifest, self._threads, self._module = manifest, threads, module
+        self._initial = self._copy_buffers()
+        self._artifacts = [artifact_of(self._at(x).handle) for x in manifest.details["handles"]]
 
     def _at(self, path: str) -> Any:
         return operator.attrgetter(path)(self._module) if path else self._module
 
-    def reset(self) -> None:
+    def _copy_buffers(self) -> dict[str, torch.Tensor]:
+        return {path: self._at(path).clone() for path in self._manifest.details["buffers"]}
+
+    def _set_buffers(self, buffers: dict[str, torch.Tensor]) -> None:
         with torch.inference_mode(False):
-            for path, initial in self._initial.items():
+            for path, value in buffers.items():
                 owner, _, name = path.rpartition(".")
-                setattr(self._at(owner), name, initial.clone())
-        for path in self._manifest.details["handles"]:
-            self._at(path).reset()
+                setattr(self._at(owner), name, value.clone())
+
+    def reset(self) -> None:
+        self._set_buffers(self._initial)
+        for artifact in self._artifacts:
+            artifact.reset()
+
+    def snapshot(self) -> Any:
+        return self._copy_buffers(), [each._session.snapshot() for each in self._artifacts]
+
+    def restore(self, snapshot: Any) -> None:
+        buffers, of_artifacts = snapshot
+        self._set_buffers(buffers)
+        for artifact, each in zip(self._artifacts, of_artifacts, strict=True):
+            artifact._session.restore(each)
 
     def run(self, method: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         signature, next_input = self._manifest.signature.methods[method], iter(inputs).__next__
@@ -69,17 +88,17 @@ class _Session:
                 result = self._module._c._get_method(method)(**kwargs)
         except RuntimeError as error:
             if INPUT_ERROR not in str(error):
-                raise
+                raise input_error(method, error) or error from None
             raise InputError(str(error).rpartition(INPUT_ERROR)[2].splitlines()[0]) from None
         outputs = flatten_result(signature, result)
         return [each.clone(memory_format=torch.contiguous_format) for each in outputs]
 
 
-def load(manifest: Manifest, folder: Path, threads: int | None) -> Program:
+def load(manifest: Manifest, folder: Path, threads: int | None) -> _Program:
     preflight.check_version(manifest, "torch", torch.__version__, later_will_do=True)
     # In memory, since a new instance must not see a file that has changed.
     content = (folder / manifest.files[0].name).read_bytes()
-    return Program(manifest, functools.partial(_read, content), threads)
+    return _Program(manifest, functools.partial(_read, content), threads)
 
 
 def _read(content: bytes) -> Any:

@@ -3,7 +3,6 @@
 It loads TVM's runtime alone. Importing `tvm` would bring in the compiler.
 """
 
-import ctypes
 import functools
 import importlib.metadata
 import os
@@ -17,13 +16,13 @@ import torch
 import tvm_ffi
 
 from torch_artifacts import preflight
+from torch_artifacts.backends.memory_file import memory_file
 from torch_artifacts.errors import InputError
 from torch_artifacts.manifest import Manifest
 from torch_artifacts.signature import TensorSpec
 
 Instrument = Callable[..., None]  # The virtual machine calls it before and after each step.
 _CPU, _CUDA, _POOLED_ALLOCATOR, _THREADS_SHARE_CPUS = 1, 2, 2, -3
-_CLOSE_ON_EXEC = 1
 _this_thread = threading.local()
 
 
@@ -86,7 +85,13 @@ class _Session:
         self.reset()
 
     def reset(self) -> None:
-        self._state = dict(self._program.initial_state)
+        self.restore(self._program.initial_state)
+
+    def snapshot(self) -> dict[str, Any]:
+        return dict(self._state)  # A call replaces these tensors, and never writes to them.
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        self._state: dict[str, Any] = dict(snapshot)
 
     def run(self, method: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         signature = self._program.signature.methods[method]
@@ -132,10 +137,7 @@ def _load_runtime() -> str:
 @functools.cache
 def _load_library(code: bytes) -> Any:
     """From memory, and for good: given a path again, dlopen would return the code it once held."""
-    # conda's Python lacks os.memfd_create.
-    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"tvm_module", _CLOSE_ON_EXEC)
-    if descriptor < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    descriptor = memory_file("tvm_module")
     with open(descriptor, "wb", closefd=False) as file:
         file.write(code)
     loader = tvm_ffi.get_global_func("ffi.Module.load_from_file.so")

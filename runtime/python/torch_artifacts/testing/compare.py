@@ -13,6 +13,11 @@ from torch_artifacts.testing.cases import Expected
 DEFAULT_RTOL = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 # Rounding to int8 moves single elements a long way, but barely turns the output as a whole.
 QUANTIZED_MIN_COSINE = 0.99
+# A cosine ignores scale, so errors must also be small beside the values. It also ignores the order
+# of scores that share a large offset, so errors must be small beside their standard deviation.
+_QUANTIZED_SHARE_OF_SIZE = 0.2
+_QUANTIZED_SHARE_OF_SPREAD = 0.5
+FEWEST_TO_SPREAD = 4  # Fewer values may be near each other, or near zero, by chance.
 
 _Setting = float | Mapping[str, float] | None
 
@@ -46,7 +51,7 @@ def mismatch(actual: torch.Tensor, expected: Expected, tolerances: Tolerances) -
         return f"dtype is {dtype_name(actual.dtype)}, expected {dtype_name(expected.values.dtype)}"
     if list(actual.shape) != expected.shape:
         return f"shape is {list(actual.shape)}, expected {expected.shape}"
-    got, want = _at_stored_positions(actual, expected), expected.values
+    got, want = at_stored_positions(actual, expected), expected.values
 
     def report(wrong: torch.Tensor, worst: torch.Tensor) -> str:
         flat = worst if expected.indices is None else expected.indices[worst]
@@ -72,10 +77,9 @@ def mismatch(actual: torch.Tensor, expected: Expected, tolerances: Tolerances) -
         for each in (tolerances.rtol, tolerances.atol, tolerances.min_cosine)
     )
     if tolerances.is_quantized and (rtol, atol, min_cosine) == (None, None, None):
-        min_cosine = QUANTIZED_MIN_COSINE
+        return _quantization_problem(got64[approximate], want64[approximate])
     if min_cosine is not None:
-        cosine = _cosine(got64, want64)
-        return None if cosine >= min_cosine else f"cosine is {cosine:.9g}, below {min_cosine:.9g}"
+        return _cosine_problem(got64, want64, min_cosine)
 
     default = DEFAULT_RTOL[tolerances.precision]
     rtol = default if rtol is None else rtol
@@ -96,7 +100,7 @@ def distance(actual: torch.Tensor, expected: Expected) -> tuple[float, float] | 
     """The largest error and the cosine. None if the shape, a NaN or an infinity differs."""
     if list(actual.shape) != expected.shape:
         return None
-    got, want = _at_stored_positions(actual, expected).double(), expected.values.double()
+    got, want = at_stored_positions(actual, expected).double(), expected.values.double()
     finite = got.isfinite() & want.isfinite()
     if not got[~finite].allclose(want[~finite], equal_nan=True):
         return None
@@ -104,7 +108,7 @@ def distance(actual: torch.Tensor, expected: Expected) -> tuple[float, float] | 
     return float((got - want).abs().max()) if len(got) else 0.0, _cosine(got, want)
 
 
-def _at_stored_positions(actual: torch.Tensor, expected: Expected) -> torch.Tensor:
+def at_stored_positions(actual: torch.Tensor, expected: Expected) -> torch.Tensor:
     flat = actual.detach().reshape(-1)
     return flat if expected.indices is None else flat[expected.indices]
 
@@ -120,6 +124,24 @@ def _scale(values: torch.Tensor) -> float:
     """
     magnitudes = values[values != 0].abs()
     return min(1.0, float(magnitudes.median())) if len(magnitudes) else 1.0
+
+
+def _quantization_problem(got: torch.Tensor, want: torch.Tensor) -> str | None:
+    if problem := _cosine_problem(got, want, QUANTIZED_MIN_COSINE):
+        return problem
+    is_few = len(want) < FEWEST_TO_SPREAD
+    error, size = (float(each.square().mean().sqrt()) for each in (got - want, want))
+    if error > _QUANTIZED_SHARE_OF_SIZE * max(size, is_few):
+        return f"errors are about {error:.3g}, on values of about {size:.3g}"
+    error, spread = (float(each.std(correction=0)) for each in (got - want, want))
+    if not is_few and want.min() < want.max() and error > _QUANTIZED_SHARE_OF_SPREAD * spread:
+        return f"errors vary by {error:.3g} and the values by {spread:.3g}, so their order is lost"
+    return None
+
+
+def _cosine_problem(got: torch.Tensor, want: torch.Tensor, least: float) -> str | None:
+    cosine = _cosine(got, want)
+    return None if cosine >= least else f"cosine is {cosine:.9g}, below {least:.9g}"
 
 
 def _cosine(first: torch.Tensor, second: torch.Tensor) -> float:

@@ -1,0 +1,39 @@
+#include "torch_artifacts/forking.h"
+
+#include <pthread.h>
+
+namespace torch_artifacts {
+namespace {
+
+// Calls share it, and a fork has it alone. With the default kind, a steady stream of calls would
+// keep a fork waiting for ever.
+const pthread_rwlock_t kUnlocked = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
+pthread_rwlock_t calls = kUnlocked;
+thread_local int depth = 0;
+
+// A back end may itself start a program during a call.
+void before_fork() {
+  if (!depth) pthread_rwlock_wrlock(&calls);
+}
+
+void in_parent() {
+  if (!depth) pthread_rwlock_unlock(&calls);
+}
+
+// The lock knows its holder by a thread id, which has changed.
+void in_child() {
+  if (!depth) calls = kUnlocked;
+}
+
+}  // namespace
+
+DelayFork::DelayFork() {
+  [[maybe_unused]] static const int watching = pthread_atfork(before_fork, in_parent, in_child);
+  if (!depth++) pthread_rwlock_rdlock(&calls);
+}
+
+DelayFork::~DelayFork() {
+  if (!--depth) pthread_rwlock_unlock(&calls);
+}
+
+}  // namespace torch_artifacts

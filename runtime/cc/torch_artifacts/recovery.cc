@@ -1,0 +1,94 @@
+#include "torch_artifacts/recovery.h"
+
+#include <chrono>
+#include <utility>
+
+namespace torch_artifacts {
+namespace {
+
+// For each byte of state, how long calls may run between two copies. Copying then takes about 2% of
+// the time. Keep runtime/python/torch_artifacts/backends/recovery.py in step.
+constexpr std::chrono::nanoseconds kTimeAByte{25};
+constexpr int64_t kBytesATensor = 512;  // Besides its elements.
+
+class RecoverableSession final : public Session {
+ public:
+  RecoverableSession(std::unique_ptr<Session> session, int64_t state_bytes)
+      : session_(std::move(session)), state_bytes_(state_bytes) {}
+
+  std::vector<Tensor> run(const MethodSignature& method,
+                          const std::vector<Tensor>& inputs) override {
+    const auto start = std::chrono::steady_clock::now();
+    std::vector<Tensor> outputs;
+    try {
+      outputs = session_->run(method, inputs);
+    } catch (...) {
+      recover();
+      throw;
+    }
+    time_ += std::chrono::steady_clock::now() - start;
+    bytes_ += kBytesATensor;
+    for (const Tensor& input : inputs) bytes_ += input.numel() * input.dtype().bits / 8;
+    bytes_ += kBytesATensor * inputs.size();
+    if (bytes_ > state_bytes_ || time_ > state_bytes_ * kTimeAByte) {
+      start_from(session_->snapshot());
+    } else {
+      std::vector<Tensor>& kept = calls_.emplace_back(&method, std::vector<Tensor>()).second;
+      for (const Tensor& input : inputs) {
+        kept.push_back(input.clone(method.inputs[kept.size()].layout));
+      }
+    }
+    return outputs;
+  }
+
+  void reset() override {
+    session_->reset();
+    start_from({});
+  }
+
+  std::any snapshot() const override { return session_->snapshot(); }
+
+  void restore(const std::any& snapshot) override {
+    session_->restore(snapshot);
+    start_from(snapshot);
+  }
+
+ private:
+  // No value stands for the initial state, which needs no copy.
+  void start_from(std::any snapshot) {
+    snapshot_ = std::move(snapshot);
+    calls_.clear();
+    bytes_ = 0;
+    time_ = {};
+  }
+
+  void recover() {
+    snapshot_.has_value() ? session_->restore(snapshot_) : session_->reset();
+    for (const auto& [method, inputs] : calls_) session_->run(*method, inputs);
+    // So that a stream of bad requests does not repeat them each time.
+    if (!calls_.empty()) start_from(session_->snapshot());
+  }
+
+  const std::unique_ptr<Session> session_;
+  const int64_t state_bytes_;
+  std::any snapshot_;
+  std::vector<std::pair<const MethodSignature*, std::vector<Tensor>>> calls_;
+  int64_t bytes_ = 0;
+  std::chrono::nanoseconds time_{};
+};
+
+}  // namespace
+
+std::unique_ptr<Session> recoverable(std::unique_ptr<Session> session,
+                                     const std::vector<TensorSpec>& state) {
+  if (state.empty()) return session;
+  int64_t state_bytes = 0;
+  for (const TensorSpec& spec : state) {
+    int64_t bytes = spec.dtype.bits / 8;
+    for (const Axis& axis : spec.shape) bytes *= axis.offset;
+    state_bytes += bytes;
+  }
+  return std::make_unique<RecoverableSession>(std::move(session), state_bytes);
+}
+
+}  // namespace torch_artifacts

@@ -1,0 +1,52 @@
+"""Lets a process fork at any time, as pre-forking servers do.
+
+A child has only the thread that forked. A lock that another thread held during a call would stay
+locked for good, in our code or in a back end's. So a fork waits for the calls in progress.
+"""
+
+import os
+import threading
+import weakref
+from typing import Any
+
+_FORKING = threading.RLock()
+_every_lock: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_held_for_fork: list[Any] = []
+
+
+class _ThisThread(threading.local):
+    """One lock for each thread costs a call less than a count that all threads share."""
+
+    def __init__(self) -> None:
+        self.lock: Any = threading.RLock()
+        with _FORKING:
+            _every_lock.add(self.lock)
+
+
+_this_thread = _ThisThread()
+
+
+def delay_fork() -> Any:
+    """Returns a context manager. While it is entered, no other thread can fork."""
+    lock = _this_thread.lock
+    # Python's locks are not fair, so a thread that calls in a loop must stand back by itself.
+    if _held_for_fork and not lock._is_owned():
+        with _FORKING:
+            pass
+    return lock
+
+
+def _before_fork() -> None:
+    _FORKING.acquire()
+    _held_for_fork.extend(_every_lock)
+    for lock in _held_for_fork:
+        lock.acquire()
+
+
+def _after_fork() -> None:
+    while _held_for_fork:
+        _held_for_fork.pop().release()
+    _FORKING.release()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
