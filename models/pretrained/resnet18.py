@@ -1,5 +1,7 @@
 """timm/resnet18.a1_in1k, by Ross Wightman and the timm authors, under Apache-2.0."""
 
+from collections.abc import Iterator
+
 import timm
 import torch
 
@@ -11,3 +13,9 @@ def make_model() -> torch.nn.Module:
 
 def get_inputs(batch: int) -> tuple[torch.Tensor]:
     return (torch.randn(batch, 3, 224, 224),)
+
+
+def get_calibration() -> Iterator[tuple[torch.Tensor]]:
+    """Noise, as in the tests and benchmarks. A service would yield real images."""
+    for _ in range(16):
+        yield get_inputs(batch=2)

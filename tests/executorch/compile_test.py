@@ -13,7 +13,7 @@ WIDE = """
     def get_inputs(batch): return torch.randn(batch, 32)
     def get_data():
         yield torch.randn(20, 32) * 100
-        yield [torch.randn(2, 32)]
+        yield [torch.randn(2, 32) * 100]
         yield [("forward", torch.randn(3, 32) * 100)]
     def get_wrong_data(): yield torch.randn(2, 5)
     def get_no_data(): return []
@@ -64,17 +64,18 @@ def test_an_unknown_option_is_refused(tmp_path):
         build(tmp_path, with_forward("return x + 1"), request={"options": {"fast": True}})
 
 
-@pytest.mark.parametrize(("calibration", "fits_large_inputs"), [(None, False), ("get_data", True)])
-def test_calibration_sets_the_range(tmp_path, calibration, fits_large_inputs):
+@pytest.mark.parametrize("calibration", [None, "get_data"])
+def test_int8_fits_data_that_is_far_larger_than_the_example_inputs(tmp_path, calibration):
     narrowed = {"batch": (2, 2, 2)}
     built = build(
         tmp_path, WIDE, dims=BATCH, narrowed=narrowed, seed=0, calibration=calibration, request=INT8
     )
     x = torch.linspace(-200, 200, 64).reshape(2, 32)
     expected = built.model.module(x)
-    assert ((built.artifact(x) - expected).norm() < 0.05 * expected.norm()) == fits_large_inputs
-    # The tests' own inputs are small, and each range suits only one of the two.
-    assert bool(built.failures()) == fits_large_inputs
+    assert (built.artifact(x) - expected).norm() < 0.02 * expected.norm()
+    # The tests' own inputs are small, which a range for the large ones does not suit.
+    assert bool(built.failures()) == bool(calibration)
+    assert not built.validation_failures()
 
 
 @pytest.mark.parametrize(
@@ -199,7 +200,7 @@ def test_layers_share_the_work_on_a_mask_until_it_changes(tmp_path):
     """
     built = build(tmp_path, source, dims=BATCH)
     assert not built.failures()
-    assert built.manifest.details["operators"]["forward"]["portable"]["aten::any"] == 2
+    assert built.manifest.details["operators"]["forward"]["portable"]["aten::where"] == 2
 
 
 def test_attention_over_a_derived_length_that_can_be_one(tmp_path):
@@ -210,3 +211,16 @@ def test_attention_over_a_derived_length_that_can_be_one(tmp_path):
         def get_inputs(n): return torch.randn(1, 2, 3, 8), torch.randn(1, 2, n, 8)
     """
     assert not build(tmp_path, source, dims={"n": (2, 5, 8)}).failures()
+
+
+def test_int8_convolutions_need_no_calibration(tmp_path):
+    layers = (
+        "self.f = nn.Sequential(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU(),"
+        " nn.MaxPool2d(2), nn.Conv2d(16, 16, 3, groups=16), nn.Conv2d(16, 32, 1), nn.Flatten(),"
+        " nn.Linear(288, 10))"
+    )
+    source = with_layers(layers, "return self.f(x)", "torch.randn(batch, 3, 12, 12)", "batch")
+    built = build(tmp_path, source, dims=BATCH, seed=0, request=INT8)
+    x = torch.randn(2, 3, 12, 12) * torch.tensor([1000, 0.1]).view(2, 1, 1, 1)
+    for got, expected in zip(built.artifact(x), built.model.module(x), strict=True):
+        assert (got - expected).norm() < 0.05 * expected.norm()

@@ -274,3 +274,21 @@ def test_as_strided_on_a_layout_that_tracing_gets_wrong_is_refused(tmp_path):
 def test_as_strided_after_one_pixel_or_channel_in_channels_last(tmp_path, channels, kernel):
     source = with_bottleneck(channels, kernel, "channels_last")
     assert "tracing lays out otherwise" in refusal(tmp_path, source, seed=0)
+
+
+def test_a_dim_and_a_parameter_of_different_names_are_both_named(tmp_path):
+    source = with_forward("return x + 1", "torch.randn(seq)", sizes="seq")
+    message = refusal(tmp_path, source, dims={"length": (1, 2, 4)})
+    assert "takes (seq), but `dims` names ['length']" in message
+
+
+@pytest.mark.parametrize("sign", "<>")
+def test_as_strided_is_checked_in_either_branch(tmp_path, sign):
+    branches = "lambda t: t.as_strided([5], [3]) + 0, lambda t: t.flatten()[:5] + 0"
+    result = f"torch.cond(y.abs().sum() {sign} 0, {branches}, (y,))"
+    assert "as_strided" in refusal(tmp_path, with_bottleneck(1, 3, "channels_last", result), seed=0)
+
+
+def test_masked_select_that_broadcasts_its_input_is_refused(tmp_path):
+    source = with_forward("return x[0].masked_select(x > 9)")
+    assert "Expand the input" in refusal(tmp_path, source)

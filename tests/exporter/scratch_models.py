@@ -54,6 +54,21 @@ def with_layers(layers, body, inputs, sizes=""):
     """
 
 
+def with_expressions(expressions, inputs, members="pass", dims=None):
+    """Each line of `expressions` becomes an output that is named after it."""
+    lines = [line.strip() for line in expressions.strip().splitlines()]
+    return f"""
+        F, nan, inf = nn.functional, torch.nan, torch.inf
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                {members}
+            def forward(self, {", ".join(inputs)}):
+                return {{{", ".join(f"{line!r}: ({line})" for line in lines)}}}
+        def get_inputs({", ".join(dims or {})}): return ({", ".join(inputs.values())},)
+    """
+
+
 def with_large_weight(result):
     """`self.w` is beyond float16, though its products with `x` are not."""
     weight = "self.w = nn.Parameter(torch.eye(4) * 1e5)"

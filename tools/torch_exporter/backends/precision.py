@@ -10,10 +10,10 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils import _pytree as pytree
 
 from torch_exporter.backends import CompileRequest
-from torch_exporter.backends.origins import NotingOrigins
 from torch_exporter.capture.files import Weights
 from torch_exporter.capture.graph import Graph, WeightSpec
 from torch_exporter.errors import ExportError
+from torch_exporter.lowering.rewriting import Rewriting
 
 _aten = torch.ops.aten
 _PRODUCTS = {
@@ -50,14 +50,15 @@ def require_an_effect(request: CompileRequest) -> None:
         )
 
 
-def interpreter_for(precision: str | None) -> type[torch.fx.Interpreter]:
+def interpreter_for(precision: str | None, base: type[Rewriting] = Rewriting) -> type[Rewriting]:
     if not precision:
-        return NotingOrigins
+        return base
     half = getattr(torch, precision)
 
-    class InHalfPrecision(NotingOrigins):
+    class InHalfPrecision(base):  # type: ignore[misc,valid-type]
         def run_node(self, node: torch.fx.Node) -> Any:
-            self._is_narrowed = _can_narrow(node)
+            # Nothing checks that the weights which a branch reads fit the half type.
+            self._is_narrowed = _can_narrow(node) and not self.is_branch
             return super().run_node(node)
 
         def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:

@@ -3,13 +3,36 @@
 torch.export follows an assignment to a buffer only in the root module, and drops any other.
 """
 
+import contextlib
 from collections.abc import Sequence
+from typing import Any
+from unittest import mock
 
 import torch
+from torch.export import exported_program
 
 from torch_exporter.errors import ExportError
 
 _Snapshot = list[tuple[torch.nn.Module, str, torch.Tensor | None]]
+
+
+def kept_apart() -> contextlib.AbstractContextManager[Any]:
+    """Lets two buffers be given the same value.
+
+    A private pass of torch's drops the copy into each buffer, and then counts such buffers as one.
+    """
+    drop_copies = exported_program._remove_unnecessary_copy_op_pass
+
+    def unless_shared(module: torch.fx.GraphModule, signature: Any) -> Any:
+        def source(node: Any) -> Any:
+            return source(node.args[1]) if node.target is torch.ops.aten.copy.default else node
+
+        results: Any = module.graph.output_node().args[0]
+        sources = [source(each) for each in results[: len(signature.buffers_to_mutate)]]
+        is_shared = len(set(sources)) < len(sources)
+        return (module, signature) if is_shared else drop_copies(module, signature)
+
+    return mock.patch.object(exported_program, "_remove_unnecessary_copy_op_pass", unless_shared)
 
 
 def snapshot(model: torch.nn.Module) -> _Snapshot:

@@ -1,5 +1,6 @@
 """Runs the captured graph beside eager, to catch what tracing silently leaves out."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch_artifacts.arguments import in_layout
 from torch_artifacts.signature import Signature, TensorSpec
 from torch_artifacts.testing.cases import Expected
 from torch_artifacts.testing.compare import Tolerances, mismatch
-from torch_exporter.capture.graph import Graph
+from torch_exporter.capture.graph import Graph, Interpreter
 from torch_exporter.errors import ExportError, while_doing
 from torch_exporter.model.eager import Eager
 from torch_exporter.model.user_model import UserModel
@@ -67,7 +68,7 @@ def _compare(
                     )
 
 
-class _CheckingLayouts(torch.fx.Interpreter):
+class _CheckingLayouts(Interpreter):
     """Compilers follow the traced strides, which after an axis of length 1 may not be eager's."""
 
     def run_node(self, node: torch.fx.Node) -> Any:
@@ -83,7 +84,24 @@ class _CheckingLayouts(torch.fx.Interpreter):
                     "as_strided reads a tensor that tracing lays out otherwise than eager PyTorch "
                     "does. Call clone(memory_format=torch.contiguous_format) on it first."
                 )
+        if node.target is torch.ops.aten.masked_select.default:
+            shapes = [self.env[each].shape for each in node.args if isinstance(each, torch.fx.Node)]
+            if torch.broadcast_shapes(*shapes).numel() > shapes[0].numel():
+                raise ExportError(
+                    "masked_select broadcasts its input, and tracing then bounds the result's "
+                    "length too low. Expand the input to the mask's shape first."
+                )
         return super().run_node(node)
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target is not torch.ops.higher_order.cond:
+            return super().call_function(target, args, kwargs)
+        is_true, *branches, operands = args
+        taken, other = branches if is_true else reversed(branches)
+        # Other inputs will take the other branch, though these may not suit it.
+        with contextlib.suppress(IndexError, RuntimeError):
+            other(*operands)
+        return taken(*operands)
 
 
 def _breaks_signature(

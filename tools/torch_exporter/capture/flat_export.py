@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from torch_artifacts.signature import DTYPES, Axis, Dim, TensorSpec
-from torch_exporter.capture import guards
+from torch_exporter.capture import branch_constants, guards
 
 
 def empty(spec: TensorSpec, sizes: Mapping[str, int]) -> torch.Tensor:
@@ -40,12 +40,13 @@ def export_flat(
         return axes
 
     with torch.no_grad(), guards.judged_here(specs, dims):
-        return torch.export.export(
+        program = torch.export.export(
             module,
             tuple(empty(spec, sizes) for spec in specs),
             dynamic_shapes=(tuple(map(dynamic_axes, specs)),) if specs else None,
             strict=strict,
         )
+    return branch_constants.lift(program)
 
 
 def _tracing_sizes(specs: Sequence[TensorSpec], dims: Mapping[str, Dim]) -> dict[str, int]:

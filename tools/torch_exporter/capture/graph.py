@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -18,6 +19,22 @@ class WeightSpec:
     def channels_last(self) -> "WeightSpec":
         example = torch.empty(self.shape, device="meta", memory_format=torch.channels_last)
         return dataclasses.replace(self, strides=list(example.stride()))
+
+
+class Interpreter(torch.fx.Interpreter):
+    """Runs the branches of a `torch.cond` as it runs the graph around them."""
+
+    is_branch = False
+
+    def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
+        module = super().get_attr(target, args, kwargs)
+
+        def run(*operands: Any) -> tuple[Any, ...]:
+            branch = type(self)(module)
+            branch.is_branch = True
+            return tuple(branch.run(*operands, enable_io_processing=False))
+
+        return run
 
 
 @dataclasses.dataclass(frozen=True)

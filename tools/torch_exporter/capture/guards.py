@@ -2,11 +2,10 @@
 
 They follow one example, note each assumption as a guard, and emit code that checks none of them.
 torch.export tests only guards on a single dim, and refuses those that it cannot prove. Guards are
-private to torch, and all use of them is here.
+private to torch, and all use of them is here and in proofs.py.
 """
 
 import contextlib
-import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -15,13 +14,12 @@ from unittest import mock
 import sympy
 import torch
 from torch.export import _trace
-from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, ConstraintViolationError, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import ConstraintViolationError, ShapeEnv
 from torch.utils._sympy.printers import PythonPrinter
 
 from torch_artifacts.signature import Axis, Dim, TensorSpec
+from torch_exporter.capture import proofs
 from torch_exporter.errors import ExportError
-
-_MOST_POINTS = 2**16  # For one guard. Larger ranges are sampled.
 
 
 def require_whole_range(
@@ -35,7 +33,7 @@ def require_whole_range(
     for spec, value in zip(specs, values, strict=True):
         for axis, length in zip(spec.shape, value.shape, strict=True):
             if isinstance(axis, Axis) and dims[axis.dim].min < dims[axis.dim].max:
-                if not isinstance(length, torch.SymInt):
+                if not isinstance(length, torch.SymInt) or not length.node.expr.free_symbols:
                     raise _refusal(who, axis.dim, f"{axis} == {length}")
                 environment = length.node.shape_env
                 axes[length.node._expr] = axis
@@ -83,26 +81,29 @@ def not_from_convolutions() -> contextlib.AbstractContextManager[None]:
 def _check(
     guard: Any, axes: Mapping[sympy.Symbol, Axis], dims: Mapping[str, Dim], who: str
 ) -> None:
-    used = sorted(guard.expr.free_symbols, key=str)
-    names = sorted({axes[symbol].dim for symbol in used})
-    text = PythonPrinter().doprint(_excusing_length_one(guard.expr))
-    holds = eval(f"lambda {', '.join(map(str, used))}: {text}", dict(SYMPY_INTERP))
-    most = int(_MOST_POINTS ** (1 / max(len(names), 1)))
-    for point in itertools.product(*(_sizes(dims[name], most) for name in names)):
-        sizes = dict(zip(names, point, strict=True))
-        lengths = [axes[symbol].length(sizes[axes[symbol].dim]) for symbol in used]
-        if min(lengths, default=2) > 1 and not holds(*lengths):
-            spelling = {
-                each: sympy.Symbol(f"({axes[each]})".replace(f"({axes[each].dim})", axes[each].dim))
-                for each in used
-            }
-            assumption = PythonPrinter().doprint(guard.expr.xreplace(spelling))
-            place = guard.sloc.maybe_user_loc
-            raise _refusal(
-                who,
-                ", ".join(names),
-                f"{assumption}, which fails at {sizes}" + (f"\n  {place}" if place else ""),
-            )
+    used = {symbol: axes[symbol] for symbol in sorted(guard.expr.free_symbols, key=str)}
+    names = sorted({axis.dim for axis in used.values()})
+    sizes = {x: sympy.Symbol(f"d{n}", integer=True, positive=True) for n, x in enumerate(names)}
+    ranges = {sizes[name]: range(dims[name].min, dims[name].max + 1) for name in names}
+    for axis in used.values():
+        # Tracing says nothing of a length of 1. Capture runs that size instead.
+        whole, least = ranges[sizes[axis.dim]], math.ceil((2 - axis.offset) / axis.scale)
+        ranges[sizes[axis.dim]] = range(max(whole.start, least), whole.stop)
+    lengths = {symbol: axis.length(sizes[axis.dim]) for symbol, axis in used.items()}
+    try:
+        found = proofs.counterexample(_excusing_length_one(guard.expr).xreplace(lengths), ranges)
+        if found is None:
+            return
+        verdict = f"fails at { {name: found[sizes[name]] for name in names} }"
+    except proofs.Unproven:
+        verdict = "cannot be proved for so many sizes"
+    spelling = {
+        symbol: sympy.Symbol(f"({axis})".replace(f"({axis.dim})", axis.dim))
+        for symbol, axis in used.items()
+    }
+    assumption = PythonPrinter().doprint(guard.expr.xreplace(spelling))
+    place = f"\n  {guard.sloc.maybe_user_loc}" if guard.sloc.maybe_user_loc else ""
+    raise _refusal(who, ", ".join(names), f"{assumption}, which {verdict}{place}")
 
 
 def _excusing_length_one(guard: Any) -> Any:
@@ -110,22 +111,6 @@ def _excusing_length_one(guard: Any) -> Any:
     if isinstance(guard, sympy.Ne | sympy.Gt) and guard.rhs == 1:
         return guard.lhs >= 1
     return guard.lhs >= 1 if isinstance(guard, sympy.Ge) and guard.rhs == 2 else guard
-
-
-def _sizes(dim: Dim, most: int) -> Sequence[int]:
-    every = range(dim.min, dim.max + 1)
-    if len(every) <= most:
-        return every
-    part = max(most // 4, 1)
-    around_typical = range(dim.typical, min(dim.typical + part, dim.max))
-    return sorted(
-        {
-            *every[:part],
-            *every[-part:],
-            *around_typical,
-            *every[:: math.ceil(len(every) / part) | 1],
-        }
-    )
 
 
 def _refusal(who: str, dims: str, assumption: str) -> ExportError:

@@ -10,7 +10,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from torch_artifacts.nesting import Nest
 from torch_artifacts.signature import Axis, MethodSignature, TensorSpec
-from torch_exporter.capture import assigned_buffers, custom_operators, guards
+from torch_exporter.capture import assigned_buffers, custom_operators, early_decompositions, guards
 from torch_exporter.capture.flat_export import export_flat
 from torch_exporter.capture.input_shapes import infer_inputs, spec_of
 from torch_exporter.errors import ExportError, while_doing
@@ -73,12 +73,12 @@ def trace(model: UserModel, method: str) -> Traced:
             # Dynamo would drop what the first pass recorded, so that pass is still needed.
             flat.flatten = lambda value: _leaves(result, value)
             program = export_flat(flat, inputs, dims, strict=True)
-        return program
+        return early_decompositions.apply(program)
 
     def require_whole_range(program: torch.export.ExportedProgram) -> None:
         guards.require_whole_range(program.graph_module, inputs, dims, "the model's code")
 
-    with while_doing(f"tracing '{method}'"):
+    with while_doing(f"tracing '{method}'"), assigned_buffers.kept_apart():
         program = custom_operators.export_inlined(export, require_whole_range)
     require_whole_range(program)
     if not names:

@@ -33,6 +33,14 @@ def import_roots(spec: ModelSpec, root: Path) -> list[str]:
     return list(dict.fromkeys(roots))
 
 
+def make_importable(spec: ModelSpec, root: Path) -> None:
+    """Puts the code of the model, and of those that it holds, on the path without running any."""
+    os.environ["RUNFILES_DIR"] = str(root)
+    sys.path += [*import_roots(spec, root), str((root / spec.main).parent)]
+    for path in spec.submodels.values():
+        make_importable(ModelSpec.read(root / path), root)
+
+
 def import_main(spec: ModelSpec, root: Path) -> ModuleType:
     main = root / spec.main
     if spec.runfiles:

@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import json
+import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -40,7 +41,15 @@ class ModelSpec:
         fields["factory_args"] = _literal(fields.get("factory_args", "{}"))
         # Also as pairs, since their order counts and Bazel's JSON sorts a dict.
         fields["rename_keys"] = dict(fields.get("rename_keys", {}))
+        for key in ("factory", "inputs", "methods", "cases", "calibration"):
+            if fields.get(key):
+                fields[key] = _as_python_spells(fields[key])
         return cls(**fields)
+
+
+def _as_python_spells(names: Any) -> Any:
+    """Python normalizes the names in its source, so that an accent has only one spelling."""
+    return json.loads(unicodedata.normalize("NFKC", json.dumps(names, ensure_ascii=False)))
 
 
 def _literal(text: str) -> Any:

@@ -73,8 +73,9 @@ class UserModel:
             inspect.signature(function).bind(**kwargs)
         except TypeError as error:
             raise ExportError(
-                f"the inputs function of '{method}' is called with the names in `dims` as "
-                f"keywords, here {list(kwargs)}: {error}."
+                f"the inputs function of '{method}' takes {inspect.signature(function)}, but "
+                f"`dims` names {list(self.spec.dims)}: {error}. It is called with the names in "
+                "`dims` as keywords, so rename the parameter or the dim."
             ) from None
         _seed_everything(seed)
         with while_doing(f"making inputs for '{method}' with {kwargs}"):

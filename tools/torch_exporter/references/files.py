@@ -14,6 +14,7 @@ from torch_exporter.model.user_model import UserModel
 from torch_exporter.references import plan, stored
 from torch_exporter.references.recipes import InputMaker, digest
 
+COMPUTED_SEED = 2000
 _LARGEST_STORED_INPUTS = 128 * 2**10  # In bytes, for one call.
 _MOST_STORED_ELEMENTS = 2**13  # Of one output.
 _MOST_COMPUTED_ELEMENTS = 2**22
@@ -37,7 +38,7 @@ def to_test(
     maker = InputMaker(model, signature)
     file = stored.read(references, signature, maker) if references else CaseFile()
     planned = []
-    for each in plan.generated(narrowed, maker, first_seed=2000, maxima=True):
+    for each in plan.generated(narrowed, maker, first_seed=COMPUTED_SEED, maxima=True):
         size = each.input_bytes(signature)
         if size > plan.LARGEST_INPUTS and "/max_" in each.name:
             file.skipped[f"computed/{each.name}"] = (

@@ -5,12 +5,11 @@ import json
 import math
 from typing import Any
 
-import torch
-
 from torch_exporter.backends import CompileRequest, inductor_operators, precision, programs, symbols
 from torch_exporter.backends.aoti import convolutions, inductor, native
 from torch_exporter.backends.aoti.layout import BLOB_END, CONSTANTS, LAYOUT, aligned, library_name
 from torch_exporter.errors import ExportError, while_doing
+from torch_exporter.lowering.padding import pad_before_convolutions
 from torch_exporter.targets import architecture, level
 
 warm_up = inductor.warm_up
@@ -28,6 +27,7 @@ def compile(request: CompileRequest) -> None:
     )
     precision.require_an_effect(request)
     half = request.settings.get("precision")
+    pad_before_convolutions(graph, half)
     specs = precision.weight_specs(graph, half)
     in_products = precision.weights_in_products(graph, half)
     if not freeze:  # Freezing picks layouts by itself.
@@ -41,7 +41,7 @@ def compile(request: CompileRequest) -> None:
             tensor.fill_(math.nan if tensor.is_floating_point() else 0)
 
     models, operators = [], {}
-    interpreter = precision.interpreter_for(half) if half else torch.fx.Interpreter
+    interpreter = precision.interpreter_for(half)
     smallest = {name: dim.min for name, dim in signature.dims.items()}
     for index, name in enumerate(signature.methods):
         arguments = programs.arguments(signature, name)

@@ -1,8 +1,8 @@
 """Makes Inductor write C++ for a stated CPU, and tell which constants that code will load.
 
-All use of Inductor's private API is here and in filters.py. Its public entry point probes the
-host's CPU, compiles with the host's g++, and gives each method its own blob of weights.
-tests/aoti fails if an upgrade moves any of this.
+All use of Inductor's private API is here, in filters.py and in inductor_corrections.py. Its public
+entry point probes the host's CPU, compiles with the host's g++, and gives each method its own blob
+of weights. tests/aoti fails if an upgrade moves any of this.
 """
 
 import contextlib
@@ -24,6 +24,7 @@ from torch._inductor.fx_passes import joint_graph
 from torch._inductor.graph import GraphLowering
 from torch.utils._python_dispatch import _disable_current_modes
 
+from torch_exporter.backends import inductor_corrections
 from torch_exporter.backends.aoti import filters, parallel_checks
 from torch_exporter.capture import guards
 from torch_exporter.errors import ExportError
@@ -126,6 +127,7 @@ class Generator:
             self._targeting_our_cpu(),
             self._sharing_constants(set(program.state_dict)) as graphs,
             filters.left_plain(),
+            inductor_corrections.applied(),
             guards.not_from_convolutions(),
             guards.not_from(CppKernel, "need_use_acc_helper"),
             # It would hash all of Triton's files, as the key of a cache that nothing reads.

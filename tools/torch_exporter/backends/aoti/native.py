@@ -24,7 +24,18 @@ _BLOB_SIZE = """\
 alignas(64) extern const unsigned long long _binary_constants_bin_start[] = {{{size}ULL}};
 """
 _END_OF_INTERFACE = '} // extern "C"\n'
-_WRAPPER_HEADERS = "#include <torch/csrc/inductor/aoti_include/cpu.h>\n#include <iostream>\n"
+# torch's own macro says which call into ATen failed, but not why.
+_WRAPPER_HEADERS = """\
+#include <torch/csrc/inductor/aoti_include/cpu.h>
+#include <iostream>
+extern "C" const char* torch_exception_get_what_without_backtrace();
+#undef AOTI_TORCH_ERROR_CODE_CHECK
+#define AOTI_TORCH_ERROR_CODE_CHECK(call) \\
+  if ((call) != AOTI_TORCH_SUCCESS) \\
+    throw std::runtime_error(torch_exception_get_what_without_backtrace());
+"""
+# The caller gets the error too, and this copy would put a stack trace in a service's log.
+_PRINTS_ERROR = """std::cerr << "Error: " << e.what() << '\\n';"""
 _KERNEL_HEADERS = "#include <torch/csrc/inductor/cpp_prefix.h>\n"
 _MODEL_BASE = "torch/csrc/inductor/aoti_runtime/model_base.h"
 _DEVICE_PARSER = re.compile(r"(?s)  std::regex re\(.*?\n}\n")
@@ -49,6 +60,7 @@ def build_library(
     )
     interface, end, wrapper = source.wrapper.partition(_END_OF_INTERFACE)
     assert end, "Inductor's wrapper no longer starts with the C interface"
+    interface = interface.replace(_PRINTS_ERROR, "")
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
         units = [
             pool.submit(gcc.cached_interface, interface + end, source.wrapper_flags),

@@ -16,6 +16,7 @@ from torch.export.passes import move_to_device_pass
 from torch_exporter.backends import (
     CompileRequest,
     build_gpu,
+    inductor_corrections,
     inductor_operators,
     precision,
     programs,
@@ -78,7 +79,7 @@ def _package(request: CompileRequest, device: str) -> None:
         raise ExportError("AOTInductor for CUDA needs --weights and --cpu.")
     precision.require_an_effect(request)
     half = request.settings.get("precision")
-    interpreter = precision.interpreter_for(half) if half else torch.fx.Interpreter
+    interpreter = precision.interpreter_for(half)
     weights = programs.weights_as_traced(graph, request.weights)
     precision.require_fit(request.weights, precision.weights_in_products(graph, half))
     for name, spec in precision.weight_specs(graph, half).items():
@@ -98,7 +99,7 @@ def _package(request: CompileRequest, device: str) -> None:
             for each in program.example_inputs[0]:
                 each.zero_()
             arguments = [each.to(device) for each in program.example_inputs[0]]
-            with torch.no_grad():
+            with torch.no_grad(), inductor_corrections.applied():
                 files[model_name(index)] = torch._inductor.aot_compile(
                     program.module(check_guards=False), tuple(arguments), options=dict(options)
                 )

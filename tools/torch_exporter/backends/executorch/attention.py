@@ -1,7 +1,8 @@
 """Attention in operators that XNNPACK takes.
 
-torch's own decomposition looks through all scores for rows that are wholly masked, on portable
-kernels. This looks through the mask, which all heads share.
+Softmax gives NaN for a query whose scores are all minus infinity, where attention gives zeros.
+torch's own decomposition looks through all scores for such rows, on portable kernels. This adds one
+more key, with the lowest finite score and a value of zero, which gets the weight of such a row.
 """
 
 import functools
@@ -12,13 +13,11 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
+_FLOAT32 = torch.finfo(torch.float32)
 
 
-def open_mask(mask: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """What to add to the scores, and a factor that zeroes each query that sees no key."""
-    mask = _additive(mask) if mask.dtype is torch.bool else mask
-    sees_any = (mask != -math.inf).any(-1, keepdim=True)
-    return torch.where(sees_any, mask, 0.0), sees_any.float()
+def _additive(mask: torch.Tensor) -> torch.Tensor:
+    return torch.where(mask, 0.0, -math.inf) if mask.dtype is torch.bool else mask
 
 
 def attend(
@@ -31,7 +30,7 @@ def attend(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
-    open_mask: Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]] = open_mask,
+    additive: Callable[[torch.Tensor], torch.Tensor] = _additive,
 ) -> torch.Tensor:
     *batch, rows, depth = query.shape
     is_plain = (
@@ -53,20 +52,21 @@ def attend(
     query = query * query.new_full([1], depth**-0.5 if scale is None else scale)
     scores = torch.bmm(query.flatten(0, 1), key.transpose(-1, -2).flatten(0, 1))
     scores = scores.reshape(*batch, rows, length)
-    sees_any = None
     if is_causal:
         scores = scores + _additive(torch.arange(length) <= torch.arange(rows)[:, None])
     if attn_mask is not None:
-        offsets, sees_any = open_mask(attn_mask)
-        scores = scores + offsets
-    result = torch.bmm(scores.softmax(-1).flatten(0, 1), value.flatten(0, 1))
-    result = result.reshape(*batch, rows, value.shape[-1])
-    return result if sees_any is None else result * sees_any
+        scores = scores + additive(attn_mask)
+    weights = torch.nn.functional.pad(scores, (1, 0), value=_FLOAT32.min).softmax(-1)
+    values = torch.nn.functional.pad(value, (0, 0, 1, 0))
+    result = torch.bmm(weights.flatten(0, 1), values.flatten(0, 1))
+    # Keys that a mask gives that same score share the weight with the added one.
+    of_real_keys = (1 - weights[..., :1]).clamp(min=_FLOAT32.eps)
+    return result.reshape(*batch, rows, value.shape[-1]) / of_real_keys
 
 
 def sharing_masks() -> Callable[..., torch.Tensor]:
-    """`attend` for one trace of a pure graph, which opens a mask once for all its layers."""
-    return functools.partial(attend, open_mask=functools.cache(open_mask))
+    """`attend` for one trace of a pure graph, which converts a mask once for all its layers."""
+    return functools.partial(attend, additive=functools.cache(_additive))
 
 
 def _fixed_batch(tensor: torch.Tensor) -> list[int | None]:
@@ -77,7 +77,3 @@ def _fixed_batch(tensor: torch.Tensor) -> list[int | None]:
 def _needs_no_guard(size: int | torch.SymInt) -> bool:
     """Reshaping asks whether a size is 1, which export cannot leave open for one such as n - 1."""
     return isinstance(size, int) or size.node.expr.is_Symbol or statically_known_true(size > 1)
-
-
-def _additive(is_visible: torch.Tensor) -> torch.Tensor:
-    return torch.where(is_visible, 0.0, -math.inf)

@@ -6,7 +6,14 @@ import torch
 
 from torch_artifacts.signature import Signature
 from torch_exporter.backends import CompileRequest, programs
-from torch_exporter.backends.executorch import lowering, quantizing, row_major, trial, xnnpack
+from torch_exporter.backends.executorch import (
+    lowering,
+    quantizing,
+    rewrites,
+    row_major,
+    trial,
+    xnnpack,
+)
 from torch_exporter.backends.executorch.layout import DETAILS, PROGRAM, WEIGHTS
 from torch_exporter.errors import ExportError, while_doing
 
@@ -18,11 +25,14 @@ def compile(request: CompileRequest) -> None:
         raise ExportError("ExecuTorch needs --weights.")
     graph, signature, settings = request.graph, request.signature, request.settings
     weights = {name: request.weights[name] for name in graph.weights}
+    widened = row_major.widened_weights(graph, weights)
+    table = rewrites.WITH_XNNPACK if settings.get("xnnpack", True) else rewrites.PORTABLE
     modules: dict[str, torch.nn.Module] = {
-        name: row_major.module_for(graph, signature, name, weights) for name in signature.methods
+        name: row_major.module_for(graph, signature, name, widened, table)
+        for name in signature.methods
     }
     if settings.get("quantize"):
-        modules = quantizing.to_int8(request, weights)
+        modules = quantizing.to_int8(request, widened)
 
     exported = {}
     for name, module in modules.items():

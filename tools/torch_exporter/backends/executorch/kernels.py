@@ -7,7 +7,7 @@ import torch
 from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from executorch.runtime import Runtime
 
-from torch_exporter.backends.executorch.row_major import SUBMODULE
+from torch_exporter.backends.origins import origin_of
 from torch_exporter.errors import ExportError
 
 # Lowering replaces these with operators of other names.
@@ -30,9 +30,7 @@ def operator_nodes(module: torch.fx.GraphModule) -> Iterator[tuple[str, torch.fx
 
 def submodules(module: torch.fx.GraphModule) -> dict[str, str]:
     """For each operator, one part of the model that uses it."""
-    return {
-        name: node.meta.get("custom", {}).get(SUBMODULE) for name, node in operator_nodes(module)
-    }
+    return {name: origin_of(node).submodule for name, node in operator_nodes(module)}
 
 
 def require(method: str, operators: Iterable[str], places: dict[str, str]) -> None:

@@ -14,7 +14,7 @@ from executorch.exir.backend.utils import format_delegated_graph
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 
 from torch_artifacts.signature import Signature
-from torch_exporter.backends.executorch import kernels
+from torch_exporter.backends.executorch import branches, decompositions, kernels
 from torch_exporter.backends.executorch.layout import PROGRAM, WEIGHTS
 from torch_exporter.backends.executorch.xnnpack import partitioner
 from torch_exporter.backends.programs import arguments
@@ -58,6 +58,8 @@ def lower(
 ) -> Lowered:
     for key in options.keys() - set(_OPTIONS):
         raise ExportError(f"`options`: '{key}' is not one of {', '.join(_OPTIONS)}.")
+    for program in programs.values():
+        branches.copy_weights(program)
     for program in programs.values() if separate_weights else ():
         for node in program.graph.find_nodes(op="placeholder"):
             node.meta.setdefault("custom", {})["delegate_constant_tag"] = WEIGHTS
@@ -65,11 +67,12 @@ def lower(
     # The wheel's flatc needs a C++ library, which the host may lack and the SDK's Python has.
     os.environ.setdefault("LD_LIBRARY_PATH", f"{sys.base_prefix}/lib")
     hint = " with XNNPACK, which `xnnpack = False` leaves out," if xnnpack else ""
+    partitioners = [partitioner()] if xnnpack else []
     try:
         with while_doing(f"lowering to ExecuTorch{hint}"), guards.not_from_convolutions():
             edge = exir.to_edge_transform_and_lower(
-                programs,
-                partitioner=[partitioner()] if xnnpack else [],
+                {name: _decomposed(each, partitioners) for name, each in programs.items()},
+                partitioner=partitioners,
                 constant_methods=constant_methods,
                 # That check refuses operators which have kernels. Ours asks the runtime.
                 compile_config=exir.EdgeCompileConfig(_check_ir_validity=False),
@@ -78,6 +81,8 @@ def lower(
             places = {name: kernels.submodules(module) for name, module in modules.items()}
             operators = {name: _count_operators(module) for name, module in modules.items()}
             graphs = [f"{name}: {format_delegated_graph(each)}\n" for name, each in modules.items()]
+            for module in modules.values():
+                branches.copy_results(module)
             external = (lambda _: WEIGHTS) if separate_weights else False
             lowered = edge.to_executorch(
                 exir.ExecutorchBackendConfig(external_constants=external, **options)
@@ -95,6 +100,13 @@ def lower(
             program.graph_module, arguments(signature, name), signature.dims, "ExecuTorch"
         )
     return Lowered(lowered, operators, "".join(graphs))
+
+
+def _decomposed(
+    program: torch.export.ExportedProgram, partitioners: list[Any]
+) -> torch.export.ExportedProgram:
+    kept = [x for each in partitioners for x in each.ops_to_not_decompose(program)[0]]
+    return decompositions.decomposed(program, kept)
 
 
 def _count_operators(module: torch.fx.GraphModule) -> dict[str, dict[str, int]]:

@@ -10,7 +10,7 @@ from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import (
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from torch_exporter.backends import CompileRequest, programs
-from torch_exporter.backends.executorch import attention, row_major
+from torch_exporter.backends.executorch import attention, rewrites, row_major
 from torch_exporter.errors import ExportError, while_doing
 
 _aten = torch.ops.aten
@@ -45,23 +45,35 @@ class _Flat(torch.nn.Module):
 def to_int8(
     request: CompileRequest, weights: Mapping[str, torch.Tensor]
 ) -> dict[str, torch.nn.Module]:
-    """Calibrates over the model's whole signature, so that the data need not fit a narrower one."""
-    graph, signature = request.graph, request.model_signature
+    """Returns each method with int8 weights.
+
+    With calibration data, each activation gets a fixed range. The data need not fit a narrower
+    signature than the model's. Without any, XNNPACK finds the ranges in each call.
+    """
+    is_dynamic = not request.calibration
+    graph, signature = request.graph, request.signature if is_dynamic else request.model_signature
+    # Observers find the weights' ranges only as a method runs, so that takes one call of each too.
+    cases = request.examples if is_dynamic else request.calibration
+    table = rewrites.WITH_XNNPACK if is_dynamic else rewrites.CALIBRATED
     observed = {}
     for name in signature.methods:
         with while_doing(f"preparing '{name}' for quantization"):
             # As one operator, it stays in float.
-            module = row_major.module_for(graph, signature, name, weights, keep_attention=True)
+            module = row_major.module_for(
+                graph, signature, name, weights, table, keep_attention=True
+            )
             program = programs.export(module, signature, name)
-            samples = (call for case in request.calibration for call in case.calls)
+            samples = (call for case in cases for call in case.calls)
             sample = next((call.inputs for call in samples if call.method == name), None)
             state_values = [weights[each] for each in signature.methods[name].state]
             arguments = None if sample is None else [*state_values, *sample.values()]
-            observed[name] = _with_observers(program.module(check_guards=False), arguments)
+            observed[name] = _with_observers(
+                program.module(check_guards=False), arguments, is_dynamic
+            )
 
     uncalibrated = set(request.signature.methods)
     with while_doing("calibrating"), torch.no_grad():
-        for case in request.calibration:
+        for case in cases:
             state = {spec.name: weights[spec.name] for spec in signature.state}
             for call in case.calls:
                 assert call.inputs is not None
@@ -87,7 +99,7 @@ def to_int8(
 
 
 def _with_observers(
-    module: torch.fx.GraphModule, sample: list[torch.Tensor] | None
+    module: torch.fx.GraphModule, sample: list[torch.Tensor] | None, is_dynamic: bool
 ) -> torch.nn.Module:
     """Integers stay as they are, and so do masks, whose range would leave no steps for the rest."""
     for node in module.graph.nodes:
@@ -100,7 +112,7 @@ def _with_observers(
     if sample is not None:
         finder.run(*sample, enable_io_processing=False)
     quantizer = XNNPACKQuantizer().set_global(
-        get_symmetric_quantization_config(is_per_channel=True)
+        get_symmetric_quantization_config(is_per_channel=True, is_dynamic=is_dynamic)
     )
     quantizer.set_filter_function(
         lambda node: finder.masks.isdisjoint(each.name for each in (node, *node.all_input_nodes))

@@ -1,42 +1,63 @@
-"""Keeps every tensor between a method's inputs and outputs in row-major order.
+"""Keeps every tensor between a method's inputs and outputs row-major, and out of the half types.
 
 Most portable kernels refuse channels_last, or a mix of layouts. XNNPACK picks its own in any case.
+In a half type, XNNPACK loses NaN and the portable kernels round each term of a sum.
 """
 
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch.fx import traceback
+from torch.utils import _pytree as pytree
 
 from torch_artifacts.signature import Signature
 from torch_exporter.backends import programs
 from torch_exporter.backends.executorch import attention
 from torch_exporter.backends.strides import reads_hidden_strides
-from torch_exporter.capture.graph import Graph, submodule_of
+from torch_exporter.capture.graph import Graph
 from torch_exporter.errors import ExportError
+from torch_exporter.lowering.rewriting import Rewrite, Rewriting
 
-SUBMODULE = "submodule"  # In a node's "custom" metadata: where in the model it comes from.
 _aten = torch.ops.aten
 _VIEWS = (_aten.view.default, _aten._unsafe_view.default)
+_HALF_TYPES = (torch.bfloat16, torch.float16)
+# These neither compute nor round, and so run on a half type as it is.
+_LOOKUPS = (_aten.embedding.default, _aten.sym_size.int, _aten.view.dtype)
 
 
-class _RowMajor(torch.fx.Interpreter):
+def _widened(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.float() if value.dtype in _HALF_TYPES else value
+    return torch.float32 if isinstance(value, torch.dtype) and value in _HALF_TYPES else value
+
+
+def _as_traced(value: Any, node: Any) -> Any:
+    """Returns it in the dtype that it has in eager PyTorch."""
+    dtype = node.meta["val"].dtype if isinstance(value, torch.Tensor) else None
+    return value.to(dtype) if dtype in _HALF_TYPES and value.dtype is not dtype else value
+
+
+class _RowMajor(Rewriting):
     def placeholder(self, target: Any, args: Any, kwargs: Any) -> Any:
         value = super().placeholder(target, args, kwargs)
         return value.contiguous() if isinstance(value, torch.Tensor) else value
 
     def output(self, target: Any, args: Any, kwargs: Any) -> Any:
+        results = zip(super().output(target, args, kwargs), self._node.args[0], strict=True)  # type: ignore[arg-type]
         # Tracing takes a permuted tensor to be channels_last, but here it is a row-major copy.
-        return [each.contiguous() for each in super().output(target, args, kwargs)]
+        return [_as_traced(*each).contiguous() for each in results]
 
     def run_node(self, node: torch.fx.Node) -> Any:
         if reads_hidden_strides(node):
             raise ExportError("ExecuTorch runs as_strided only on a whole, contiguous tensor.")
-        self._submodule = submodule_of(node)
         return super().run_node(node)
 
+    def laid_out(self, result: torch.Tensor) -> torch.Tensor:
+        return result.contiguous()
+
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target is _aten._assert_tensor_metadata.default:
+            return None
         if target is _aten.clone.default:
             # Nothing is changed in place here, and XNNPACK fails to return a value beside its copy.
             target = _aten.contiguous.default
@@ -44,17 +65,11 @@ class _RowMajor(torch.fx.Interpreter):
         target = _aten.reshape.default if target in _VIEWS else target
         if "memory_format" in kwargs:
             kwargs = {**kwargs, "memory_format": torch.contiguous_format}
-        with traceback.preserve_node_meta(), traceback.annotate({SUBMODULE: self._submodule}):
-            return super().call_function(target, args, kwargs)
-
-
-class _WithOurAttention(_RowMajor):
-    def run(self, *args: Any, **kwargs: Any) -> Any:
-        self._attend = attention.sharing_masks()
-        return super().run(*args, **kwargs)
-
-    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        target = self._attend if target is attention.OPERATOR else target
+        if target is _aten.view.dtype:
+            args = _as_traced(args[0], self._node.args[0]), args[1]
+        # A cast to a half type still rounds.
+        if target not in (*_LOOKUPS, _aten._to_copy.default):
+            args, kwargs = pytree.tree_map(_widened, (args, kwargs))
         return super().call_function(target, args, kwargs)
 
 
@@ -63,8 +78,24 @@ def module_for(
     signature: Signature,
     name: str,
     weights: Mapping[str, torch.Tensor],
+    table: Mapping[Any, Rewrite],
     *,
     keep_attention: bool = False,
 ) -> torch.nn.Module:
-    interpreter = _RowMajor if keep_attention else _WithOurAttention
-    return programs.module_for(graph, signature, name, weights, interpreter=interpreter)
+    """Returns the method as `programs.module_for` does, with the rewrites in `table`."""
+
+    class Lowering(_RowMajor):
+        def run(self, *args: Any, **kwargs: Any) -> Any:
+            attend = attention.sharing_masks()
+            own = {attention.OPERATOR: lambda _, *args, **kwargs: attend(*args, **kwargs)}
+            self.rewrites = table if keep_attention else {**table, **own}
+            return super().run(*args, **kwargs)
+
+    return programs.module_for(graph, signature, name, weights, interpreter=Lowering)
+
+
+def widened_weights(graph: Graph, weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Returns them with those that operators compute on in float32, as XNNPACK must see them."""
+    uses = graph.uses_of_constants()
+    computed_on = {x for x in uses if any(user.target not in _LOOKUPS for _, user in uses[x])}
+    return {name: _widened(each) if name in computed_on else each for name, each in weights.items()}

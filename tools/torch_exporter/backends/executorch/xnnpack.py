@@ -27,8 +27,16 @@ def _careful(config: Any) -> type:
 
 def _goes_wrong(node: Any) -> bool:
     match _name(node):
-        case "aten::exp" | "aten::maximum" | "aten::minimum":
+        case "aten::avg_pool2d" | "aten::exp" | "aten::maximum" | "aten::minimum":
             return True  # They would turn NaN into a number.
+        case "aten::rsqrt" | "aten::sqrt":
+            return True  # They would turn zero or infinity into NaN.
+        case "aten::cos" | "aten::sin":
+            return True  # They lose digits on large angles.
+        case "aten::permute_copy":
+            return bool(node.meta["val"].dim() == 0)
+        case "aten::unsqueeze_copy":
+            return _has_several_dynamic_axes(node)
         case "aten::gelu":
             return bool(node.kwargs.get("approximate") == "tanh")
         case "aten::addmm":
@@ -39,9 +47,8 @@ def _goes_wrong(node: Any) -> bool:
         case "aten::prelu":
             return bool(node.meta["val"].dim() != 4)
         case "aten::convolution":
-            # In one dimension it adds a reshape, which allows one dynamic axis.
-            shape = node.meta["val"].shape
-            return len(shape) == 3 and sum(not isinstance(length, int) for length in shape) > 1
+            # In one dimension it adds a reshape.
+            return node.meta["val"].dim() == 3 and _has_several_dynamic_axes(node)
         case "aten::_native_batch_norm_legit_no_training":
             before = node.args[0]
             if _name(before) != "aten::convolution":
@@ -49,6 +56,11 @@ def _goes_wrong(node: Any) -> bool:
             *_, transposed, _, groups = before.args
             return _goes_wrong(before) or bool(transposed and groups > 1)
     return False
+
+
+def _has_several_dynamic_axes(node: Any) -> bool:
+    """XNNPACK's reshape allows only one."""
+    return sum(not isinstance(length, int) for length in node.meta["val"].shape) > 1
 
 
 def _name(node: Any) -> str:

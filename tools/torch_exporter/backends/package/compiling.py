@@ -9,6 +9,7 @@ from torch_exporter.backends.package import channels_last, in_place, preserving,
 from torch_exporter.backends.package.layout import EXAMPLES, PRESERVED, SOURCE, TENSORS
 from torch_exporter.capture.custom_operators import used_in
 from torch_exporter.errors import ExportError
+from torch_exporter.lowering.padding import pad_before_convolutions
 
 _NO_REPRO = 'raise SystemExit("There is no repro: the model needs its own custom operators.")\n'
 
@@ -24,6 +25,7 @@ def compile(request: CompileRequest) -> None:
         preserving.write(request, request.code / PRESERVED)
         return
 
+    pad_before_convolutions(graph)
     specs = {**graph.weights, **channels_last.prepare(graph)}
     in_place.prepare(graph)
     flattened = source.flatten(graph, signature, {name: name for name in signature.methods})

@@ -15,6 +15,8 @@ from torch_exporter.backends.tensorrt.layout import ARTIFACT, DETAILS
 from torch_exporter.backends.tensorrt.settings import Settings
 from torch_exporter.capture import guards
 from torch_exporter.errors import ExportError, while_doing
+from torch_exporter.lowering import resizing
+from torch_exporter.lowering.rewriting import Rewriting
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +26,14 @@ class Lowered:
     module: torch.fx.GraphModule
     symbols: Mapping[Any, Dim]
     engine_parts: Sequence[str] = ()  # The children of a split module that become engines.
+
+
+class _Resizing(Rewriting):
+    """Replaces no more than this, since TensorRT has layers of its own for the rest."""
+
+    rewrites = dict.fromkeys(
+        [x for x in resizing.REWRITES if x._overloadname == "vec"], resizing.if_fractional
+    )
 
 
 def compile(request: CompileRequest) -> None:
@@ -64,7 +74,10 @@ def lower(request: CompileRequest, settings: Settings, converting: Any) -> dict[
     precision.require_fit(request.weights, precision.weights_in_products(graph, half))
     methods = {}
     for name in signature.methods:
-        interpreter, specs = precision.interpreter_for(half), programs.arguments(signature, name)
+        interpreter, specs = (
+            precision.interpreter_for(half, _Resizing),
+            programs.arguments(signature, name),
+        )
         with while_doing(f"lowering '{name}' for TensorRT"), guards.not_from_convolutions():
             module = programs.module_for(graph, signature, name, weights, interpreter=interpreter)
             module = library.lower(programs.export(module, signature, name), converting)

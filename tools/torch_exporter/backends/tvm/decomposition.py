@@ -12,10 +12,10 @@ from torch._decomp import decomposition_table
 
 from torch_artifacts.signature import Signature
 from torch_exporter.backends import programs, symbols
-from torch_exporter.backends.origins import NotingOrigins
 from torch_exporter.backends.tvm.operators.registry import aten, lowering_of
 from torch_exporter.capture import guards
 from torch_exporter.capture.graph import Graph
+from torch_exporter.lowering.rewriting import Rewriting
 
 
 def _linspace(rewrite: Callable[..., Any], start: Any, end: Any, steps: Any, **kwargs: Any) -> Any:
@@ -43,7 +43,7 @@ def decomposed(graph: Graph, signature: Signature, name: str) -> torch.export.Ex
     """It takes weights, state and inputs, and returns the outputs and all of that state."""
     # Never read, and so never given memory.
     weights = {each: spec.empty() for each, spec in graph.weights.items()}
-    module = programs.module_for(graph, signature, name, weights, interpreter=NotingOrigins)
+    module = programs.module_for(graph, signature, name, weights, interpreter=Rewriting)
     with guards.not_from_convolutions():
         exported = programs.export(module, signature, name)
         program: torch.export.ExportedProgram = exported.run_decompositions(dict(_table()))

@@ -7,7 +7,7 @@ import torch
 from torch_exporter.backends.tvm import packing
 from torch_exporter.backends.tvm.codegen import int8, loops, tiles
 from torch_exporter.backends.tvm.codegen.elements import Element
-from torch_exporter.backends.tvm.codegen.kernel import Buffer, Kernel
+from torch_exporter.backends.tvm.codegen.kernel import Buffer, Kernel, Variable
 from torch_exporter.backends.tvm.codegen.method import Method
 from torch_exporter.backends.tvm.codegen.sizes import Index, Size, chunks, product
 from torch_exporter.backends.tvm.codegen.values import Nest, Value, Yield, channels_last
@@ -67,6 +67,24 @@ def _product_nest(method: Method, inputs: Value, matrices: Value, schedule: Sche
             return int8.product_nest(method, rounded, matrices, 2, schedule)
         matrices = method.as_stored(matrices)
     return tiles.product_nest(method, inputs, matrices, 2, tiles.Tiling.of(schedule, machine))
+
+
+def _any_not_finite(vector: Element) -> Element:
+    padded = [lane % vector.lanes for lane in range(1 << (vector.lanes - 1).bit_length())]
+    return (vector.take(padded).across_lanes(Element.__add__) * 0).isnan()
+
+
+def _direct(
+    kernel: Kernel, image: Value, filters: Value, corner: Index, output: Size, lanes: int
+) -> Element:
+    """Returns the convolution's value for the window at `corner`, summed term by term."""
+    item, top, left = corner
+    total = Variable(kernel, torch.float32, lanes, 0)
+    with kernel.loops([3, 3, image.shape[1]]) as (row, column, channel):
+        pixel = image.at(kernel, [item, channel, top + row, left + column])
+        weight = filters.at(kernel, [0, row, column, channel, output])
+        total.set(weight.times_plus(pixel, total.get()))
+    return total.get()
 
 
 def convolve(
@@ -149,21 +167,42 @@ def convolve(
     multiply(multiplier, lambda at, each: products.put(multiplier, at, each))
     method.call(multiplier, products.buffer, name="winograd_product")
 
+    # int8 holds no infinity in any case.
+    is_quantized = bool(method.scheduler.options.quantize)
+    plain = (
+        None
+        if is_quantized
+        else method.as_stored(method.prepared(packing.filter_matrices, filters, 1))
+    )
+
     def nest(kernel: Kernel, give: Yield) -> None:
         def transform_output(index: Index, lanes: int) -> None:
             item, down, across, channel = index
 
-            def write(at: Index, each: Element) -> None:
-                row, column = down * size + at[0], across * size + at[1]
-                inside = (kernel.number(row) < kernel.number(height)) & (
-                    kernel.number(column) < kernel.number(width)
-                )
-                with kernel.when(inside):
-                    give([item, channel, row, column], each)
+            tile, lane = kernel.scratch(torch.float32, size * size * lanes), kernel.lane(lanes)
+            total = Variable(kernel, torch.float32, lanes, 0)
+
+            def keep(at: Index, each: Element) -> None:
+                kernel.store(tile, (at[0] * size + at[1]) * lanes + lane, each)
+                total.set(total.get() + each)
 
             two_passes(
-                kernel, from_tiles, lambda at: products.at(kernel, [*at, *index]), write, lanes
+                kernel, from_tiles, lambda at: products.at(kernel, [*at, *index]), keep, lanes
             )
+            # The transforms subtract inputs from each other, and so turn an infinity into NaN.
+            if plain:
+                with kernel.when(_any_not_finite(total.get())), kernel.loops([size, size]) as at:
+                    corner = [item, down * size + at[0], across * size + at[1]]
+                    keep(at, _direct(kernel, image, plain, corner, channel, lanes))
+            with kernel.loop(size) as step:
+                for number in range(size):
+                    row, column = down * size + step, across * size + number
+                    inside = (kernel.number(row) < kernel.number(height)) & (
+                        kernel.number(column) < kernel.number(width)
+                    )
+                    with kernel.when(inside):
+                        each = kernel.load(tile, (step * size + number) * lanes + lane)
+                        give([item, channel, row, column], each)
 
         each_tile(kernel, out.shape[1], transform_output)
 

@@ -1,0 +1,55 @@
+import pytest
+import sympy
+from scratch_models import captured, refusal, with_forward
+from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod
+
+from torch_exporter.capture import proofs
+
+A, B = sympy.symbols("a b", integer=True, positive=True)
+HUGE = {A: range(2, 10**9), B: range(2, 10**9)}
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [
+        sympy.Ne(A * B, B),
+        sympy.Le(A + B, 2 * 10**9),
+        sympy.Eq(Min(A, 10**9), A),
+        sympy.Eq(Max(1, FloorDiv(A, 2)), FloorDiv(A, 2)),
+        sympy.Eq(FloorDiv(A, 2) + FloorDiv(A + 1, 2), A),
+        sympy.Eq(FloorDiv(FloorDiv(A + 1, 2) + 1, 2) * B, FloorDiv(A + 3, 4) * B),
+        sympy.Ne(Mod(2 * A + 1, 4), 0),
+    ],
+    ids=str,
+)
+def test_a_true_condition_is_proved(condition):
+    assert proofs.counterexample(condition, HUGE) is None
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [
+        sympy.Ne(A, 123_456_789),
+        sympy.Ne(A + B, 1_987_654_321),
+        sympy.Ne(Mod(A, 7), 0) | sympy.Lt(A, 999_999_000),
+        sympy.Ne(Mod(A, 1_000_003), 0),
+        sympy.Eq(Min(A, 999_999_998), A),
+    ],
+    ids=str,
+)
+def test_even_a_rare_counterexample_is_found(condition):
+    found = proofs.counterexample(condition, HUGE)
+    assert not condition.subs(found) and all(found[each] in HUGE[each] for each in found)
+
+
+def test_what_is_neither_proved_nor_refuted_is_not_taken_on_trust(monkeypatch):
+    monkeypatch.setattr(proofs, "_MOST_STEPS", 40)
+    with pytest.raises(proofs.Unproven):
+        proofs.counterexample(sympy.Ne(A * A, 2 * B * B), HUGE)
+
+
+def test_a_branch_at_one_size_in_a_million_is_refused(tmp_path):
+    body = "return x + 1 if x.shape[0] == 543_210 else x + 0"
+    source, dims = with_forward(body, "torch.zeros(n)", sizes="n"), {"n": (2, 8, 10**6)}
+    assert "n != 543210, which fails at {'n': 543210}" in refusal(tmp_path, source, dims=dims)
+    captured(tmp_path, source, dims={"n": (2, 8, 543_209)})

@@ -1,0 +1,238 @@
+"""Replaces the uses of operators that ExecuTorch's portable kernels miscompute or refuse.
+
+These apply as the program is decomposed, and so also reach operators that others are made of. Each
+may call the operator that it replaces, and returns NotImplemented to keep it as it is.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from executorch.exir.tracer import _default_decomposition_table  # It has no public name.
+from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from torch_exporter.errors import ExportError
+
+aten = torch.ops.aten
+_F = TypeVar("_F", bound=Callable[..., Any])
+_TABLE: dict[Any, Callable[..., Any]] = {}
+# From this length, the LayerNorm kernel uses Welford's method, and not E[x²] - E[x]².
+_WELFORD_LENGTH = 256
+
+
+def decomposed(program: ExportedProgram, kept: Sequence[Any]) -> ExportedProgram:
+    """Returns the program in core ATen operators, but for those in `kept`."""
+    table = _default_decomposition_table()
+    for each in kept:
+        table.pop(each, None)
+    table.update(_TABLE)
+    program = program.run_decompositions(table)
+    for module in program.graph_module.modules():
+        _round_remainders_down(module)
+    return program
+
+
+def _round_remainders_down(module: Any) -> None:
+    """On sizes, ExecuTorch's `%` gives the dividend's sign, as in C. `a - a // b * b` does not."""
+    for node in module.graph.find_nodes(op="call_function", target=operator.mod):
+        values: Any = torch.fx.map_arg(node.args, lambda each: each.meta["val"])
+        if not statically_known_true(values[0] >= 0):
+            with module.graph.inserting_before(node):
+                quotient = module.graph.call_function(operator.floordiv, node.args)
+                multiple = module.graph.call_function(operator.mul, (quotient, node.args[1]))
+            quotient.meta["val"] = values[0] // values[1]
+            multiple.meta["val"] = quotient.meta["val"] * values[1]
+            node.target, node.args = operator.sub, (node.args[0], multiple)
+    module.recompile()
+
+
+def _replaces(*operators: Any) -> Callable[[_F], _F]:
+    def register(function: _F) -> _F:
+        active: list[None] = []
+
+        @functools.wraps(function)
+        def unless_within_itself(*args: Any, **kwargs: Any) -> Any:
+            if active:
+                return NotImplemented
+            active.append(None)
+            try:
+                return function(*args, **kwargs)
+            finally:
+                active.clear()
+
+        _TABLE.update(dict.fromkeys(operators, unless_within_itself))
+        return function
+
+    return register
+
+
+@_replaces(aten.native_layer_norm.default)
+def _layer_norm(x: torch.Tensor, shape: Sequence[Any], *arguments: Any) -> Any:
+    if statically_known_true(math.prod(shape) >= _WELFORD_LENGTH):
+        return NotImplemented
+    shift = x.mean(list(range(-len(shape), 0)), keepdim=True)
+    result, mean, scale = aten.native_layer_norm(x - shift, shape, *arguments)
+    return result, mean + shift, scale
+
+
+def _normalized(rows: torch.Tensor, count: int, eps: float) -> Any:
+    """Normalizes over the last `count` axes. The other normalization kernels all use E[x²]."""
+    result, mean, scale = aten.native_layer_norm(rows, rows.shape[-count:], None, None, eps)
+    return result, *(each.reshape(rows.shape[:-count]) for each in (mean, scale))
+
+
+def _affine(x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:
+    per_channel = (..., *[None] * (x.dim() - 2))
+    x = x if weight is None else x * weight[per_channel]
+    return x if bias is None else x + bias[per_channel]
+
+
+@_replaces(aten.native_group_norm.default)
+def _group_norm(x: torch.Tensor, weight: Any, bias: Any, *sizes: Any) -> Any:
+    *_, groups, eps = sizes
+    result, *statistics = _normalized(x.unflatten(1, (groups, -1)), x.dim() - 1, eps)
+    return _affine(result.reshape(x.shape), weight, bias), *statistics
+
+
+@_replaces(aten._native_batch_norm_legit.no_stats)
+def _batch_norm(
+    x: torch.Tensor, weight: Any, bias: Any, _training: bool, _momentum: float, eps: float
+) -> Any:
+    result, *statistics = _normalized(x.transpose(0, 1).contiguous(), x.dim() - 1, eps)
+    return _affine(result.transpose(0, 1).contiguous(), weight, bias), *statistics
+
+
+@_replaces(aten.var_mean.correction)
+def _var_mean(x: torch.Tensor, dim: Any = None, *, keepdim: bool = False, **correction: Any) -> Any:
+    """The kernel gives no mean where it has no variance."""
+    return torch.var(x, dim, keepdim=keepdim, **correction), x.mean(dim, keepdim)
+
+
+@_replaces(aten.sum.dim_IntList)
+def _sum(x: torch.Tensor, dims: Any, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    """The kernel adds integers up in float32, and a running sum does not."""
+    if (dtype or x.dtype).is_floating_point or (dtype or x.dtype).is_complex:
+        return NotImplemented
+    x = x.to(dtype or torch.int64)
+    for axis in sorted(
+        (each % x.dim() for each in dims or range(x.dim()) if x.dim()), reverse=True
+    ):
+        padded = aten.constant_pad_nd(x, [0, 0] * (x.dim() - 1 - axis) + [1, 0])  # It may be empty.
+        x = padded.cumsum(axis, dtype=x.dtype).select(axis, -1)
+        x = x.unsqueeze(axis) if keepdim else x
+    return x.clone()
+
+
+@_replaces(aten.ceil.default, aten.floor.default, aten.round.default, aten.trunc.default)
+def _to_whole_number(x: torch.Tensor) -> Any:
+    return NotImplemented if x.is_floating_point() else x.clone()
+
+
+@_replaces(aten.round.decimals)
+def _round(x: torch.Tensor, *, decimals: int) -> torch.Tensor:
+    power = 10.0 ** abs(decimals)
+    return (x * power).round() / power if decimals >= 0 else (x / power).round() * power
+
+
+@_replaces(aten.remainder.Tensor, aten.remainder.Scalar)
+def _remainder(x: torch.Tensor, divisor: Any) -> Any:
+    """For integers, the kernel gives the dividend's sign and not the divisor's."""
+    if torch.result_type(x, divisor).is_floating_point:
+        return NotImplemented
+    if not isinstance(divisor, torch.Tensor):
+        divisor = torch.scalar_tensor(divisor, dtype=torch.result_type(x, divisor))
+    rest = torch.fmod(x, divisor)
+    return torch.where((rest != 0) & ((rest < 0) != (divisor < 0)), rest + divisor, rest)
+
+
+@_replaces(aten.pow.Scalar, aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor)
+def _power(base: Any, exponent: Any) -> Any:
+    """The kernel raises integers in float64, which loses their low bits."""
+    dtype = torch.result_type(base, exponent)
+    if dtype.is_floating_point or dtype.is_complex or dtype is torch.bool:
+        return NotImplemented
+    bits = (
+        exponent.bit_length()
+        if isinstance(exponent, int)
+        else torch.iinfo(dtype).bits - dtype.is_signed
+    )
+    base, exponent = (
+        each.to(dtype) if isinstance(each, torch.Tensor) else torch.scalar_tensor(each, dtype=dtype)
+        for each in (base, exponent)
+    )
+    result, square = torch.ones_like(base), base
+    for bit in range(bits):
+        result = torch.where(exponent.bitwise_and(1 << bit) != 0, result * square, result)
+        square = square * square
+    return torch.where((exponent < 0) & (base.abs() != 1), 0, result)
+
+
+@_replaces(aten.sign.default)
+def _sign(x: torch.Tensor) -> Any:
+    """PyTorch's sign of NaN is 0."""
+    return torch.where(x.isnan(), 0, x.sign()) if x.is_floating_point() else NotImplemented
+
+
+@_replaces(aten.div.Tensor_mode)
+def _divide(x: torch.Tensor, divisor: Any, *, rounding_mode: str | None) -> Any:
+    """When it rounds down, the kernel makes an infinity of 0 / 0."""
+    if rounding_mode != "floor" or not isinstance(divisor, torch.Tensor):
+        return NotImplemented
+    result = torch.div(x, divisor, rounding_mode=rounding_mode)
+    return torch.where(divisor == 0, x / divisor, result) if result.is_floating_point() else result
+
+
+@_replaces(aten.constant_pad_nd.default)
+def _pad(x: torch.Tensor, margins: Sequence[Any], value: float = 0) -> Any:
+    """Negative padding crops."""
+    if all(statically_known_true(each >= 0) for each in margins):
+        return NotImplemented
+    for number, (before, after) in enumerate(zip(margins[::2], margins[1::2], strict=True)):
+        axis = x.dim() - 1 - number
+        start, cropped = torch.sym_max(-before, 0), torch.sym_max(-after, 0)
+        x = aten.slice(x, axis, start, x.shape[axis] - cropped)
+    return aten.constant_pad_nd(x, [torch.sym_max(each, 0) for each in margins], value)
+
+
+@_replaces(aten.nonzero.default)
+def _nonzero(x: torch.Tensor) -> Any:
+    """Tracing lays the result out by columns, and the kernel writes it by rows."""
+    if x.dim() < 2:
+        return NotImplemented
+    steps = [math.prod(x.shape[axis + 1 :]) for axis in range(x.dim())]
+    lengths, strides = (
+        torch.stack([torch.scalar_tensor(size, dtype=torch.int64) for size in sizes])
+        for sizes in (x.shape, steps)
+    )
+    flat = aten.nonzero(x.flatten()).view(-1).unsqueeze(1)
+    return flat.div(strides, rounding_mode="trunc").fmod(lengths)
+
+
+@_replaces(aten.max_pool2d_with_indices.default)
+def _max_pool_with_indices(x: torch.Tensor, *window: Any) -> Any:
+    """The kernel passes over a NaN that is not the first in its window."""
+    if not x.is_floating_point():
+        return NotImplemented
+    values, indices = aten.max_pool2d_with_indices(x, *window)
+    has_nan, of_nan = aten.max_pool2d_with_indices(x.isnan().float(), *window)
+    return torch.where(has_nan > 0, math.nan, values), torch.where(has_nan > 0, of_nan, indices)
+
+
+@_replaces(aten._upsample_bilinear2d_aa.default)
+def _antialiased(x: torch.Tensor, sizes: Sequence[Any], align_corners: bool, *scales: Any) -> Any:
+    if not all(isinstance(each, int) for each in (*x.shape[:2], *sizes)):
+        raise ExportError(
+            "ExecuTorch resizes with `antialias` only to a fixed shape. Pin its dims."
+        )
+    if not x.is_floating_point():
+        raise ExportError(
+            "ExecuTorch resizes only floats with `antialias`. Convert the image first."
+        )
+    # PyTorch leaves a side alone if its length stays the same, whatever the scale.
+    sides = zip(x.shape[2:], sizes, scales, strict=False)
+    scales = tuple(1.0 if scale and old == new else scale for old, new, scale in sides)
+    return aten._upsample_bilinear2d_aa(x, sizes, align_corners, *scales)

@@ -1,0 +1,178 @@
+"""Rewrites of captured operators, for those that XNNPACK miscomputes and yet should run."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from torch_exporter.backends.origins import origin_of
+from torch_exporter.errors import ExportError
+from torch_exporter.lowering import edge_cases, grid_sampling, resizing
+from torch_exporter.lowering.constants import computed_now
+from torch_exporter.lowering.rewriting import Rewrite
+
+aten = torch.ops.aten
+_CONVOLUTIONS = (aten.conv1d.default, aten.conv1d.padding, aten.conv2d.default, aten.conv2d.padding)
+_DEPTHWISE_TAPS = (3, 4, 9, 25)  # The sizes of XNNPACK's depthwise kernels.
+
+
+def _unless_finite(
+    own: torch.Tensor, slower: Callable[..., torch.Tensor], tensors: Sequence[torch.Tensor]
+) -> Any:
+    """Returns `own` if the first tensor is finite, and else `slower(*tensors)`.
+
+    XNNPACK takes nothing from within a branch, so that runs on portable kernels.
+    """
+    (result,) = torch.ops.higher_order.cond(
+        tensors[0].mean([-1, -2], keepdim=True).sum().abs() < math.inf,
+        lambda own, *_: (own.clone(),),
+        lambda _, *operands: (slower(*operands).contiguous(),),
+        (own, *tensors),
+    )
+    return result
+
+
+def _bilinear(node: Node, image: torch.Tensor, *how: Any) -> Any:
+    if image.is_floating_point():
+        return NotImplemented
+    return resizing.REWRITES[node.target](node, image, *how)
+
+
+def _bilinear_keeping_infinities(node: Node, image: torch.Tensor, *how: Any) -> Any:
+    """XNNPACK blends an infinity into NaN."""
+    sizes, _, scales = how
+    is_fixed = all(isinstance(each, int) for each in (*image.shape[2:], *(sizes or ())))
+    if image.dtype is not torch.float32 or resizing.has_fraction(scales) or not is_fixed:
+        return _bilinear(node, image, *how)  # XNNPACK is not given these.
+    own, slower = aten.upsample_bilinear2d.vec(image, *how), resizing.REWRITES[node.target]
+    return _unless_finite(own, lambda x: slower(node, x, *how), [image])
+
+
+def _grid_sample(node: Any, image: torch.Tensor, grid: torch.Tensor, *how: Any) -> Any:
+    """Unless it pads with zeros, the kernel multiplies an infinity at the edge by zero."""
+    _, padding, _ = how
+    if image.dim() != 4 or not padding:
+        return NotImplemented
+    own, slower = node.target(image, grid, *how), grid_sampling.REWRITES[node.target]
+    return _unless_finite(own, lambda *tensors: slower(node, *tensors, *how), [image, grid])
+
+
+def _convolution(node: Any, image: torch.Tensor, filters: torch.Tensor, *how: Any) -> Any:
+    """A depthwise kernel's spare taps read a neighbouring pixel, and multiply it by zero."""
+    _, inputs, *kernel = filters.shape
+    if image.dtype is not torch.float32 or not all(isinstance(x, int) for x in filters.shape):
+        return NotImplemented
+    if inputs > 1 or filters.shape[0] != image.shape[-len(kernel) - 1]:
+        return NotImplemented
+    if math.prod(kernel) in _DEPTHWISE_TAPS or math.prod(kernel) > max(_DEPTHWISE_TAPS):
+        return NotImplemented
+    bias, *rest = how or (None,)
+    tensors = [each for each in (image, filters, bias) if each is not None]
+
+    def convolve(image: torch.Tensor, filters: torch.Tensor, bias: Any = None) -> Any:
+        return node.target(image, filters, bias, *rest)
+
+    return _unless_finite(convolve(*tensors), convolve, tensors)
+
+
+def _pairs(*arguments: Sequence[int]) -> list[list[int]]:
+    return [(list(each) * 2)[:2] for each in arguments]
+
+
+def _can_sum_windows(image: torch.Tensor, kernel: Sequence[int]) -> bool:
+    is_fixed = all(isinstance(each, int) for each in (image.shape[-3], *kernel))
+    return image.dim() == 4 and is_fixed and math.prod(kernel) in _DEPTHWISE_TAPS
+
+
+def _window_sums(image: torch.Tensor, factor: float, kernel: Sequence[int], *how: Any) -> Any:
+    """A depthwise convolution, which unlike XNNPACK's pooling keeps NaN."""
+    channels = image.shape[1]
+    with computed_now():  # XNNPACK takes only a filter that is a constant of the program.
+        filters = torch.full((channels, 1, *kernel), float(factor))
+    return aten.conv2d(image, filters, None, *how, channels)
+
+
+def _average_pool(
+    node: Node,
+    image: torch.Tensor,
+    kernel: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor: int | None = None,
+) -> Any:
+    kernel, stride, padding, dilation = _pairs(kernel, stride or kernel, padding, [1])
+    if image.dtype is not torch.float32 or ceil_mode or not _can_sum_windows(image, kernel):
+        return NotImplemented
+    factor = 1 / (divisor or math.prod(kernel))
+    means = _window_sums(image, factor, kernel, stride, padding, dilation)
+    if count_include_pad or divisor or not any(padding):
+        return means
+    with computed_now(*image.shape[2:]):
+        shares = aten.avg_pool2d(torch.ones(1, 1, *image.shape[2:]), kernel, stride, padding)
+    return means / shares
+
+
+def _max_pool_keeping_nan(
+    node: Node,
+    image: torch.Tensor,
+    kernel: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    dilation: Sequence[int] = (1,),
+    ceil_mode: bool = False,
+) -> Any:
+    """Adds the sum over each window of an image that is 0, but NaN where this one is."""
+    window = _pairs(kernel, stride or kernel, padding, dilation)
+
+    def portable(image: torch.Tensor) -> Any:
+        return aten.max_pool2d_with_indices(image, *window, ceil_mode)[0]
+
+    if image.dtype is not torch.float32 or image.dim() != 4:
+        return portable(image)
+    pooled = aten.max_pool2d(image, *window, ceil_mode)
+    if not _can_sum_windows(image, window[0]):
+        return _unless_finite(pooled, portable, [image])
+    zeros = image.clamp(0.0, 0.0)
+    if not ceil_mode:
+        return pooled + _window_sums(zeros, 1, *window)
+    # The last window may reach past the padding.
+    zeros = aten.constant_pad_nd(zeros, [0, window[1][1] - 1, 0, window[1][0] - 1])
+    return pooled + _window_sums(zeros, 1, *window)[..., : pooled.shape[2], : pooled.shape[3]]
+
+
+def _one_hot(node: Node, labels: torch.Tensor, classes: int = -1) -> Any:
+    """ExecuTorch drops the assertions in torch's decomposition, but checks a scatter's indices."""
+    if not isinstance(classes, torch.SymInt) and classes < 0:
+        return NotImplemented
+    return labels.new_zeros(*labels.shape, classes).scatter(-1, labels[..., None], 1)
+
+
+def _refuse(node: Node, *args: Any, **kwargs: Any) -> Any:
+    raise ExportError(
+        f"ExecuTorch miscomputes the operator {node.target}{origin_of(node).place}.\n"
+        "Write that part with other operators, or use another back end."
+    )
+
+
+PORTABLE: Mapping[Any, Rewrite] = {
+    **edge_cases.REWRITES,
+    **resizing.REWRITES,
+    **dict.fromkeys(grid_sampling.REWRITES, _grid_sample),
+    aten._scaled_dot_product_flash_attention_for_cpu.default: _refuse,
+    aten.max_pool2d_with_indices_backward.default: _refuse,
+    aten.one_hot.default: _one_hot,
+    aten.upsample_bilinear2d.vec: _bilinear,
+    aten.upsample_nearest2d.vec: resizing.if_fractional,
+}
+CALIBRATED: Mapping[Any, Rewrite] = {**PORTABLE, aten.avg_pool2d.default: _average_pool}
+# A calibrated int8 tensor holds no NaN and no infinity, and does without these.
+WITH_XNNPACK: Mapping[Any, Rewrite] = {
+    **CALIBRATED,
+    **dict.fromkeys(_CONVOLUTIONS, _convolution),
+    aten.max_pool2d.default: _max_pool_keeping_nan,
+    aten.upsample_bilinear2d.vec: _bilinear_keeping_infinities,
+}

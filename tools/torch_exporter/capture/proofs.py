@@ -1,0 +1,131 @@
+"""Proves that a condition on sizes holds over whole ranges, or finds sizes at which it fails.
+
+Interval arithmetic settles most conditions at once. Otherwise the ranges are split, into remainders
+where the condition divides and into halves where it does not, until they are small enough to try
+every size. The functions that torch's conditions are made of are private to it.
+"""
+
+import itertools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import sympy
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+from torch.utils._sympy import functions
+from torch.utils._sympy.printers import PythonPrinter
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+
+Ranges = Mapping[sympy.Symbol, range]
+Point = dict[sympy.Symbol, int]
+
+_FEW_POINTS = 2**16
+_MOST_STEPS = 600  # Each tries at most that many points, so giving up takes some seconds.
+_LONGEST_PERIOD = 64
+_DIVISIONS = (functions.FloorDiv, functions.Mod, functions.PythonMod)
+
+
+class Unproven(Exception):
+    """No counterexample was found, but not every size could be covered."""
+
+
+def counterexample(condition: Any, ranges: Ranges) -> Point | None:
+    """Returns sizes at which the condition is false, or None if there are none."""
+    steps = itertools.count()
+
+    def search(condition: Any, ranges: Ranges, *, by_remainder: bool) -> Point | None:
+        if next(steps) == _MOST_STEPS:
+            raise Unproven
+        if not all(ranges.values()):
+            return None
+        if math.prod(map(len, ranges.values())) <= _FEW_POINTS:
+            return _try_every_size(condition, ranges)
+        condition = _simplified(condition, ranges)
+        if condition is sympy.true:
+            return None
+        smallest = {symbol: sizes[0] for symbol, sizes in ranges.items()}
+        if not condition.free_symbols:
+            return smallest
+        ranges = {each: ranges[each] for each in ranges if each in condition.free_symbols}
+        if by_remainder and (periods := _periods(condition)):
+            symbol, period = periods.popitem()
+            for first in ranges[symbol][:period]:
+                count = len(ranges[symbol][first - ranges[symbol][0] :: period])
+                # Torch's symbols are positive, so the multiples are counted from 1.
+                size = first + period * (symbol - 1)
+                shifted = condition.xreplace({symbol: sympy.expand(size)})
+                parts = {**ranges, symbol: range(1, count + 1)}
+                if found := search(shifted, parts, by_remainder=bool(periods)):
+                    return smallest | found | {symbol: int(size.subs(found))}
+            return None
+        symbol = max(ranges, key=lambda each: len(ranges[each]))
+        middle = len(ranges[symbol]) // 2
+        for half in (ranges[symbol][:middle], ranges[symbol][middle:]):
+            if found := search(condition, {**ranges, symbol: half}, by_remainder=False):
+                return smallest | found
+        return None
+
+    return search(condition, ranges, by_remainder=True)
+
+
+def _try_every_size(condition: Any, ranges: Ranges) -> Point | None:
+    text = f"lambda {', '.join(map(str, ranges))}: {PythonPrinter().doprint(condition)}"
+    holds = eval(text, dict(SYMPY_INTERP))
+    for point in itertools.product(*ranges.values()):
+        if not holds(*point):
+            return dict(zip(ranges, point, strict=True))
+    return None
+
+
+def _periods(condition: Any) -> dict[sympy.Symbol, int]:
+    """For each symbol that is divided by constants, a step that leaves all remainders alike."""
+
+    def period(expr: Any, symbol: sympy.Symbol) -> int:
+        inner = math.lcm(*(period(each, symbol) for each in expr.args))
+        divides = isinstance(expr, _DIVISIONS) and expr.args[1].is_Integer and expr.has(symbol)
+        return inner * abs(int(expr.args[1])) if divides else inner
+
+    found = {each: period(condition, each) for each in sorted(condition.free_symbols, key=str)}
+    return {symbol: step for symbol, step in found.items() if 1 < step <= _LONGEST_PERIOD}
+
+
+def _simplified(condition: Any, ranges: Ranges) -> Any:
+    """Replaces each part of the condition that the ranges decide, from the innermost outwards."""
+    intervals = {symbol: ValueRanges(sizes[0], sizes[-1]) for symbol, sizes in ranges.items()}
+
+    def decided(relation: Any) -> Any:
+        if not isinstance(relation, sympy.Rel):
+            return relation
+        # Intervals are tighter where each symbol occurs only once.
+        difference = sympy.expand(relation.lhs - relation.rhs)
+        for form in (difference, sympy.factor_terms(difference)):
+            bounds = bound_sympy(relation.func(form, 0), intervals)
+            if bounds.is_singleton():
+                return bounds.lower
+        return relation
+
+    def simplify(expr: Any) -> Any:
+        if not expr.args:
+            return expr
+        expr = expr.func(*map(simplify, expr.args))
+        if isinstance(expr, functions.Min | functions.Max):
+            beats = sympy.Le if isinstance(expr, functions.Min) else sympy.Ge
+            for each in expr.args:
+                if all(decided(beats(each, other)) is sympy.true for other in expr.args):
+                    return each
+        if isinstance(expr, _DIVISIONS) and expr.args[1].is_Integer:
+            return _divided(expr)
+        return decided(expr)
+
+    return simplify(condition)
+
+
+def _divided(division: Any) -> Any:
+    """Works out a division by a constant, if that divides all but the dividend's constant term."""
+    dividend, divisor = division.args
+    constant, rest = sympy.expand(dividend).as_coeff_Add()
+    if any(term.as_coeff_Mul()[0] % divisor for term in sympy.Add.make_args(rest)):
+        return division
+    if isinstance(division, functions.FloorDiv):
+        return sympy.expand(rest / divisor) + constant // divisor
+    return constant % divisor

@@ -1,0 +1,19 @@
+"""Computes tensors during tracing, so that they become constants of the traced program."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily  # It has no public name.
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+
+
+@contextlib.contextmanager
+def computed_now(*sizes: Any) -> Iterator[None]:
+    """Operators within it run for real and are not recorded, unless one of `sizes` is dynamic."""
+    if not all(isinstance(each, int) for each in sizes):
+        yield
+        return
+    with disable_proxy_modes_tracing(), unset_fake_temporarily(), torch._C.DisableTorchFunction():
+        yield

@@ -1,0 +1,29 @@
+"""`grid_sample` on images.
+
+For a neighbour outside the image, torch's decomposition reads the first pixel and multiplies it by
+zero. If that pixel is NaN or infinite, so is the result.
+"""
+
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table  # Nothing public holds that of a core operator.
+from torch.fx import Node
+
+aten = torch.ops.aten
+
+
+def _sampled(node: Node, image: torch.Tensor, grid: torch.Tensor, *how: Any) -> Any:
+    """Samples the image without its first pixel, and adds that pixel where it has any weight."""
+    if image.dim() != 4:
+        return NotImplemented
+    is_first = (torch.arange(image.shape[2])[:, None] + torch.arange(image.shape[3])) == 0
+    only_first = is_first.to(image.dtype).expand(image.shape[0], 1, -1, -1)
+    rest, weight = (
+        decomposition_table[aten.grid_sampler_2d.default](each, grid, *how)
+        for each in (torch.where(is_first, 0, image), only_first)
+    )
+    return rest + torch.where(weight == 0, 0, weight * image[..., :1, :1])
+
+
+REWRITES = dict.fromkeys([aten.grid_sampler.default, aten.grid_sampler_2d.default], _sampled)
