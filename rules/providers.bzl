@@ -17,6 +17,7 @@ TorchModelInfo = provider(
         "sources": "depset of File: all else that running the model needs: code, data and checkpoint.",
         "spec": "File: the model's attributes, as the exporter reads them.",
         "update_command": "str: the command that writes the references.",
+        "validation_cases": "File: the few small cases that the build checks an artifact on.",
         "weights": "File: the parameters, buffers and constants, as safetensors.",
     },
 )

@@ -1,13 +1,14 @@
 """The attributes, actions and providers that all artifact rules share."""
 
 load("//rules:providers.bzl", "TorchArtifactInfo", "TorchModelInfo")
-load(":attributes.bzl", "decode_dict", "decode_dims")
+load(":attributes.bzl", "decode_dict", "decode_dims", "display_label")
 load(":debug_target.bzl", "CompilingInfo")
 load(":exporter.bzl", "run_exporter")
 load(":gpu.bzl", "GPU_GROUP")
 load(":model_actions.bzl", "MODEL_ACTION_ATTRS", "declare_cases", "declare_samples", "run_model")
+load(":validation.bzl", "VALIDATION_ATTRS", "ValidationInfo", "declare_validation", "wants_validation")
 
-ARTIFACT_ATTRS = MODEL_ACTION_ATTRS | {
+ARTIFACT_ATTRS = MODEL_ACTION_ATTRS | VALIDATION_ATTRS | {
     "dims": attr.string(),
     "methods": attr.string_list(),
     "model": attr.label(mandatory = True, providers = [TorchModelInfo]),
@@ -23,7 +24,7 @@ def narrowing_args(ctx):
     return ["--dims", json.encode(dims), "--methods", json.encode(ctx.attr.methods)]
 
 def build_artifact(ctx, *, toolchain_type, suffixes, cpu = None, cuda_archs = [], on_gpu = False, settings = {}, compile_needs = [], extra_inputs = {}, output_groups = {}, py_deps = []):
-    """Compiles the rule's model and links its weights in.
+    """Compiles the rule's model, links its weights in, and validates the result.
 
     Args:
         ctx: The context of a rule with ARTIFACT_ATTRS.
@@ -94,6 +95,22 @@ def build_artifact(ctx, *, toolchain_type, suffixes, cpu = None, cuda_archs = []
     )
 
     files = depset(outputs + [manifest])
+    narrowed_to = settings.get("precision") or settings.get("quantize")
+    validation = depset()
+
+    # The build machine runs x86-64, and need not have a GPU.
+    if wants_validation(ctx) and not cuda_archs and not (cpu or "").startswith("arm"):
+        own = narrowing + (["--narrowed-to", narrowed_to] if narrowed_to else [])
+        validation = declare_validation(
+            ctx,
+            manifest = manifest,
+            files = files,
+            cases = declare_samples(ctx, model, "validation-cases", own) if is_narrowed or narrowed_to else model.validation_cases,
+            args = ["--debug-command", "bazel run {}.debug".format(display_label(ctx.label))],
+            model = model if "model" in compile_needs else None,
+            exporter = backend.exporter,
+            toolchain = toolchain_type,
+        )
     debugging = compiling + ["--backend", backend.exporter_module, "--suffixes"] + suffixes + (["--on-gpu"] if cuda_archs else [])
     hardware = {"cpu": cpu, "cuda_archs": cuda_archs or None}
     return [
@@ -103,7 +120,7 @@ def build_artifact(ctx, *, toolchain_type, suffixes, cpu = None, cuda_archs = []
             backend = backend,
         ),
         DefaultInfo(files = files, runfiles = ctx.runfiles(transitive_files = files)),
-        OutputGroupInfo(debug_files = depset([debug_files]), **{group: depset([file]) for group, file in extras.items()}),
+        OutputGroupInfo(_validation = validation, debug_files = depset([debug_files]), **{group: depset([file]) for group, file in extras.items()}),
         TorchArtifactInfo(
             artifact = outputs[0],
             backend = backend.backend,
@@ -118,4 +135,5 @@ def build_artifact(ctx, *, toolchain_type, suffixes, cpu = None, cuda_archs = []
             py_test_runner = backend.py_test_runner,
             update_command = model.update_command,
         ),
+        ValidationInfo(narrowed_to = narrowed_to, sdk_folders = backend.py_runtime_folders),
     ]

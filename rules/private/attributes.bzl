@@ -3,7 +3,7 @@
 Macros encode them as JSON and rules decode them, so a mistake fails only its own target, in analysis.
 """
 
-_WORD_CHARACTERS = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_"
+_PUNCTUATION = "\t\n\r !\"#$%&'()*+,-./:;<=>?@[\\]^`{|}~"
 _INHERITED = ["compatible_with", "exec_compatible_with", "tags", "target_compatible_with", "testonly", "visibility"]
 
 # A rule with these is incompatible with other platforms, and so is skipped by wildcards.
@@ -34,7 +34,8 @@ def display_label(label):
     return str(label) if label.workspace_name else "//{}:{}".format(label.package, label.name)
 
 def is_identifier(text):
-    return type(text) == "string" and text != "" and not text[0].isdigit() and not text.lstrip(_WORD_CHARACTERS)
+    """Whether it could be a name in Python, which allows letters of any script."""
+    return type(text) == "string" and text != "" and text[0] not in "0123456789" and not any([each in _PUNCTUATION for each in text.elems()])
 
 def decode_dict(ctx, attribute):
     value = json.decode(getattr(ctx.attr, attribute))

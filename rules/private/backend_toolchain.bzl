@@ -2,6 +2,7 @@
 
 load("@rules_cc//cc/common:cc_info.bzl", "CcInfo")
 load("@rules_python//python:py_info.bzl", "PyInfo")
+load("//rules/private/sdk:folder.bzl", "find_sdk_folders", "sdk_folders_of")
 load(":exporter.bzl", "exporter_program")
 load(":sdk_cc.bzl", "with_sdk_cc")
 
@@ -19,6 +20,7 @@ def _torch_backend_toolchain_impl(ctx):
         exporter_library = ctx.attr.exporter_library,
         exporter_module = ctx.attr.exporter_module,
         py_runtime = ctx.attr.py_runtime,
+        py_runtime_folders = sdk_folders_of([ctx.attr.py_runtime]),
         py_test_runner = ctx.attr.py_test_runner,
     )
 
@@ -34,7 +36,7 @@ torch_backend_toolchain = rule(
         "exporter": attr.label(mandatory = True, executable = True, cfg = "exec", doc = "An exporter that can import `exporter_module`."),
         "exporter_library": attr.label(providers = [PyInfo], doc = "The code of `exporter`, for `.debug`."),
         "exporter_module": attr.string(mandatory = True, doc = "The Python package with `compiling` and `linking`."),
-        "py_runtime": attr.label(providers = [PyInfo], doc = "The Python runtime with this back end, if the SDK has one for the target platform."),
+        "py_runtime": attr.label(providers = [PyInfo], aspects = [find_sdk_folders], doc = "The Python runtime with this back end, if the SDK has one for the target platform."),
         "py_test_runner": attr.label(providers = [PyInfo], doc = "What py_artifact_test runs."),
     },
 )

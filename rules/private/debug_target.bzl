@@ -5,6 +5,7 @@ load(":attributes.bzl", "display_label", "inherited")
 load(":exporter.bzl", "compiler_env")
 load(":python.bzl", "PYTHON_ATTRS", "python_program")
 load(":script.bzl", "failing_script")
+load(":validation.bzl", "without_validation")
 
 CompilingInfo = provider(
     doc = "How an artifact is compiled, so that `.debug` can do the same to parts of it.",
@@ -16,10 +17,11 @@ CompilingInfo = provider(
 )
 
 def _debug_impl(ctx):
-    compiling, artifact = ctx.attr.artifact[CompilingInfo], ctx.attr.artifact[TorchArtifactInfo]
+    (target,) = ctx.attr.artifact
+    compiling, artifact = target[CompilingInfo], target[TorchArtifactInfo]
     if compiling.arguments == None:
         return failing_script(ctx, "Nothing is compiled: the archive holds the model's own code. Look at what `mock` and `extern` leave out.")
-    model, label = artifact.model, ctx.attr.artifact.label
+    model, label = artifact.model, target.label
     arguments = ["-m", "torch_exporter", "debug", "--label", display_label(label), "--root", "..", "--model", model.spec]
     arguments += ["--rule", ctx.attr.macro, "--attributes", json.encode(compiling.attributes | json.decode(ctx.attr.attributes))]
     arguments += ["--output", label.name.replace("/", "_") + "_repro"] + compiling.arguments
@@ -27,7 +29,7 @@ def _debug_impl(ctx):
         arguments += ["--references", model.references or model.references_path]
     compiler = compiling.backend.compiler
 
-    # It compiles by itself, and so also works for an artifact that fails its build's own trial.
+    # It compiles by itself, and so also works for an artifact that fails to build.
     return python_program(
         ctx,
         libraries = [compiling.backend.exporter_library, ctx.attr._debugger] + artifact.py_runtime,
@@ -40,7 +42,7 @@ def _debug_impl(ctx):
 _debug = rule(
     implementation = _debug_impl,
     attrs = PYTHON_ATTRS | {
-        "artifact": attr.label(providers = [CompilingInfo]),
+        "artifact": attr.label(providers = [CompilingInfo], cfg = without_validation),
         "attributes": attr.string(),
         "macro": attr.string(),
         "_debugger": attr.label(default = "//tools:debugger"),

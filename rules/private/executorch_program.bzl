@@ -29,7 +29,7 @@ _executorch_program = rule(
     toolchains = [_TOOLCHAIN_TYPE],
 )
 
-def executorch_program(name, model, dims = {}, methods = [], xnnpack = True, quantize = None, separate_weights = False, options = {}, **kwargs):
+def executorch_program(name, model, dims = {}, methods = [], xnnpack = True, quantize = None, separate_weights = False, options = {}, validate = True, **kwargs):
     """Lowers a model to ExecuTorch, into `<name>.pte` and `<name>.manifest.json`.
 
     The output group `debug_files` holds a readable dump of the program.
@@ -40,9 +40,10 @@ def executorch_program(name, model, dims = {}, methods = [], xnnpack = True, qua
         dims: Narrower ranges for the model's dims. Memory is planned for their maxima.
         methods: Those of the model's methods to keep. By default, all.
         xnnpack: Whether XNNPACK takes the operators that it can. The rest run on portable kernels.
-        quantize: `"int8"` quantizes weights and activations, calibrated on the model's `calibration` or else its `inputs`.
+        quantize: `"int8"` quantizes weights and activations. The activations' ranges come from the model's `calibration`, or without one are found in each call.
         separate_weights: Puts the weights in `<name>.ptd`.
         options: These fields of `ExecutorchBackendConfig`: `constant_tensor_alignment`, `delegate_alignment`, `segment_alignment`, `extract_delegate_segments`, `remove_view_copy` and `run_reinplace_pass`.
+        validate: Whether the build [checks the artifact against eager PyTorch](testing.md#validation).
         **kwargs: Common attributes, such as `visibility` and `tags`.
     """
     _executorch_program(
@@ -54,6 +55,7 @@ def executorch_program(name, model, dims = {}, methods = [], xnnpack = True, qua
         quantize = quantize,
         separate_weights = separate_weights,
         options = json.encode(options),
+        validate = validate,
         **kwargs
     )
     debug_target(name, "executorch_program", kwargs)

@@ -1,6 +1,7 @@
 """Decides what is skipped without a GPU, and places what needs one."""
 
 load(":attributes.bzl", "only_for_x86_64")
+load(":validation.bzl", "SKIPS_VALIDATION")
 
 _GPU = Label("//rules/platforms:gpu")
 _HAS_GPU = str(Label("//rules/settings:gpu"))
@@ -30,11 +31,11 @@ def gpu_compatibility(kwargs, *, to_build):
     return only_for_x86_64(kwargs | {"target_compatible_with": (kwargs.get("target_compatible_with") or []) + needs})
 
 def _as_if_run_impl(settings, _attr):
-    return {_RUNS_WITHOUT_GPU: not settings[_HAS_GPU]}
+    return {name: not settings[_HAS_GPU] for name in [_RUNS_WITHOUT_GPU, SKIPS_VALIDATION]}
 
 # A test cannot make itself incompatible once it sees that its artifact is for a GPU. So it also
 # depends on the artifact through this, where such an artifact is incompatible. Nothing is built there.
-as_if_run = transition(implementation = _as_if_run_impl, inputs = [_HAS_GPU], outputs = [_RUNS_WITHOUT_GPU])
+as_if_run = transition(implementation = _as_if_run_impl, inputs = [_HAS_GPU], outputs = [_RUNS_WITHOUT_GPU, SKIPS_VALIDATION])
 
 def test_placement(artifact):
     """A test's providers, given its TorchArtifactInfo. A GPU test has the device to itself."""

@@ -25,13 +25,14 @@ def _other_than_torch(sdk_folders):
     """The exporter has that already."""
     return [folder for folder in sdk_folders if folder.tool.executable.owner.workspace_name != _TORCH]
 
-def write_listing(ctx, sources, sdk_folders):
+def write_listing(ctx, sources, sdk_folders, suffix = ".files.txt"):
     """Writes the file that tells the exporter where a model's files lie, and where they belong.
 
     Args:
         ctx: The rule's context.
         sources: As in TorchModelInfo.
         sdk_folders: Likewise.
+        suffix: Follows the target's name in the file's.
 
     Returns:
         The file.
@@ -39,7 +40,7 @@ def write_listing(ctx, sources, sdk_folders):
     lines = ctx.actions.args().set_param_file_format("multiline")
     lines.add_all(sources, map_each = _staging_line, format_each = ctx.workspace_name + "/%s", expand_directories = False)
     lines.add_all(_other_than_torch(sdk_folders), map_each = _folder_staging_lines, format_each = ctx.workspace_name + "/%s")
-    listing = ctx.actions.declare_file(ctx.label.name + ".files.txt")
+    listing = ctx.actions.declare_file(ctx.label.name + suffix)
     ctx.actions.write(listing, lines)
     return listing
 
@@ -96,13 +97,13 @@ def declare_cases(ctx, model, narrowing = []):
     return cases
 
 def declare_samples(ctx, model, kind, narrowing = []):
-    """Declares inputs for a compiler.
+    """Declares inputs for a compiler, or cases for validation.
 
     Args:
         ctx: The context of a rule with MODEL_ACTION_ATTRS.
         model: A struct with TorchModelInfo's fields that `run_model` and this read.
-        kind: "examples" or "calibration".
-        narrowing: For examples, an artifact's --dims and --methods.
+        kind: "examples", "calibration" or "validation-cases".
+        narrowing: An artifact's --dims and --methods, and for validation any --narrowed-to.
 
     Returns:
         The file.

@@ -137,7 +137,7 @@ def describe_model(ctx, submodels = {}):
         spec = _write_spec(ctx, submodels),
     )
 
-def model_info(ctx, model, *, graph = None, weights = None):
+def model_info(ctx, model, *, graph = None, weights = None, narrowed_to = None):
     """Registers the actions that compute references and samples.
 
     Args:
@@ -145,6 +145,7 @@ def model_info(ctx, model, *, graph = None, weights = None):
         model: What `describe_model` gave.
         graph: As in TorchModelInfo.
         weights: Likewise.
+        narrowed_to: The coarsest `precision` or `quantize` of the artifacts that it holds.
 
     Returns:
         The TorchModelInfo.
@@ -168,6 +169,7 @@ def model_info(ctx, model, *, graph = None, weights = None):
         fresh_references = fresh_references,
         graph = graph,
         update_command = "bazel run {}.update".format(display_label(ctx.label)),
+        validation_cases = declare_samples(ctx, model, "validation-cases", ["--narrowed-to", narrowed_to] if narrowed_to else []),
         weights = weights,
         **structs.to_dict(model)
     )

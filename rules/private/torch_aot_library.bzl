@@ -32,7 +32,7 @@ _RULE = dict(
 _torch_aot_library = rule(toolchains = [_CPU_TYPE], **_RULE)
 _torch_aot_cuda_library = rule(toolchains = [_CUDA_TYPE], exec_groups = GPU_EXEC_GROUPS, **_RULE)
 
-def torch_aot_library(name, model, dims = {}, methods = [], cpu = None, freeze = False, options = {}, device = "cpu", cuda_archs = None, precision = None, **kwargs):
+def torch_aot_library(name, model, dims = {}, methods = [], cpu = None, freeze = False, options = {}, device = "cpu", cuda_archs = None, precision = None, validate = True, **kwargs):
     """Compiles a model with AOTInductor, into `<name>.pt2` and `<name>.manifest.json`.
 
     The output group `debug_files` holds the generated C++.
@@ -48,6 +48,7 @@ def torch_aot_library(name, model, dims = {}, methods = [], cpu = None, freeze =
         device: `cpu` or `cuda`. Building for `cuda` needs a GPU, and also writes `<name>.state.safetensors`.
         cuda_archs: That GPU's compute capability, such as `[90]`. It overrides `--@rules_torch_export//rules/settings:cuda_archs`.
         precision: `bfloat16` or `float16` for the float32 products, convolutions and attention. It gains only where the hardware computes in that type.
+        validate: Whether the build [checks the artifact against eager PyTorch](testing.md#validation).
         **kwargs: Common attributes, such as `visibility` and `tags`.
     """
     is_cuda = device == "cuda"
@@ -60,6 +61,7 @@ def torch_aot_library(name, model, dims = {}, methods = [], cpu = None, freeze =
         freeze = freeze,
         precision = precision,
         options = json.encode(options),
+        validate = validate,
         device = json.encode(device),
         cuda_archs = json.encode(cuda_archs),
         **(gpu_compatibility(kwargs, to_build = True) if is_cuda else only_for_x86_64(kwargs))

@@ -33,7 +33,7 @@ _torch_package = rule(
     toolchains = [_TOOLCHAIN_TYPE],
 )
 
-def torch_package(name, model, dims = {}, methods = [], preserve_structure = False, extern = [], mock = [], deps = [], options = {}, **kwargs):
+def torch_package(name, model, dims = {}, methods = [], preserve_structure = False, extern = [], mock = [], deps = [], options = {}, validate = True, **kwargs):
     """Writes a `torch.package` archive, `<name>.pt`, and `<name>.manifest.json`.
 
     By default the model is flattened, and none of its module, class or attribute names remain. The
@@ -49,6 +49,7 @@ def torch_package(name, model, dims = {}, methods = [], preserve_structure = Fal
         mock: Patterns of modules to replace with stubs, since running the model does not need them.
         deps: The `py_library` targets that provide `extern` modules to the artifact's tests and libraries.
         options: Must be empty: the format has no settings.
+        validate: Whether the build [checks the artifact against eager PyTorch](testing.md#validation).
         **kwargs: Common attributes, such as `visibility` and `tags`.
     """
     _torch_package(
@@ -61,6 +62,7 @@ def torch_package(name, model, dims = {}, methods = [], preserve_structure = Fal
         mock = mock,
         deps = deps,
         options = json.encode(options),
+        validate = validate,
         **kwargs
     )
     debug_target(name, "torch_package", kwargs)

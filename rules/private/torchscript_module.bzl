@@ -6,9 +6,11 @@ load("@rules_cc//cc/common:cc_info.bzl", "CcInfo")
 load("@rules_python//python:py_info.bzl", "PyInfo")
 load("//rules:providers.bzl", "TorchArtifactInfo", "TorchModelInfo")
 load(":attributes.bzl", "X86_RUNTIME", "inherited", "is_identifier")
-load(":model_actions.bzl", "run_model")
+load(":model_actions.bzl", "run_model", "write_listing")
 load(":model_declaration.bzl", "MODEL_ATTRS", "declare_model", "describe_model", "model_info")
+load(":python.bzl", "import_roots", "is_in_sdk")
 load(":sdk_cc.bzl", "with_sdk_cc")
+load(":validation.bzl", "VALIDATION_ATTRS", "ValidationInfo", "declare_validation", "wants_validation")
 
 _RUNTIME = Label("//runtime/cc:torchscript")
 
@@ -37,6 +39,19 @@ def _check_attributes(ctx):
         if not is_identifier(keyword):
             fail("`artifacts`: {} must be usable as a Python parameter".format(repr(keyword)))
 
+def _validation(ctx, model, manifest, files, runtimes, runtime_folders):
+    """The exporter lacks some back ends' wheels, so it gets them as it gets a model's own."""
+    sdk_folders = depset(model.sdk_folders, transitive = [runtime_folders]).to_list()
+    listing = write_listing(ctx, model.sources, sdk_folders, ".validation_files.txt")
+    return declare_validation(
+        ctx,
+        manifest = manifest,
+        files = files,
+        cases = model.validation_cases,
+        args = ["--imports"] + [root for root in import_roots(runtimes) if is_in_sdk(root)],
+        model = struct(listing = listing, sdk_folders = sdk_folders, sources = model.sources, spec = model.spec),
+    )
+
 def _torchscript_module_impl(ctx):
     _check_attributes(ctx)
     artifacts = {keyword: ctx.attr.artifacts[int(index)][TorchArtifactInfo] for keyword, index in ctx.attr.keywords.items()}
@@ -56,10 +71,18 @@ def _torchscript_module_impl(ctx):
         mnemonic = "TorchScriptCompile",
         progress_message = "Compiling %{label}",
     )
-    info, files = model_info(ctx, model), depset([output, manifest])
+    inner = [each[ValidationInfo] for each in ctx.attr.artifacts]
+    narrowed_to = ([kind for kind in ["int8", "bfloat16", "float16"] if kind in [each.narrowed_to for each in inner]] + [None])[0]
+    runtime_folders = depset(transitive = [each.sdk_folders for each in inner])
+    info, files = model_info(ctx, model, narrowed_to = narrowed_to), depset([output, manifest])
+    device = "cuda" if "cuda" in [artifact.device for artifact in held] else "cpu"
+    runtimes = [ctx.attr._py_runtime] + [library for artifact in held for library in artifact.py_runtime]
+    is_validated = wants_validation(ctx) and device == "cpu"
     has_cc = all([artifact.cc_runtime for artifact in held])
     return [
         DefaultInfo(files = files, runfiles = ctx.runfiles(transitive_files = files)),
+        OutputGroupInfo(_validation = _validation(ctx, info, manifest, files, runtimes, runtime_folders) if is_validated else depset()),
+        ValidationInfo(narrowed_to = narrowed_to, sdk_folders = runtime_folders),
         info,
         TorchArtifactInfo(
             artifact = output,
@@ -67,11 +90,11 @@ def _torchscript_module_impl(ctx):
             cases = info.cases,
             cc_runtime = _merged(ctx.attr._cc_runtime[0], held) if has_cc else None,
             cc_test_runner = ctx.attr.runner[0] if has_cc else None,
-            device = "cuda" if "cuda" in [artifact.device for artifact in held] else "cpu",
+            device = device,
             files = files,
             manifest = manifest,
             model = info,
-            py_runtime = [ctx.attr._py_runtime] + [library for artifact in held for library in artifact.py_runtime],
+            py_runtime = runtimes,
             py_test_runner = ctx.attr._py_test_runner,
             update_command = info.update_command,
         ),
@@ -79,7 +102,7 @@ def _torchscript_module_impl(ctx):
 
 _torchscript_module = rule(
     implementation = _torchscript_module_impl,
-    attrs = MODEL_ATTRS | X86_RUNTIME | {
+    attrs = MODEL_ATTRS | VALIDATION_ATTRS | X86_RUNTIME | {
         "artifacts": attr.label_list(providers = [TorchArtifactInfo]),
         "keywords": attr.string_dict(),  # To a place in `artifacts`, which holds each only once.
         "mode": attr.string(),
@@ -91,7 +114,7 @@ _torchscript_module = rule(
     provides = [TorchArtifactInfo, TorchModelInfo],
 )
 
-def torchscript_module(name, srcs, factory, artifacts, mode = "script", **kwargs):
+def torchscript_module(name, srcs, factory, artifacts, mode = "script", validate = True, **kwargs):
     """Scripts or traces a module that calls artifacts, into one `<name>.pt` that holds them, and `<name>.manifest.json`.
 
     It is an artifact itself. Its tests and references use the same module over the eager models.
@@ -102,6 +125,7 @@ def torchscript_module(name, srcs, factory, artifacts, mode = "script", **kwargs
         factory: The class or function that makes the `nn.Module`. It gets each artifact as a keyword argument, to keep as a submodule.
         artifacts: Artifact targets, by keyword.
         mode: `script`, which keeps branches and loops, or `trace`. Neither needs a GPU.
+        validate: Whether the build [checks the artifact against eager PyTorch](testing.md#validation).
         **kwargs: The other attributes of `torch_model`, but for `strict` and `calibration`; and common ones.
     """
     labels = depset([native.package_relative_label(label) for label in artifacts.values()]).to_list()
@@ -116,6 +140,7 @@ def torchscript_module(name, srcs, factory, artifacts, mode = "script", **kwargs
         artifacts = labels,
         keywords = {keyword: str(labels.index(native.package_relative_label(label))) for keyword, label in artifacts.items()},
         mode = mode,
+        validate = validate,
         runner = name + ".runner",
         **kwargs
     )

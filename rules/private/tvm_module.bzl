@@ -98,7 +98,7 @@ _tune = rule(
     executable = True,
 )
 
-def tvm_module(name, model, dims = {}, methods = [], cpu = None, tuning_log = None, options = {}, device = "cpu", cuda_archs = None, precision = None, quantize = None, **kwargs):
+def tvm_module(name, model, dims = {}, methods = [], cpu = None, tuning_log = None, options = {}, device = "cpu", cuda_archs = None, precision = None, quantize = None, validate = True, **kwargs):
     """Compiles a model with TVM, into `<name>.so`, `<name>.weights.safetensors` and `<name>.manifest.json`.
 
     `bazel run :<name>.tune -- --trials N` writes `tuning_log`. The output group `debug_files` holds
@@ -116,6 +116,7 @@ def tvm_module(name, model, dims = {}, methods = [], cpu = None, tuning_log = No
         cuda_archs: The GPUs' compute capabilities, such as `[80, 90]`. It overrides `--@rules_torch_export//rules/settings:cuda_archs`.
         precision: `bfloat16` or `float16` for storing the weights of products and convolutions, which halves what a call reads. Arithmetic stays float32.
         quantize: `"int8"` computes those in integers, with ranges found in each call, so it needs no calibration. For `x86-64-v3` and higher levels.
+        validate: Whether the build [checks the artifact against eager PyTorch](testing.md#validation).
         **kwargs: Common attributes, such as `visibility` and `tags`.
     """
     shared = dict(
@@ -128,6 +129,7 @@ def tvm_module(name, model, dims = {}, methods = [], cpu = None, tuning_log = No
         device = json.encode(device),
         cuda_archs = json.encode(cuda_archs),
         options = json.encode(options),
+        validate = validate,
         tuning_log_name = json.encode(tuning_log),
     )
     module, common = (_tvm_cuda_module, gpu_compatibility(kwargs, to_build = False)) if device == "cuda" else (_tvm_module, kwargs)

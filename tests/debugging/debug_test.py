@@ -28,18 +28,18 @@ def test_a_fault_that_reaches_the_output_through_state(tmp_path):
     assert "inject_relu_bug" in (tmp_path / "accumulator_aoti_repro/BUILD.bazel").read_text()
 
 
-def test_a_fault_of_xnnpack_gives_a_repro_that_stands_alone(tmp_path):
-    (tmp_path / "logarithms_et_repro").mkdir()
-    said = debug("logarithms_et", tmp_path)
-    assert "case 'computed/cases/negative'" in said and "at:\naten.max_pool2d.default\n" in said
-    assert shown("pooled = nn.functional.max_pool2d(logarithms.view(-1, 1, 2, 2), (1, 2))") in said
-    assert "`:test` fails too" in said and not any((tmp_path / "logarithms_et_repro").iterdir())
+def test_a_ranking_that_int8_loses_gives_a_repro_that_stands_alone(tmp_path):
+    (tmp_path / "ranker_et_repro").mkdir()
+    said = debug("ranker_et", tmp_path)
+    assert "their order is lost" in said and "at:\naten.linear.default, in submodule 'head'" in said
+    assert shown("scores = self.head(x / x[:, :1])") in said
+    assert "`:test` fails too" in said and not any((tmp_path / "ranker_et_repro").iterdir())
 
-    source = tmp_path / "logarithms_et_repro_2/repro.py"
+    source = tmp_path / "ranker_et_repro_2/repro.py"
     assert source.read_text().count("torch.ops.aten.") == 1
     repro = runpy.run_path(str(source))
-    (result,) = repro["Model"]()(*repro["saved_inputs"]())
-    assert result.isnan().flatten(1).tolist() == [[True, False]] * 3
+    (scores,) = repro["Model"]()(*repro["saved_inputs"]())
+    assert scores.shape[1] == 8 and (scores > 1).all() and (scores < 1.01).all()
 
 
 def test_a_model_that_moved_is_no_fault_of_the_compiler(tmp_path):

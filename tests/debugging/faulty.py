@@ -30,23 +30,19 @@ class Accumulator(nn.Module):
         return before
 
 
-class Logarithms(nn.Module):
-    """XNNPACK's pooling turns NaN into a number."""
+class Ranker(nn.Module):
+    """Its scores differ by less than a step of int8, though their cosine with eager's is 1."""
 
     def __init__(self):
         super().__init__()
-        self.head = nn.Linear(2, 3)
+        self.head = nn.Linear(4, 8, bias=False)
+        self.head.weight.data = torch.tensor([1.0, 0, 0, 0]) + torch.rand(8, 4) / 1000
+        self.head.weight.data[:, 0] = 1
 
     def forward(self, x):
-        largest, _ = x.T.max(dim=0, keepdim=True)
-        logarithms = (x * largest.T).log()
-        pooled = nn.functional.max_pool2d(logarithms.view(-1, 1, 2, 2), (1, 2))
-        return self.head(pooled.flatten(1)).cos()
+        scores = self.head(x / x[:, :1])
+        return scores * 2
 
 
 def get_inputs(batch):
     return torch.rand(batch, 4) + 0.5
-
-
-def get_cases():
-    yield "negative", [("forward", torch.tensor([[1.0, -2.0, 3.0, 4.0]] * 3))]

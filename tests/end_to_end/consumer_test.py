@@ -18,6 +18,7 @@ import torch
 from workspaces import CHECKOUT, Workspace
 
 TESTS = ["//models:scaler.test", "//models:py_test", "//models:cc_test"]
+FOR_NEW_WEIGHTS = {"TorchCapture", "ArtifactLink", "TorchReference", "ArtifactValidate"}
 UPDATE = "bazel run //models:scaler.update"
 
 
@@ -84,7 +85,7 @@ def test_a_comment_runs_no_compiler_and_no_artifact_test(workspace):
 def test_new_weights_only_link_and_fail_until_the_update(workspace):
     workspace.train(bias=3.01)
     actions = workspace.actions_run_by("build", "//models:scaler_aoti")
-    assert actions == {"TorchCapture", "ArtifactLink"}
+    assert actions == FOR_NEW_WEIGHTS
     for log in workspace.failures():
         assert "case 'stored/forward/smallest', call 1 (forward), output 'output'" in log
         assert "(error 0.02, tolerance" in log and UPDATE in log
@@ -117,7 +118,11 @@ def test_a_branch_on_values_is_explained_briefly_and_a_flag_shows_all(workspace)
     assert "Traceback" in workspace.bazel("build", flag, "//models:scaler", succeeds=False)
 
 
-def test_debug_finds_an_operator_and_its_repro_fails_under_bazel(workspace):
+def test_a_wrong_artifact_fails_its_build_and_debug_finds_the_operator(workspace):
+    log = workspace.bazel("build", "//models:wrong_aoti", succeeds=False)
+    assert "//models:wrong_aoti: the artifact disagrees with eager PyTorch:\n  case '" in log
+    assert "\n  bazel run //models:wrong_aoti.debug\n" in log and "Traceback" not in log
+    workspace.bazel("build", "--norun_validations", "//models:wrong_aoti")
     try:
         log = workspace.bazel("run", "//models:wrong_aoti.debug")
         assert "aten.relu.default\n  models/scaler.py:" in log
@@ -141,7 +146,7 @@ def test_a_checkpoint_comes_from_a_hub_by_commit_and_hash(workspace, tmp_path):
             tokens.append(self.headers["Authorization"])
             super().do_GET()
 
-    def query(revision, sha256, endpoint=None, **expectation):
+    def query(revision, sha256, endpoint=None, token="secret\n", **expectation):
         files = {"weights.pt": sha256, "config.json": hashlib.sha256(b"{}").hexdigest()}
         module.write_text(
             f'{before}hub = use_repo_rule("@rules_torch_export//rules:repositories.bzl", '
@@ -149,7 +154,7 @@ def test_a_checkpoint_comes_from_a_hub_by_commit_and_hash(workspace, tmp_path):
             f'commit = "{revision}", files = {files})\n'
         )
         endpoint = endpoint or f"http://127.0.0.1:{server.server_port}/"
-        variables = f"HF_ENDPOINT={endpoint}", "HF_TOKEN=secret"
+        variables = f"HF_ENDPOINT={endpoint}", f"HF_TOKEN={token}"
         flags = [f"--repo_env={each}" for each in variables]
         return workspace.bazel("cquery", "--output=files", "@net", *flags, **expectation)
 
@@ -158,6 +163,8 @@ def test_a_checkpoint_comes_from_a_hub_by_commit_and_hash(workspace, tmp_path):
     threading.Thread(target=server.serve_forever, daemon=True).start()
     try:
         assert "a branch or a tag can move" in query("main", digest, succeeds=False)
+        log = query(commit, digest, token="sec\nret42", succeeds=False)
+        assert "HF_TOKEN holds" in log and "ret42" not in log
         assert "Checksum was" in query(commit, "0" * 64, succeeds=False)
         # Bazel takes nothing over plain HTTP without its hash.
         assert f'"weights.pt": "{digest}"' in query(commit, "", tmp_path.as_uri(), succeeds=False)
@@ -244,7 +251,7 @@ def test_a_tuning_log_is_written_replayed_and_renewed(workspace):
     assert "After: " in workspace.bazel("run", tune, "--", "--trials", "2")
     assert "TvmCompile" in workspace.actions_run_by("build", module)
     workspace.train(bias=4.0)
-    assert workspace.actions_run_by("build", module) == {"TorchCapture", "ArtifactLink"}
+    assert workspace.actions_run_by("build", module) == FOR_NEW_WEIGHTS
 
     flag = "--@rules_torch_export//rules/settings:cpu=x86-64-v2"
     log = workspace.bazel("build", flag, module, succeeds=False)

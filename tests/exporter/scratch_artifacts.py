@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import subprocess
+import tempfile
 from pathlib import Path
 
 from scratch_models import load
@@ -18,6 +19,10 @@ from torch_exporter.capture.capture import capture
 from torch_exporter.capture.files import Weights
 from torch_exporter.narrowing import narrow
 from torch_exporter.references import files, samples
+from torch_exporter.validation import cases, checking
+
+# As in a worker, builds share AOTInductor's precompiled headers.
+_CACHE = tempfile.TemporaryDirectory(prefix="sdk_cache_")
 
 
 def compiler():
@@ -44,6 +49,7 @@ class Built:
             "examples": samples.examples(self.model, whole, narrower).cases,
             "calibration": samples.calibration(self.model, whole).cases,
             "model": self.model,
+            "cache": Path(_CACHE.name),
         }
         folders = folder / "code", folder / "debug", folder
         graph = graph_json.loads((folder / "graph").read_text())
@@ -71,6 +77,13 @@ class Built:
             self.artifact.reset()
             lines += replay(case, manifest.signature, flat_caller(self.artifact), tolerances)
         return lines
+
+    def validation_failures(self):
+        """As the build would report them."""
+        narrowed_to = self.manifest.quantize or self.request.settings.get("precision")
+        file = cases.make(self.model, *self._signatures, narrowed_to)
+        assert file.cases
+        return list(checking.failures(self.artifact, file.cases))
 
     def failures_from_cc(self, runner, env=None):
         """As cc_artifact_test would report them."""

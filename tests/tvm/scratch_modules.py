@@ -5,6 +5,7 @@ import os
 import pytest
 import simulation
 from scratch_artifacts import Built, compiler
+from scratch_models import with_expressions
 
 COMPILER = compiler()
 ON_GPU = bool(os.environ.get("ON_SIMULATED_GPU"))
@@ -20,17 +21,7 @@ def build(folder, source, *, cpu="x86-64-v3", request=None, **fields):
 
 def disagreements(folder, expressions, inputs, *, members="pass", dims=None, **fields):
     """With eager PyTorch. Each line of `expressions` becomes an output that is named after it."""
-    lines = [line.strip() for line in expressions.strip().splitlines()]
-    source = f"""
-        F, nan, inf = nn.functional, torch.nan, torch.inf
-        class Model(nn.Module):
-            def __init__(self):
-                super().__init__()
-                {members}
-            def forward(self, {", ".join(inputs)}):
-                return {{{", ".join(f"{line!r}: ({line})" for line in lines)}}}
-        def get_inputs({", ".join(dims or {})}): return ({", ".join(inputs.values())},)
-    """
+    source = with_expressions(expressions, inputs, members, dims)
     if ON_GPU:
         fields["request"] = fields.get("request", {}) | {"cuda_archs": [86]}
     built = build(folder, source, dims=dims, seed=0, **fields)

@@ -137,6 +137,13 @@ def _parser() -> argparse.ArgumentParser:
     paths(command, signature="from capture", output="to write")
     command.set_defaults(run=commands.calibration)
 
+    command = subparsers.add_parser(
+        "validation-cases", parents=[common, model, narrowing], help="cases to validate on"
+    )
+    paths(command, signature="from capture", output="to write")
+    command.add_argument("--narrowed-to", help="the artifact's `precision` or `quantize`")
+    command.set_defaults(run=commands.validation_cases)
+
     command = subparsers.add_parser("compile", parents=[common, tree, compiling], help="make code")
     paths(command, graph="from capture", signature="from capture", code="the folder to write")
     command.add_argument("--weights", type=Path, help="from capture, to build them into the code")
@@ -151,6 +158,13 @@ def _parser() -> argparse.ArgumentParser:
     paths(command, code="from compile", weights="from capture", manifest="to write")
     command.add_argument("--outputs", type=Path, nargs="+", required=True, help="artifact first")
     command.set_defaults(run=commands.link)
+
+    command = subparsers.add_parser("validate", parents=[common, tree], help="compare with eager")
+    paths(command, manifest="from link", cases="from validation-cases", output="to write, empty")
+    command.add_argument("--model", type=Path, help="as for capture, if loading imports its code")
+    command.add_argument("--imports", nargs="*", default=[], help="more import roots in --root")
+    command.add_argument("--debug-command", help="to name if the artifact is wrong")
+    command.set_defaults(run=commands.validate)
 
     command = subparsers.add_parser(
         "debug", parents=[common, model, compiling], help="find the operator that is wrong"

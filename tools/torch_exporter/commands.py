@@ -6,6 +6,7 @@ import importlib
 import json
 import os
 import shutil
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,8 @@ from torch_exporter.model.user_model import UserModel
 from torch_exporter.narrowing import narrow
 from torch_exporter.references import files as reference_files
 from torch_exporter.references import samples
+from torch_exporter.validation import cases as validation
+from torch_exporter.validation import checking
 
 # The commands that handle no graph would spend half of their time on these.
 _TRACING = "torch_exporter.capture.warming"
@@ -29,6 +32,7 @@ _SLOW_IMPORTS = {
     "capture": [_TRACING, "torch_exporter.capture.capture"],
     "compile": [_TRACING, "torch_exporter.capture.graph_json", "{backend}.compiling"],
     "link": ["{backend}.linking"],
+    "validation-cases": ["torch._dynamo"],  # A TorchDispatchMode imports it.
     "script": ["torch_exporter.torchscript.building"],
 }
 
@@ -41,12 +45,18 @@ def warm_up(options: argparse.Namespace) -> None:
 
 
 def _model(options: argparse.Namespace) -> UserModel:
+    spec = _stage(options)
+    return UserModel(spec, options.root)
+
+
+def _stage(options: argparse.Namespace) -> ModelSpec:
+    """Lays the model's files out under `options.root`, and returns its spec."""
     spec = ModelSpec.read(options.model)
     if options.files:
         options.root = sources.stage(options.files, options.scratch / "sources")
         _move_to(options.root / spec.main.partition("/")[0], options)
     options.root = Path(os.path.abspath(options.root))
-    return UserModel(spec, options.root)
+    return spec
 
 
 def _move_to(folder: Path, options: argparse.Namespace) -> None:
@@ -90,6 +100,12 @@ def calibration(options: argparse.Namespace) -> None:
     samples.calibration(_model(options), read_signature(options.signature)).write(options.output)
 
 
+def validation_cases(options: argparse.Namespace) -> None:
+    signature = read_signature(options.signature)
+    narrowed = narrow(signature, options.dims, options.methods)
+    validation.make(_model(options), signature, narrowed, options.narrowed_to).write(options.output)
+
+
 def _request(options: argparse.Namespace) -> Callable[..., backends.CompileRequest]:
     """With the rule's attributes filled in."""
     return functools.partial(
@@ -131,6 +147,15 @@ def compile(options: argparse.Namespace) -> None:
 def link(options: argparse.Namespace) -> None:
     weights = Weights(options.weights)
     backends.link(options.backend, options.code, weights, options.outputs, options.manifest)
+
+
+def validate(options: argparse.Namespace) -> None:
+    if options.model:
+        spec = _stage(options)
+        sys.path += [str(options.root / each) for each in options.imports]
+        sources.make_importable(spec, options.root)
+    checking.validate(options.manifest, options.cases, options.debug_command, options.scratch)
+    options.output.touch()
 
 
 def debug(options: argparse.Namespace) -> None:

@@ -183,7 +183,7 @@ def write_build_file(
     text = _BUILD.format(
         rule=rule,
         dims={name: dataclasses.astuple(dim) for name, dim in spec.dims.items()},
-        attributes=lines(attributes),
+        attributes=lines({**attributes, "validate": False}),  # So that the test shows the fault.
         tolerances=lines(tolerances),
     )
     (folder / "BUILD.bazel").write_text(text, encoding="utf-8")

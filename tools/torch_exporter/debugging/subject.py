@@ -21,6 +21,7 @@ from torch_exporter.debugging.workshop import Failure, Workshop
 from torch_exporter.model.user_model import UserModel
 from torch_exporter.narrowing import narrow
 from torch_exporter.references import files, samples
+from torch_exporter.validation import cases as validation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +59,9 @@ class Subject:
         calibration = samples.calibration(model, whole).cases if is_quantized else ()
         self.request = dataclasses.replace(request, calibration=calibration)
         self.file = files.to_test(model, whole, narrowed, references)
+        if is_quantized:  # The build validates those on other cases too.
+            more = validation.make(model, whole, narrowed, "int8").cases
+            self.file.cases += [x for x in more if not x.name.endswith(validation.WITH_ROUNDING)]
         given: dict[str, Any] = dict(setup.tolerances)
         self.tolerances = Tolerances(request.precision, **given, is_quantized=is_quantized)
 

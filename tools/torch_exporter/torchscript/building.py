@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from torch_artifacts.arguments import in_layout
-from torch_artifacts.backends.torchscript import Program
+from torch_artifacts.backends.torchscript import ScriptSession
 from torch_artifacts.manifest import File, Manifest
 from torch_artifacts.signature import PRECISIONS, MethodSignature, Signature, TensorSpec
 from torch_artifacts.testing.compare import Tolerances
@@ -105,7 +105,7 @@ def _nests(script: Any, method: MethodSignature) -> dict[str, Any]:
 
 def _check_against_eager(model: UserModel, script: Any, manifest: Manifest, mode: str) -> None:
     """Both sides run the artifacts' eager models, so any difference is TorchScript's doing."""
-    signature, session = manifest.signature, Program(manifest, lambda: script, None).new_session()
+    signature, session = manifest.signature, ScriptSession(manifest, script, None)
 
     def call(method: MethodSignature, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         given = [each.clone() for each in map(in_layout, method.inputs, inputs)]

@@ -6,7 +6,7 @@ from tools.generated import OFFSET
 GAIN = float(Path(__file__).with_name("gain.txt").read_text())
 
 
-class Scaler(torch.nn.Linear):
+class Maßstab(torch.nn.Linear):
     def forward(self, x):
         return super().forward(x).relu() * GAIN + OFFSET
 

@@ -1,0 +1,63 @@
+"""What validation passes and fails, on the back end that compiles quickest."""
+
+import pytest
+import torch
+from scratch_models import with_forward, with_layers
+from scratch_modules import build
+
+from torch_artifacts.testing.cases import Expected
+from torch_artifacts.testing.compare import Tolerances
+from torch_exporter.validation.agreement import disagreement
+
+INT8 = {"settings": {"quantize": "int8"}}
+
+
+def test_an_output_that_is_only_rounding_errors_passes(tmp_path):
+    source = with_forward("return (x - x.mean(1, keepdim=True)).sum(1)", "torch.randn(16, 999)")
+    built = build(tmp_path, source)
+    assert built.failures() and not built.validation_failures()
+
+
+@pytest.mark.parametrize(
+    ("got", "passes"),
+    [([1.0, 2, 3, 4.01], True), ([1.0, 2.01, 3, 4], False), ([1.0, 2, 3, torch.nan], False)],
+)
+def test_rounding_excuses_only_the_elements_that_it_moves(got, passes):
+    want, rounded = (Expected.of("y", torch.tensor([1.0, 2, 3, last])) for last in (4, 4.005))
+    problem = disagreement(torch.tensor(got), want, [rounded], Tolerances("float32"))
+    assert (problem is None) == passes
+
+
+def test_a_fault_that_shows_only_in_a_later_call_fails(tmp_path):
+    layers = "self.register_buffer('total', torch.zeros(4)); self.step = 1"
+    body = "old = self.total.clone(); self.total += x * self.step; return old"
+    built = build(tmp_path, with_layers(layers, body, "torch.randn(4)"))
+    assert not built.validation_failures()
+    built.model.module.step = 1.001
+    assert [line[:24] for line in built.validation_failures()] == [
+        f"case 'sequence', call {number} " for number in (2, 3)
+    ]
+
+
+def test_a_model_with_branches_gets_its_simulated_rounding(tmp_path):
+    body = "return torch.cond(x.sum() > 0, torch.sin, torch.cos, ((x - x.mean()).sum(),)) - 1"
+    assert not build(tmp_path, with_forward(body, "torch.randn(999)")).validation_failures()
+
+
+@pytest.mark.parametrize("scores", [1, 3, 16])
+@pytest.mark.parametrize(("signal", "passes"), [(1, True), (1e-3, False)])
+def test_int8_must_keep_the_order_of_scores(tmp_path, scores, signal, passes):
+    """One large weight sets the step of int8. Smaller ones tell the scores apart."""
+    layers = f"self.w = nn.Parameter(torch.randn(64, 16) * {signal}); self.w.data[0] = 3"
+    body = f"return (nn.functional.pad(x, (1, 0), value=3.0) @ self.w)[:{scores}]"
+    built = build(tmp_path, with_layers(layers, body, "torch.randn(63)"), request=INT8, seed=0)
+    found = built.validation_failures()
+    assert not found if passes else "their order is lost" in found[0]
+
+
+def test_int8_must_keep_the_size_of_a_single_logit(tmp_path):
+    source = with_layers("self.f = nn.Linear(64, 4)", "return self.f(x)[0] + 9", "torch.randn(64)")
+    built = build(tmp_path, source, request=INT8, seed=0)
+    assert not built.validation_failures()
+    built.model.module.f.bias.data += 9
+    assert "errors are about 9" in built.validation_failures()[0]

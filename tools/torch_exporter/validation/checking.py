@@ -1,0 +1,96 @@
+"""The ArtifactValidate action: loads an artifact, and compares it with eager PyTorch."""
+
+import collections
+import functools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+
+import torch_artifacts
+from torch_artifacts import preflight
+from torch_artifacts.manifest import Manifest
+from torch_artifacts.testing.cases import Case, CaseFile, Expected
+from torch_artifacts.testing.compare import Tolerances, mismatch
+from torch_artifacts.testing.replay import flat_caller
+from torch_exporter.errors import ExportError, listing
+from torch_exporter.validation.agreement import disagreement
+from torch_exporter.validation.cases import WITH_ROUNDING
+from torch_exporter.worker import isolation
+
+_THREADS = 2  # A fault may need more than one to show.
+# A quantized output with fewer elements is judged together with the same output of other calls.
+_FEWEST_ALONE = 8
+_Results = list[tuple[torch.Tensor, torch.Tensor]]  # The artifact's and eager's, for each call.
+
+
+def validate(manifest_path: Path, cases: Path, debug_command: str | None, scratch: Path) -> None:
+    """Raises ExportError if the artifact is wrong. One for another CPU passes unchecked."""
+    manifest = Manifest.read(manifest_path)
+    try:
+        preflight.check_hardware(manifest.target, None)
+    except torch_artifacts.LoadError:
+        return
+    report = scratch / "report"
+    # In a process of its own, so that a crash gets the advice too.
+    status, _ = isolation.run(functools.partial(_write_report, manifest_path, cases, report))
+    lines = report.read_text().splitlines() if report.exists() else []
+    if status:
+        lines = [isolation.cause_of_death(-status) if status < 0 else f"it exits with {status}."]
+    if not lines:
+        return
+    advice = [listing("the artifact disagrees with eager PyTorch", lines)]
+    if manifest.quantize:
+        advice.append("int8 may be too coarse for this model. Try it without `quantize`.")
+    if debug_command:
+        advice.append(f"To find the operator at fault:\n  {debug_command}")
+    raise ExportError("\n".join([*advice, "`validate = False` builds it unchecked."]))
+
+
+def _write_report(manifest: Path, cases: Path, report: Path) -> int:
+    try:
+        artifact = torch_artifacts.load(manifest, threads=_THREADS, verify=False)
+        lines = list(failures(artifact, CaseFile.read(cases).cases))
+    except Exception as error:
+        lines = [f"it raises {type(error).__name__}: {error}".partition("\n")[0]]
+    report.write_text("\n".join(lines))
+    return 0
+
+
+def failures(artifact: torch_artifacts.Artifact, cases: Sequence[Case]) -> Iterator[str]:
+    """Yields a line for each wrong output. `cases` are as `cases.make` returns them."""
+    manifest, call = artifact.manifest, flat_caller(artifact)
+    tolerances = Tolerances(manifest.precision, is_quantized=bool(manifest.quantize))
+    pooled: dict[tuple[str, str], _Results] = collections.defaultdict(list)
+    for case in (each for each in cases if not each.name.endswith(WITH_ROUNDING)):
+        artifact.reset()
+        runs = [each.calls for each in cases if each.name == case.name + WITH_ROUNDING]
+        for number, step in enumerate(case.calls):
+            assert step.inputs is not None
+            outputs = call(manifest.signature.methods[step.method], list(step.inputs.values()))
+            for index, (got, want) in enumerate(zip(outputs, step.outputs, strict=True)):
+                if manifest.quantize and _is_few_floats(got, want):
+                    pooled[step.method, want.name].append((got.flatten(), want.values))
+                    continue
+                rounded = [run[number].outputs[index] for run in runs]
+                if problem := disagreement(got, want, rounded, tolerances):
+                    place = f"case '{case.name}', call {number + 1} ({step.method})"
+                    yield f"{place}, output '{want.name}': {problem}"
+    for (method, name), results in pooled.items():
+        if problem := _pooled_mismatch(name, results, tolerances):
+            yield f"all calls of {method}, output '{name}': {problem}"
+
+
+def _is_few_floats(got: torch.Tensor, want: Expected) -> bool:
+    is_alike = got.dtype == want.values.dtype and list(got.shape) == want.shape
+    return is_alike and got.is_floating_point() and got.numel() < _FEWEST_ALONE
+
+
+def _pooled_mismatch(name: str, results: _Results, tolerances: Tolerances) -> str | None:
+    """Judges the values as they are, and then as they vary within each call."""
+    got, want = (torch.cat(each) for each in zip(*results, strict=True))
+    if (problem := mismatch(got, Expected.of(name, want), tolerances)) or not want.isfinite().all():
+        return problem
+    sides = zip(*results, strict=True)
+    got, want = (torch.cat([x - x.mean() for x in each]) + want.abs().max() for each in sides)
+    return mismatch(got, Expected.of(name, want), tolerances)

@@ -1,0 +1,56 @@
+"""Simulates rounding errors in eager PyTorch, to learn how much they move a model's outputs.
+
+A compiler reorders sums and fuses operators, so it rounds differently. Most models barely notice,
+but one that subtracts nearly equal numbers, or takes an argmax, can magnify that without limit.
+
+`TorchDispatchMode` is the documented way to see every operator, though its module is private.
+"""
+
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from torch_artifacts.signature import dtype_name
+
+# The largest relative error that is added to a result. The wide types get four units in the last
+# place, since their sums are rounded after each term. The others accumulate in a wider type.
+_RELATIVE_ERROR = {
+    "float64": 2**-50,
+    "float32": 2**-21,
+    "float16": 2**-10,
+    "bfloat16": 2**-7,
+    "int8": 2**-4,
+}
+
+
+class SimulatedRounding(TorchDispatchMode):
+    """While it is active, each operator's float results get a small random error."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, seed: int, narrowed_to: str | None = None) -> None:
+        """`narrowed_to` is the artifact's `precision` or `quantize`, if it has either."""
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._generator = torch.Generator().manual_seed(seed)
+        self._least_error = _RELATIVE_ERROR[narrowed_to] if narrowed_to else 0.0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        schema = getattr(func, "_schema", None)
+        if schema and any(each.alias_info for each in schema.returns):
+            return result  # A view, or an update in place, must keep its memory.
+        return pytree.tree_map_only(torch.Tensor, self.perturbed, result)
+
+    def perturbed(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Returns a copy with the error. Small whole numbers are exact, and stay as they are."""
+        error = _RELATIVE_ERROR.get(dtype_name(tensor.dtype))
+        if not error or not tensor.is_floating_point() or tensor.layout is not torch.strided:
+            return tensor
+        error = max(error, self._least_error)
+        wide = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+        factors = torch.empty_like(wide).uniform_(1 - error, 1 + error, generator=self._generator)
+        is_exact = (wide == wide.round()) & (wide.abs() * error < 2)
+        moved = (wide * factors).to(tensor.dtype)
+        return torch.where(is_exact | moved.isinf(), tensor, moved)
