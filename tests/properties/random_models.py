@@ -1,4 +1,4 @@
-"""Writes the source of a small model with random layers, nesting and sizes."""
+"""Writes the source of a small model with random layers, updates of state, nesting and sizes."""
 
 import random
 
@@ -24,6 +24,38 @@ LAYERS = [
     (None, "({x} @ {other}.transpose(1, 2)).softmax(2) @ {x}"),
     (None, "{x}.clamp(-0.5, 0.5) / (1 + {other}.abs())"),
     (None, "{x} + self.memory"),
+    (None, "{x} + self.history.flip(0)[:2].sum(0)"),
+    # Near misses of the patterns that compilers fuse.
+    (
+        None,
+        "({x}[:, None] @ {other}[:, None].mT / 4).softmax({axis} + 1).matmul({x}[:, None])[:, 0]",
+    ),
+    (None, "torch.bmm(torch.bmm({x}, {other}.mT).softmax({axis}), {x})"),
+    (None, "torch.add({x} @ {other}.mT * 0.5, ids[:, None], alpha=2).softmax(2) @ {x}"),
+    (
+        "nn.Linear(WIDTH, WIDTH, False)",
+        "torch.add({other}.flatten(0, 1), {m}({x}.flatten(0, 1)), alpha=-2).view_as({x})",
+    ),
+    (None, "({x} * -0.5).softmax({axis})"),
+    (None, "{x} * {other}.sigmoid() + {x}.tanh() * 0.5"),
+    (
+        None,
+        "({x} - {x}.mean(2, True) + 1) / ({x}.square().mean({axis}, True) + 1).sqrt()",
+    ),
+]
+# Each changes state, by assignment or in place. `row` has WIDTH elements.
+UPDATES = [
+    "self.memory = self.memory / 2 + {row}",
+    "self.memory.mul_(0.5).add_({row})",
+    "self.memory += self.memory.flip(0) / 2",
+    "self.memory.copy_(self.history[{axis}])",
+    "self.history[ids[0, :1]] = {row}",
+    "self.history[{axis}] += {row}",
+    "self.history[1:] = self.history[:-1].clone()",
+    "self.history += self.history.flip({axis} % 2) / 2",
+    "self.history.copy_(self.history.roll(1, {axis} % 2))",
+    "self.history[:, ::2] *= -1",
+    "self.history.index_add_(0, ids[0, :1], self.memory[None])",
 ]
 
 
@@ -55,23 +87,36 @@ def random_model(seed):
         dims[name] = low, rng.randint(low, high), high
     length = rng.choice(["length", "length + 1", "2 * length"])
     values, members, lines = ["x0", "x1"], [], []
+    has_state = rng.random() < 0.7
+    members += [
+        f"self.register_buffer({x!r}, torch.randn({n}WIDTH))"
+        for x, n in (("memory", ""), ("history", "5, "))
+    ]
     for number in range(rng.randint(3, 8)):
         member, call = rng.choice(LAYERS)
         members += [f"self.m{number} = {member}"] if member else []
         names = {"m": f"self.m{number}", "x": values[-1], "other": rng.choice(values)}
         values.append(f"x{len(values)}")
         lines.append(f"{values[-1]} = {call.format(**names, axis=rng.randrange(3))}")
-    if rng.random() < 0.5:
-        lines.append(f"self.memory = self.memory / 2 + {values[-1]}.mean((0, 1))")
+        for update in rng.sample(UPDATES, rng.choice([0, 1, 2]) if has_state else 0):
+            lines.append(update.format(row=f"{values[-1]}.mean((0, 1))", axis=rng.randrange(3)))
     floats = "torch.randn(*shape, WIDTH)"
     inputs, paths = nested(rng, [floats, floats, "torch.randint(5, shape)"])
-    outputs, _ = nested(rng, [values[-1], rng.choice(values), "(ids * 3).sum(1)"])
+    outputs, _ = nested(
+        rng,
+        [
+            values[-1],
+            rng.choice(values),
+            "(ids * 3).sum(1)",
+            "self.history.sum(1) + self.memory[0]",
+        ],
+    )
     source = f"""
         WIDTH, Pair = {rng.choice([2, 5, 16, 33])}, collections.namedtuple("Pair", "left right")
         class Model(nn.Module):
             def __init__(self):
                 super().__init__()
-                {"; ".join([*members, "self.register_buffer('memory', torch.randn(WIDTH))"])}
+                {"; ".join(members)}
             def forward(self, given):
                 x0, x1, ids = {", ".join(f"given{path}" for path in paths)}
                 {"; ".join(lines)}

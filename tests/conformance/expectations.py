@@ -1,0 +1,71 @@
+"""Says whether an operator's results are right.
+
+They are if they agree with eager PyTorch as closely as validation demands. Where eager's own
+rounding or overflow spoils its result, they may agree with the same call in float64 instead.
+"""
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from torch_artifacts.testing.cases import Expected
+from torch_artifacts.testing.compare import Tolerances
+from torch_exporter.validation.agreement import disagreement
+from torch_exporter.validation.rounding import SimulatedRounding
+
+# Eager finds these means by Welford's method. Of a row with an infinity, that gives the infinity if
+# it comes last and NaN if not, so there either will do.
+_WELFORD_MEANS = ("native_group_norm", "native_layer_norm", "std_mean", "var_mean")
+# PyTorch leaves open which of several equal values, or of several NaNs, these point to.
+_POSITIONS = ("argsort", "sort", "topk")
+_POOLED_POSITIONS = ("nn.functional.adaptive_max_pool", "nn.functional.max_pool")
+
+
+def problem_with(sample, tensors, results):
+    """Returns what is wrong with the artifact's results for these tensors, or None."""
+    wanted = sample.eager(tensors)
+    with sdpa_kernel(SDPBackend.MATH):
+        exact = (
+            sample.eager([x.double() if x.is_floating_point() else x for x in tensors]) or wanted
+        )
+    rounded = [sample.eager(list(map(SimulatedRounding(x).perturbed, tensors))) for x in range(3)]
+    is_half = any(each.dtype is torch.float16 for each in (*tensors, *wanted))
+    tolerances = Tolerances("float16" if is_half else "float32")
+
+    def problem(index, got, want):
+        # The inputs are exact here, so only a float result can blame rounding.
+        others = [run[index] for run in rounded if run and want.is_floating_point()]
+        if got.shape == want.shape and got.dtype == want.dtype:
+            got = torch.where(_is_open(sample, tensors, index, got, want), want, got)
+        expected, *runs = (Expected.of("output", each) for each in (want, *others))
+        return disagreement(got, expected, runs, tolerances)
+
+    for index, (got, want) in enumerate(zip(results, wanted, strict=True)):
+        found = problem(index, got, want)
+        if found and (
+            exact[index].shape != want.shape or problem(index, got, exact[index].to(want.dtype))
+        ):
+            return f"output {index}: {found}"
+    return None
+
+
+def _is_open(sample, tensors, index, got, want):
+    """Returns, for each element, whether PyTorch could as well have given what the artifact did."""
+    name = sample.operator.name
+    if name in _WELFORD_MEANS and index == 1:
+        return got.isinf() & want.isnan()
+    if name.startswith("fft.") and not tensors[0].isfinite().all():
+        # Which terms an FFT leaves out, as they are multiplied by zero, depends on its algorithm.
+        return ~got.isfinite() & ~want.isfinite().all()
+    is_position = index == 1 or name == "argsort"
+    if not is_position or not name.startswith((*_POSITIONS, *_POOLED_POSITIONS)) or not got.dim():
+        return torch.tensor(False)
+    _, args, kwargs = sample.structure.unflatten(sample.leaves)
+    if name in _POSITIONS:
+        after_count = args[1:] if name == "topk" else args
+        axis = kwargs.get("dim", after_count[0] if after_count else -1)
+        first, second = (tensors[0].gather(axis, each) for each in (got, want))
+        return ((first == second) | (first.isnan() & second.isnan())) & (not kwargs.get("stable"))
+    sides = int(name[-2])
+    images = tensors[0].flatten(-sides)
+    first, second = (images.gather(-1, each.flatten(-sides)) for each in (got, want))
+    return (first.isnan() & second.isnan()).view(got.shape)
