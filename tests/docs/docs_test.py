@@ -5,7 +5,7 @@ import pytest
 
 from reference import reference
 
-PAGES = [Path("README.md"), *sorted(Path("docs").glob("*.md"))]
+PAGES = [Path("CHANGELOG.md"), Path("README.md"), *sorted(Path("docs").glob("*.md"))]
 
 
 def test_the_rule_reference_is_current():
