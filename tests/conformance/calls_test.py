@@ -27,7 +27,7 @@ def test_state_is_read_before_it_is_overwritten(tmp_path):
         class Model(nn.Module):
             def __init__(self):
                 super().__init__()
-                for name in "memory window square last before left right spent".split():
+                for name in "memory window square last before left right spent joined cut".split():
                     self.register_buffer(name, torch.randn(8, 8))
             def forward(self, rows, values):
                 self.memory[rows] = values
@@ -44,7 +44,12 @@ def test_state_is_read_before_it_is_overwritten(tmp_path):
                 self.spent.zero_()
                 shuffled = self.memory + 1
                 shuffled[torch.arange(8).flip(0)] = shuffled.clone()
-                return self.memory.sum(1), self.window, self.before, old, self.left, kept, shuffled
+                parts = torch.cat([self.joined, values]).split([8, 2])
+                whole = torch.cat(self.cut.split([4, 4]))
+                self.joined += 1
+                self.cut += 1
+                state = self.memory.sum(1), self.window, self.before, self.left
+                return state, old, kept, shuffled, parts, whole
         def get_inputs(): return torch.randperm(8)[:2], torch.randn(2, 8)
     """
     assert not build(tmp_path, source).failures()

@@ -20,14 +20,16 @@ _POSITIONS = ("argsort", "sort", "topk")
 _POOLED_POSITIONS = ("nn.functional.adaptive_max_pool", "nn.functional.max_pool")
 
 
-def problem_with(sample, tensors, results):
+def problem_with(sample, tensors, results, has_ties):
     """Returns what is wrong with the artifact's results for these tensors, or None."""
     wanted = sample.eager(tensors)
     with sdpa_kernel(SDPBackend.MATH):
         exact = (
             sample.eager([x.double() if x.is_floating_point() else x for x in tensors]) or wanted
         )
-    rounded = [sample.eager(list(map(SimulatedRounding(x).perturbed, tensors))) for x in range(3)]
+    # A small error would move a tie to one side, and so excuse any way of rounding it.
+    seeds = range(0 if has_ties else 3)
+    rounded = [sample.eager(list(map(SimulatedRounding(x).perturbed, tensors))) for x in seeds]
     is_half = any(each.dtype is torch.float16 for each in (*tensors, *wanted))
     tolerances = Tolerances("float16" if is_half else "float32")
 
@@ -41,9 +43,8 @@ def problem_with(sample, tensors, results):
 
     for index, (got, want) in enumerate(zip(results, wanted, strict=True)):
         found = problem(index, got, want)
-        if found and (
-            exact[index].shape != want.shape or problem(index, got, exact[index].to(want.dtype))
-        ):
+        is_comparable = want.is_floating_point() and exact[index].shape == want.shape
+        if found and (not is_comparable or problem(index, got, exact[index].to(want.dtype))):
             return f"output {index}: {found}"
     return None
 

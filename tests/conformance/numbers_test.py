@@ -73,11 +73,28 @@ def test_variances_of_data_whose_mean_is_large_beside_its_spread(tmp_path):
     torch.testing.assert_close(built.artifact(x), exact, rtol=2e-3, atol=2e-3, check_dtype=False)
 
 
+def test_long_sums_keep_their_digits(tmp_path):
+    expressions = "x.mean(), x.sum((1, 2)), x.std(), x.var((1, 2), keepdim=True)"
+    built = build(tmp_path, with_expressions(expressions, {"x": "torch.randn(2, 300, 500)"}))
+    x = torch.randn(2, 300, 500) + 1003
+    exact = built.model.module(x.double())
+    torch.testing.assert_close(built.artifact(x), exact, rtol=1e-4, atol=0, check_dtype=False)
+
+
+def test_half_precision_compares_rounded_values(tmp_path):
+    inputs = {"x": "torch.tensor([0.1, 0.3, 2049]).half()"}
+    built = build(tmp_path, with_expressions("x == 0.1, x >= 0.1, x == 2049", inputs))
+    arguments = built.model.main.get_inputs()
+    torch.testing.assert_close(built.artifact(*arguments), built.model.module(*arguments))
+
+
 def test_nan_and_infinities_reach_just_the_outputs_that_they_reach_in_eager(tmp_path):
     expressions = """
         F.max_pool2d(x, 3, 2, 1)
         F.max_pool2d(x, (2, 3), dilation=2, ceil_mode=True)
         F.max_pool1d(x[0], 2)
+        x.max(3, keepdim=True).values, x.max(1, keepdim=True)[0], x.max(2)[0], x.amax(3)
+        x.half().nan_to_num()
         F.avg_pool2d(x, 2)
         F.interpolate(x, scale_factor=2, mode="bilinear")
         self.conv(x)
@@ -164,7 +181,7 @@ def test_near_misses_of_fused_patterns(tmp_path):
 def test_integers_are_exact(tmp_path):
     expressions = """
         x.sum(), x.sum(0, keepdim=True), x.floor(), x**2, x % -7, x % (x // 2**39 * 2 + 1)
-        3 ** (x % 39), x.roll(100, 0)
+        3 ** (x % 39), x.roll(100, 0), x + x.shape[0] % -8
         (x % 1000).float().to(torch.int8), (x % 1000).float().to(torch.uint8)
     """
     inputs = {"x": "torch.randint(-(2**41), 2**41, (n, 19))"}

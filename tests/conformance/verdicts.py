@@ -98,7 +98,9 @@ def _failure_to_build(error):
     has_advice = isinstance(error, errors.ExportError) and (
         not error.__cause__ or errors.advice_on(error.__cause__)
     )
-    is_refusal = has_advice and not re.search(r"Traceback|frame #|call_function\[", message)
+    is_bug = isinstance(error.__cause__, AttributeError | KeyError | NameError | TypeError)
+    has_stack = re.search(rf"Traceback|frame #|call_function\[|status -{signal.SIGSEGV}", message)
+    is_refusal = has_advice and not is_bug and not has_stack
     return REFUSED if is_refusal else "internal error", message
 
 
@@ -127,6 +129,6 @@ def _run(artifact, samples):
                 continue  # Some of LAPACK's routines refuse such a matrix, and others give NaN.
             return [("wrong", f"on {name}, it raises {type(error).__name__}: {error}"[:1000])]
         for index, arguments in enumerate(zip(samples, inputs, results, strict=True)):
-            if problem := problem_with(*arguments):
+            if problem := problem_with(*arguments, has_ties=name == "ties"):
                 outcomes[index] = "wrong", f"{outcomes[index][1]}on {name}, {problem}\n"
     return outcomes

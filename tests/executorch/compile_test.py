@@ -224,3 +224,31 @@ def test_int8_convolutions_need_no_calibration(tmp_path):
     x = torch.randn(2, 3, 12, 12) * torch.tensor([1000, 0.1]).view(2, 1, 1, 1)
     for got, expected in zip(built.artifact(x), built.model.module(x), strict=True):
         assert (got - expected).norm() < 0.05 * expected.norm()
+
+
+def test_methods_with_separate_weights_keep_their_own_for_the_slow_path(tmp_path):
+    source = """
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.a, self.b = nn.Conv1d(8, 8, 5, groups=8), nn.Conv1d(8, 8, 5, groups=8)
+            def forward(self, x): return self.a(x)
+            def other(self, x): return self.b(x)
+        def get_inputs(): return torch.randn(1, 8, 9)
+    """
+    fields = {"methods": ["forward", "other"], "request": {"settings": {"separate_weights": True}}}
+    built = Built(tmp_path, source, "executorch", ["model.pte", "model.ptd"], seed=0, **fields)
+    x = torch.randn(1, 8, 9)
+    x[0, 0, 0] = torch.inf
+    for name in fields["methods"]:
+        want = getattr(built.model.module, name)(x)
+        torch.testing.assert_close(built.artifact.method(name)(x), want)
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_int8_without_calibration_takes_convolutions_before_a_relu(tmp_path, groups):
+    source = f"""
+        def Model(): return nn.Sequential(nn.Conv2d(4, 8, 3, groups={groups}), nn.ReLU())
+        def get_inputs(): return torch.randn(2, 4, 9, 9)
+    """
+    assert not build(tmp_path, source, request=INT8, seed=0).validation_failures()

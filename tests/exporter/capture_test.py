@@ -292,3 +292,5 @@ def test_as_strided_is_checked_in_either_branch(tmp_path, sign):
 def test_masked_select_that_broadcasts_its_input_is_refused(tmp_path):
     source = with_forward("return x[0].masked_select(x > 9)")
     assert "Expand the input" in refusal(tmp_path, source)
+    source = with_forward("return x[0].masked_select(x > 9)", "torch.randn(n, 4)", sizes="n")
+    assert "Expand the input" in refusal(tmp_path, source, dims={"n": (1, 4, 8)})

@@ -42,6 +42,12 @@ def test_even_a_rare_counterexample_is_found(condition):
     assert not condition.subs(found) and all(found[each] in HUGE[each] for each in found)
 
 
+def test_two_sides_of_an_image_with_a_stride_of_32():
+    padded, counted = (FloorDiv(A + n, 32) * FloorDiv(B + n, 32) for n in (31, 63))
+    sides = dict.fromkeys([A, B], range(2, 2049))
+    assert proofs.counterexample(sympy.Ne(Mod(padded, counted), 0), sides) is None
+
+
 def test_what_is_neither_proved_nor_refuted_is_not_taken_on_trust(monkeypatch):
     monkeypatch.setattr(proofs, "_MOST_STEPS", 40)
     with pytest.raises(proofs.Unproven):
@@ -53,3 +59,9 @@ def test_a_branch_at_one_size_in_a_million_is_refused(tmp_path):
     source, dims = with_forward(body, "torch.zeros(n)", sizes="n"), {"n": (2, 8, 10**6)}
     assert "n != 543210, which fails at {'n': 543210}" in refusal(tmp_path, source, dims=dims)
     captured(tmp_path, source, dims={"n": (2, 8, 543_209)})
+
+
+def test_a_branch_at_a_length_of_one_is_found_at_the_top_of_the_range(tmp_path):
+    body = "return x + 1 if 128 - x.shape[0] > 1 else x - 1"
+    source, dims = with_forward(body, "torch.zeros(n)", sizes="n"), {"n": (2, 8, 127)}
+    assert "at {'n': 127}" in refusal(tmp_path, source, dims=dims)

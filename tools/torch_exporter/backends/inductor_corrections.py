@@ -2,7 +2,8 @@
 
 A pattern matches any number in place of the one that it was written with, and ignores keyword
 arguments that it does not name. Some passes also overlook that a buffer is overwritten later.
-All of this is private to Inductor. tests/aoti/rewrites_test.py has a model for each correction.
+All of this is private to Inductor. tests/conformance and tests/aoti/rewrites_test.py have a model
+for each correction.
 """
 
 import contextlib
@@ -28,18 +29,18 @@ aten = torch.ops.aten
 @contextlib.contextmanager
 def applied() -> Iterator[None]:
     in_place = {
-        operator: dataclasses.replace(how, extra_check=_both(_may_overwrite, how.extra_check))
+        operator: dataclasses.replace(how, extra_check=_both(how.extra_check, _may_overwrite))
         for operator, how in reinplace.inplaceable_ops.items()
     }
     wrapped: list[tuple[Any, str, Callable[..., bool]]] = [
         (post_grad, "same_meta", _copy_is_needless),
         (Scheduler, "fusable_weak_dep", _reads_only_what_it_writes),
-        (mkldnn_fusion, "_can_be_inplace", _is_private),
+        (mkldnn_fusion, "_can_be_inplace", _is_not_aliased),
     ]
     with contextlib.ExitStack() as patches:
         for owner, name, condition in wrapped:
             patches.enter_context(
-                mock.patch.object(owner, name, _both(condition, getattr(owner, name)))
+                mock.patch.object(owner, name, _both(getattr(owner, name), condition))
             )
         patches.enter_context(mock.patch.dict(reinplace.inplaceable_ops, in_place))
         patches.enter_context(_checking_matches())
@@ -49,7 +50,7 @@ def applied() -> Iterator[None]:
 
 
 def _both(first: Callable[..., bool], second: Callable[..., bool]) -> Callable[..., bool]:
-    return lambda *arguments: second(*arguments) and first(*arguments)
+    return lambda *arguments: first(*arguments) and second(*arguments)
 
 
 def _checking_matches() -> contextlib.AbstractContextManager[Any]:
@@ -60,7 +61,7 @@ def _checking_matches() -> contextlib.AbstractContextManager[Any]:
         entries = {id(each): each for group in self.patterns.values() for each in group}.values()
         originals = [(each, each.extra_check) for each in entries]
         for entry, check in originals:
-            entry.extra_check = _both(check, functools.partial(_is_exact, entry))
+            entry.extra_check = _both(functools.partial(_is_exact, entry), check)
         try:
             return apply(self, graph)
         finally:
@@ -81,8 +82,12 @@ def _is_exact(entry: Any, match: pattern_matcher.Match) -> bool:
             # It subtracts the maximum before it scales, and integers would wrap around.
             scores = match.kwargs["inp"]
             return isinstance(scores, Node) and scores.meta["val"].is_floating_point()
-        case "cat_splitwithsizes_replace":
-            return len({each.meta["val"].dtype for each in match.kwargs["input_"]}) == 1
+        case "cat_splitwithsizes_replace" | "splitwithsizes_cat_replace":
+            # These return their operands, which must then not be promoted or overwritten.
+            operands = torch.utils._pytree.tree_leaves(match.kwargs["input_"])
+            storages = map(get_node_storage, operands)
+            has_one_dtype = len({each.meta["val"].dtype for each in operands}) == 1
+            return has_one_dtype and _overwritten(operands[0].graph).keys().isdisjoint(storages)
         case "folded_op":
             return _folds_along_channels(match.output_node())
     return not _loses_nan(match)
@@ -184,7 +189,7 @@ def _leads_only_to(node: Node, storage: Any) -> bool:
     )
 
 
-def _is_private(addend: Any) -> bool:
+def _is_not_aliased(addend: Any) -> bool:
     """Whether a convolution may add its result into this tensor, which no other may then see."""
     operands = V.graph.current_node.all_input_nodes
     related = (each for operand in operands for each in (operand, *operand.users))

@@ -14,14 +14,14 @@ _Constant = tuple[Node, torch.Tensor]
 def lift(program: ExportedProgram) -> ExportedProgram:
     """Makes them constants of the program, which is changed in place."""
     for node, value in _hoist(program.graph_module):
-        _replace(node, add_constant(program, value, node))
+        _replace(node, add_constant(program, "branch", value, node))
     program.graph_module.recompile()
     return program
 
 
-def add_constant(program: ExportedProgram, value: torch.Tensor, like: Node) -> Node:
+def add_constant(program: ExportedProgram, prefix: str, value: torch.Tensor, like: Node) -> Node:
     """Returns the placeholder of a new constant, which has the shape and dtype of `like`."""
-    specs, name = program.graph_signature.input_specs, f"branch_constant_{len(program.constants)}"
+    specs, name = program.graph_signature.input_specs, f"{prefix}_constant_{len(program.constants)}"
     position = sum(spec.kind is not InputKind.USER_INPUT for spec in specs)
     placeholder = _placeholder(program.graph_module, position, name, like)
     argument = TensorArgument(placeholder.name)

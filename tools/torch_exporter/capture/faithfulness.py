@@ -1,6 +1,7 @@
 """Runs the captured graph beside eager, to catch what tracing silently leaves out."""
 
 import contextlib
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch_artifacts.arguments import in_layout
 from torch_artifacts.signature import Signature, TensorSpec
 from torch_artifacts.testing.cases import Expected
 from torch_artifacts.testing.compare import Tolerances, mismatch
+from torch_exporter.capture import guards
 from torch_exporter.capture.graph import Graph, Interpreter
 from torch_exporter.errors import ExportError, while_doing
 from torch_exporter.model.eager import Eager
@@ -29,7 +31,14 @@ def check_against_eager(
     smallest = {name: dim.min for name, dim in model.spec.dims.items()}
     larger = {name: min(dim.min + 1, dim.max) for name, dim in model.spec.dims.items()}
     alone = [larger | {name: size} for name, size in smallest.items()] if len(smallest) > 1 else []
-    for sizes in (smallest, *alone):
+    with_ones = (
+        larger | sizes
+        for name, method in signature.methods.items()
+        for sizes in guards.sizes_with_length_one(
+            graph.methods[name].program.graph_module, method.inputs, signature.dims
+        )
+    )
+    for sizes in {str(each): each for each in (smallest, *alone, *with_ones)}.values():
         _compare(model, eager, signature, graph, tensors, sizes)
         eager.reset()
 
@@ -85,8 +94,9 @@ class _CheckingLayouts(Interpreter):
                     "does. Call clone(memory_format=torch.contiguous_format) on it first."
                 )
         if node.target is torch.ops.aten.masked_select.default:
-            shapes = [self.env[each].shape for each in node.args if isinstance(each, torch.fx.Node)]
-            if torch.broadcast_shapes(*shapes).numel() > shapes[0].numel():
+            values, mask = (node.all_input_nodes[n].meta["val"].shape for n in (0, -1))
+            lengths = itertools.zip_longest(reversed(values), reversed(mask), fillvalue=1)
+            if any(str(own) == "1" != str(other) for own, other in lengths):
                 raise ExportError(
                     "masked_select broadcasts its input, and tracing then bounds the result's "
                     "length too low. Expand the input to the mask's shape first."

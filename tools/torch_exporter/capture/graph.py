@@ -27,7 +27,7 @@ class Interpreter(torch.fx.Interpreter):
     is_branch = False
 
     def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
-        module = super().get_attr(target, args, kwargs)
+        module = super().get_attr(target, args, kwargs)  # A branch, since tensors are inputs.
 
         def run(*operands: Any) -> tuple[Any, ...]:
             branch = type(self)(module)

@@ -26,6 +26,24 @@ def require_whole_range(
     module: torch.fx.GraphModule, specs: Sequence[TensorSpec], dims: Mapping[str, Dim], who: str
 ) -> None:
     """`module` takes tensors of `specs` last. Guards that came after its export count too."""
+    for guard, axes in _guards(module, specs, dims, who):
+        _check(guard, axes, dims, who)
+
+
+def sizes_with_length_one(
+    module: torch.fx.GraphModule, specs: Sequence[TensorSpec], dims: Mapping[str, Dim]
+) -> Iterator[dict[str, int]]:
+    """Yields sizes at which a length is 1, though tracing assumed otherwise. They must be run."""
+    for guard, axes in _guards(module, specs, dims, "the model's code"):
+        if _excusing_length_one(guard.expr) != guard.expr:
+            with contextlib.suppress(proofs.Unproven):
+                yield from filter(None, [_counterexample(guard.expr, axes, dims)])
+
+
+def _guards(
+    module: torch.fx.GraphModule, specs: Sequence[TensorSpec], dims: Mapping[str, Dim], who: str
+) -> Iterator[tuple[Any, dict[sympy.Symbol, Axis]]]:
+    """Yields each guard on the inputs' sizes, with the axis that each of its symbols stands for."""
     placeholders = module.graph.find_nodes(op="placeholder")
     values = [node.meta["val"] for node in placeholders[len(placeholders) - len(specs) :]]
     axes: dict[sympy.Symbol, Axis] = {}
@@ -40,7 +58,7 @@ def require_whole_range(
     for guard in environment.guards if environment else ():
         # The others depend on a tensor's values, and are checked at run time.
         if guard.expr.free_symbols <= axes.keys():
-            _check(guard, axes, dims, who)
+            yield guard, {each: axes[each] for each in sorted(guard.expr.free_symbols, key=str)}
 
 
 @contextlib.contextmanager
@@ -78,32 +96,39 @@ def not_from_convolutions() -> contextlib.AbstractContextManager[None]:
     return not_from(torch._C, "_select_conv_backend")
 
 
-def _check(
-    guard: Any, axes: Mapping[sympy.Symbol, Axis], dims: Mapping[str, Dim], who: str
-) -> None:
-    used = {symbol: axes[symbol] for symbol in sorted(guard.expr.free_symbols, key=str)}
-    names = sorted({axis.dim for axis in used.values()})
+def _counterexample(
+    condition: Any, axes: Mapping[sympy.Symbol, Axis], dims: Mapping[str, Dim]
+) -> dict[str, int] | None:
+    names = sorted({axis.dim for axis in axes.values()})
     sizes = {x: sympy.Symbol(f"d{n}", integer=True, positive=True) for n, x in enumerate(names)}
     ranges = {sizes[name]: range(dims[name].min, dims[name].max + 1) for name in names}
-    for axis in used.values():
+    for axis in axes.values():
         # Tracing says nothing of a length of 1. Capture runs that size instead.
         whole, least = ranges[sizes[axis.dim]], math.ceil((2 - axis.offset) / axis.scale)
         ranges[sizes[axis.dim]] = range(max(whole.start, least), whole.stop)
-    lengths = {symbol: axis.length(sizes[axis.dim]) for symbol, axis in used.items()}
+    lengths = {symbol: axis.length(sizes[axis.dim]) for symbol, axis in axes.items()}
+    found = proofs.counterexample(condition.xreplace(lengths), ranges)
+    return None if found is None else {name: found[sizes[name]] for name in names}
+
+
+def _check(
+    guard: Any, axes: Mapping[sympy.Symbol, Axis], dims: Mapping[str, Dim], who: str
+) -> None:
     try:
-        found = proofs.counterexample(_excusing_length_one(guard.expr).xreplace(lengths), ranges)
+        found = _counterexample(_excusing_length_one(guard.expr), axes, dims)
         if found is None:
             return
-        verdict = f"fails at { {name: found[sizes[name]] for name in names} }"
+        verdict = f"fails at {found}"
     except proofs.Unproven:
         verdict = "cannot be proved for so many sizes"
     spelling = {
         symbol: sympy.Symbol(f"({axis})".replace(f"({axis.dim})", axis.dim))
-        for symbol, axis in used.items()
+        for symbol, axis in axes.items()
     }
     assumption = PythonPrinter().doprint(guard.expr.xreplace(spelling))
     place = f"\n  {guard.sloc.maybe_user_loc}" if guard.sloc.maybe_user_loc else ""
-    raise _refusal(who, ", ".join(names), f"{assumption}, which {verdict}{place}")
+    names = ", ".join(sorted({axis.dim for axis in axes.values()}))
+    raise _refusal(who, names, f"{assumption}, which {verdict}{place}")
 
 
 def _excusing_length_one(guard: Any) -> Any:

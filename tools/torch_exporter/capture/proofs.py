@@ -21,7 +21,7 @@ Point = dict[sympy.Symbol, int]
 
 _FEW_POINTS = 2**16
 _MOST_STEPS = 600  # Each tries at most that many points, so giving up takes some seconds.
-_LONGEST_PERIOD = 64
+_LONGEST_PERIOD = 256
 _DIVISIONS = (functions.FloorDiv, functions.Mod, functions.PythonMod)
 
 
@@ -31,6 +31,16 @@ class Unproven(Exception):
 
 def counterexample(condition: Any, ranges: Ranges) -> Point | None:
     """Returns sizes at which the condition is false, or None if there are none."""
+    try:
+        return _search(condition, ranges, by_remainder=True)
+    except Unproven:
+        if not _periods(condition):
+            raise
+    # Several dims may have more combinations of remainders than it takes halves to cover them.
+    return _search(condition, ranges, by_remainder=False)
+
+
+def _search(condition: Any, ranges: Ranges, *, by_remainder: bool) -> Point | None:
     steps = itertools.count()
 
     def search(condition: Any, ranges: Ranges, *, by_remainder: bool) -> Point | None:
@@ -65,7 +75,7 @@ def counterexample(condition: Any, ranges: Ranges) -> Point | None:
                 return smallest | found
         return None
 
-    return search(condition, ranges, by_remainder=True)
+    return search(condition, ranges, by_remainder=by_remainder)
 
 
 def _try_every_size(condition: Any, ranges: Ranges) -> Point | None:

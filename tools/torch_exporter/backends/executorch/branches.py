@@ -9,17 +9,19 @@ from executorch.exir.dialects._ops import ops as exir_ops
 from torch_exporter.capture.branch_constants import add_constant
 
 
-def copy_weights(program: torch.export.ExportedProgram) -> None:
-    """Gives each `cond` its own copy of a weight that XNNPACK may want to hold as well."""
+def copy_weights(program: torch.export.ExportedProgram, prefix: str) -> None:
+    """Gives each `cond` its own copy of a weight that XNNPACK may want to hold as well.
+
+    Each method needs its own prefix, since a separate file of weights holds them all by name.
+    """
     held = {**program.state_dict, **program.constants}
     targets = {spec.arg.name: spec.target for spec in program.graph_signature.input_specs}
     for cond in program.graph.find_nodes(op="call_function", target=torch.ops.higher_order.cond):
         for operand in cond.all_input_nodes:
             value = held.get(targets.get(operand.name) or "")
             if isinstance(value, torch.Tensor) and len(operand.users) > 1:
-                cond.replace_input_with(
-                    operand, add_constant(program, value.detach().clone(), operand)
-                )
+                copy = add_constant(program, prefix, value.detach().clone(), operand)
+                cond.replace_input_with(operand, copy)
     program.graph_module.recompile()
 
 

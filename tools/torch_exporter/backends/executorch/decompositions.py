@@ -22,6 +22,8 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 _TABLE: dict[Any, Callable[..., Any]] = {}
 # From this length, the LayerNorm kernel uses Welford's method, and not E[x²] - E[x]².
 _WELFORD_LENGTH = 256
+# The kernels add one term after another, so a longer sum needs float64 to keep its digits.
+_LONGEST_FLOAT32_SUM = 2**14
 
 
 def decomposed(program: ExportedProgram, kept: Sequence[Any]) -> ExportedProgram:
@@ -40,7 +42,7 @@ def _round_remainders_down(module: Any) -> None:
     """On sizes, ExecuTorch's `%` gives the dividend's sign, as in C. `a - a // b * b` does not."""
     for node in module.graph.find_nodes(op="call_function", target=operator.mod):
         values: Any = torch.fx.map_arg(node.args, lambda each: each.meta["val"])
-        if not statically_known_true(values[0] >= 0):
+        if not statically_known_true(values[0] >= 0) or not statically_known_true(values[1] > 0):
             with module.graph.inserting_before(node):
                 quotient = module.graph.call_function(operator.floordiv, node.args)
                 multiple = module.graph.call_function(operator.mul, (quotient, node.args[1]))
@@ -112,11 +114,30 @@ def _var_mean(x: torch.Tensor, dim: Any = None, *, keepdim: bool = False, **corr
     return torch.var(x, dim, keepdim=keepdim, **correction), x.mean(dim, keepdim)
 
 
+def _is_long_sum(x: torch.Tensor, dims: Any) -> bool:
+    count = math.prod(x.shape[each] for each in dims) if dims and x.dim() else x.numel()
+    return x.dtype is torch.float32 and not statically_known_true(count <= _LONGEST_FLOAT32_SUM)
+
+
+@_replaces(aten.var.correction)
+def _variance(x: torch.Tensor, dims: Any = None, **how: Any) -> Any:
+    return x.double().var(dims, **how).float() if _is_long_sum(x, dims) else NotImplemented
+
+
+@_replaces(aten.mean.default, aten.mean.dim)
+def _mean(x: torch.Tensor, dims: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    is_xnnpack_pooling = x.dim() == 4 and keepdim and {each % 4 for each in dims or ()} == {2, 3}
+    if is_xnnpack_pooling or not _is_long_sum(x, dims):
+        return NotImplemented
+    return x.double().mean(dims, keepdim).to(dtype or x.dtype)
+
+
 @_replaces(aten.sum.dim_IntList)
 def _sum(x: torch.Tensor, dims: Any, keepdim: bool = False, *, dtype: Any = None) -> Any:
     """The kernel adds integers up in float32, and a running sum does not."""
     if (dtype or x.dtype).is_floating_point or (dtype or x.dtype).is_complex:
-        return NotImplemented
+        is_long = _is_long_sum(x, dims)
+        return x.double().sum(dims, keepdim).to(dtype or x.dtype) if is_long else NotImplemented
     x = x.to(dtype or torch.int64)
     for axis in sorted(
         (each % x.dim() for each in dims or range(x.dim()) if x.dim()), reverse=True

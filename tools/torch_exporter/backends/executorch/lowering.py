@@ -58,8 +58,8 @@ def lower(
 ) -> Lowered:
     for key in options.keys() - set(_OPTIONS):
         raise ExportError(f"`options`: '{key}' is not one of {', '.join(_OPTIONS)}.")
-    for program in programs.values():
-        branches.copy_weights(program)
+    for number, program in enumerate(programs.values()):
+        branches.copy_weights(program, f"method{number}")
     for program in programs.values() if separate_weights else ():
         for node in program.graph.find_nodes(op="placeholder"):
             node.meta.setdefault("custom", {})["delegate_constant_tag"] = WEIGHTS

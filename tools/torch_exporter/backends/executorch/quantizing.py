@@ -1,8 +1,11 @@
 """Post-training quantization to int8, in the form that XNNPACK runs."""
 
+import contextlib
 from collections.abc import Mapping
+from unittest import mock
 
 import torch
+from executorch.backends.xnnpack.quantizer import xnnpack_quantizer_utils
 from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import (
     XNNPACKQuantizer,
     get_symmetric_quantization_config,
@@ -90,7 +93,8 @@ def to_int8(
     nodes = (node for module in converted.values() for node in module.graph.nodes)
     is_quantized = any("quantized_decomposed" in str(node.target) for node in nodes)
     if not is_quantized and not request.is_for_debugging:
-        raise ExportError("`quantize`: XNNPACK can quantize no operator of this model.")
+        advice = " It takes more of them if the model has `calibration`." if is_dynamic else ""
+        raise ExportError(f"`quantize`: XNNPACK can quantize no operator of this model.{advice}")
     for module in converted.values():
         for node in module.graph.find_nodes(op="call_function", target=attention.OPERATOR):
             node.target = attention.attend
@@ -117,5 +121,8 @@ def _with_observers(
     quantizer.set_filter_function(
         lambda node: finder.masks.isdisjoint(each.name for each in (node, *node.all_input_nodes))
     )
-    prepared: torch.nn.Module = prepare_pt2e(module, quantizer)
+    # It leaves a convolution before a ReLU to a fused pattern, which takes only fixed ranges.
+    unfused = mock.patch.object(xnnpack_quantizer_utils, "is_relu_node", lambda _: False)
+    with unfused if is_dynamic else contextlib.nullcontext():
+        prepared: torch.nn.Module = prepare_pt2e(module, quantizer)
     return prepared

@@ -18,18 +18,18 @@ _CONVOLUTIONS = (aten.conv1d.default, aten.conv1d.padding, aten.conv2d.default, 
 _DEPTHWISE_TAPS = (3, 4, 9, 25)  # The sizes of XNNPACK's depthwise kernels.
 
 
-def _unless_finite(
-    own: torch.Tensor, slower: Callable[..., torch.Tensor], tensors: Sequence[torch.Tensor]
+def _fast_if_finite(
+    fast: torch.Tensor, slower: Callable[..., torch.Tensor], tensors: Sequence[torch.Tensor]
 ) -> Any:
-    """Returns `own` if the first tensor is finite, and else `slower(*tensors)`.
+    """Returns `fast` if the first tensor is finite, and else `slower(*tensors)`.
 
     XNNPACK takes nothing from within a branch, so that runs on portable kernels.
     """
     (result,) = torch.ops.higher_order.cond(
         tensors[0].mean([-1, -2], keepdim=True).sum().abs() < math.inf,
-        lambda own, *_: (own.clone(),),
+        lambda fast, *_: (fast.clone(),),
         lambda _, *operands: (slower(*operands).contiguous(),),
-        (own, *tensors),
+        (fast, *tensors),
     )
     return result
 
@@ -46,8 +46,8 @@ def _bilinear_keeping_infinities(node: Node, image: torch.Tensor, *how: Any) -> 
     is_fixed = all(isinstance(each, int) for each in (*image.shape[2:], *(sizes or ())))
     if image.dtype is not torch.float32 or resizing.has_fraction(scales) or not is_fixed:
         return _bilinear(node, image, *how)  # XNNPACK is not given these.
-    own, slower = aten.upsample_bilinear2d.vec(image, *how), resizing.REWRITES[node.target]
-    return _unless_finite(own, lambda x: slower(node, x, *how), [image])
+    fast, slower = aten.upsample_bilinear2d.vec(image, *how), resizing.REWRITES[node.target]
+    return _fast_if_finite(fast, lambda x: slower(node, x, *how), [image])
 
 
 def _grid_sample(node: Any, image: torch.Tensor, grid: torch.Tensor, *how: Any) -> Any:
@@ -55,8 +55,8 @@ def _grid_sample(node: Any, image: torch.Tensor, grid: torch.Tensor, *how: Any) 
     _, padding, _ = how
     if image.dim() != 4 or not padding:
         return NotImplemented
-    own, slower = node.target(image, grid, *how), grid_sampling.REWRITES[node.target]
-    return _unless_finite(own, lambda *tensors: slower(node, *tensors, *how), [image, grid])
+    fast, slower = node.target(image, grid, *how), grid_sampling.REWRITES[node.target]
+    return _fast_if_finite(fast, lambda *tensors: slower(node, *tensors, *how), [image, grid])
 
 
 def _convolution(node: Any, image: torch.Tensor, filters: torch.Tensor, *how: Any) -> Any:
@@ -74,7 +74,7 @@ def _convolution(node: Any, image: torch.Tensor, filters: torch.Tensor, *how: An
     def convolve(image: torch.Tensor, filters: torch.Tensor, bias: Any = None) -> Any:
         return node.target(image, filters, bias, *rest)
 
-    return _unless_finite(convolve(*tensors), convolve, tensors)
+    return _fast_if_finite(convolve(*tensors), convolve, tensors)
 
 
 def _pairs(*arguments: Sequence[int]) -> list[list[int]]:
@@ -135,7 +135,7 @@ def _max_pool_keeping_nan(
         return portable(image)
     pooled = aten.max_pool2d(image, *window, ceil_mode)
     if not _can_sum_windows(image, window[0]):
-        return _unless_finite(pooled, portable, [image])
+        return _fast_if_finite(pooled, portable, [image])
     zeros = image.clamp(0.0, 0.0)
     if not ceil_mode:
         return pooled + _window_sums(zeros, 1, *window)

@@ -4,6 +4,7 @@ Most portable kernels refuse channels_last, or a mix of layouts. XNNPACK picks i
 In a half type, XNNPACK loses NaN and the portable kernels round each term of a sum.
 """
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch_exporter.backends.executorch import attention
 from torch_exporter.backends.strides import reads_hidden_strides
 from torch_exporter.capture.graph import Graph
 from torch_exporter.errors import ExportError
+from torch_exporter.lowering.constants import computed_now
 from torch_exporter.lowering.rewriting import Rewrite, Rewriting
 
 _aten = torch.ops.aten
@@ -35,6 +37,30 @@ def _as_traced(value: Any, node: Any) -> Any:
     """Returns it in the dtype that it has in eager PyTorch."""
     dtype = node.meta["val"].dtype if isinstance(value, torch.Tensor) else None
     return value.to(dtype) if dtype in _HALF_TYPES and value.dtype is not dtype else value
+
+
+def _keeping_half_limits(node: Any, args: Any) -> Any:
+    """Returns the arguments for an operator that would behave otherwise in float32."""
+    operands = (each.meta.get("val") for each in node.all_input_nodes)
+    dtypes = {each.dtype for each in operands if isinstance(each, torch.Tensor)}
+    result = getattr(node.meta.get("val"), "dtype", None)
+    if len(dtypes) != 1 or (half := dtypes.pop()) not in _HALF_TYPES:
+        return args
+    if node.target is _aten.nan_to_num.default:
+        defaults = args[0], None, torch.finfo(half).max, torch.finfo(half).min
+        return tuple(y if x is None else x for x, y in itertools.zip_longest(args, defaults))
+    if result is not torch.bool:
+        return args
+
+    # A comparison sees rounded values: 0.1 equals its float16, and 1e5 is infinite.
+    def rounded(value: Any, argument: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return _as_traced(value, argument)
+        with computed_now():
+            return torch.tensor(value).to(half).item() if type(value) in (float, int) else value
+
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return tuple(map(rounded, args, node.args)) if is_pointwise else args
 
 
 class _RowMajor(Rewriting):
@@ -67,6 +93,7 @@ class _RowMajor(Rewriting):
             kwargs = {**kwargs, "memory_format": torch.contiguous_format}
         if target is _aten.view.dtype:
             args = _as_traced(args[0], self._node.args[0]), args[1]
+        args = _keeping_half_limits(self._node, args)
         # A cast to a half type still rounds.
         if target not in (*_LOOKUPS, _aten._to_copy.default):
             args, kwargs = pytree.tree_map(_widened, (args, kwargs))

@@ -27,10 +27,12 @@ def _careful(config: Any) -> type:
 
 def _goes_wrong(node: Any) -> bool:
     match _name(node):
-        case "aten::avg_pool2d" | "aten::exp" | "aten::maximum" | "aten::minimum":
+        case "aten::avg_pool2d" | "aten::exp" | "aten::max" | "aten::maximum" | "aten::minimum":
             return True  # They would turn NaN into a number.
         case "aten::rsqrt" | "aten::sqrt":
             return True  # They would turn zero or infinity into NaN.
+        case "aten::log":
+            return True  # With AVX2, it would turn NaN and infinity into a number.
         case "aten::cos" | "aten::sin":
             return True  # They lose digits on large angles.
         case "aten::permute_copy":
