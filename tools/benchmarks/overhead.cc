@@ -22,6 +22,8 @@ class Idle : public Program, public Session {
     return {};
   }
   void reset() override {}
+  std::any snapshot() const override { return {}; }
+  void restore(const std::any&) override {}
 };
 
 }  // namespace

@@ -18,14 +18,11 @@ class RecoverableSession final : public Session {
 
   std::vector<Tensor> run(const MethodSignature& method,
                           const std::vector<Tensor>& inputs) override {
+    // A new copy, so that a stream of bad requests does not repeat the same calls.
+    if (has_failed_) start_from(snapshot());
+    has_failed_ = true;  // Until the call is both made and recorded.
     const auto start = std::chrono::steady_clock::now();
-    std::vector<Tensor> outputs;
-    try {
-      outputs = session_->run(method, inputs);
-    } catch (...) {
-      recover();
-      throw;
-    }
+    std::vector<Tensor> outputs = session_->run(method, inputs);
     time_ += std::chrono::steady_clock::now() - start;
     bytes_ += kBytesATensor;
     for (const Tensor& input : inputs) bytes_ += input.numel() * input.dtype().bits / 8;
@@ -33,11 +30,13 @@ class RecoverableSession final : public Session {
     if (bytes_ > state_bytes_ || time_ > state_bytes_ * kTimeAByte) {
       start_from(session_->snapshot());
     } else {
-      std::vector<Tensor>& kept = calls_.emplace_back(&method, std::vector<Tensor>()).second;
+      std::vector<Tensor> kept;
       for (const Tensor& input : inputs) {
         kept.push_back(input.clone(method.inputs[kept.size()].layout));
       }
+      calls_.emplace_back(&method, std::move(kept));
     }
+    has_failed_ = false;
     return outputs;
   }
 
@@ -46,7 +45,13 @@ class RecoverableSession final : public Session {
     start_from({});
   }
 
-  std::any snapshot() const override { return session_->snapshot(); }
+  std::any snapshot() const override {
+    if (has_failed_) {
+      snapshot_.has_value() ? session_->restore(snapshot_) : session_->reset();
+      for (const auto& [method, inputs] : calls_) session_->run(*method, inputs);
+    }
+    return session_->snapshot();
+  }
 
   void restore(const std::any& snapshot) override {
     session_->restore(snapshot);
@@ -60,13 +65,7 @@ class RecoverableSession final : public Session {
     calls_.clear();
     bytes_ = 0;
     time_ = {};
-  }
-
-  void recover() {
-    snapshot_.has_value() ? session_->restore(snapshot_) : session_->reset();
-    for (const auto& [method, inputs] : calls_) session_->run(*method, inputs);
-    // So that a stream of bad requests does not repeat them each time.
-    if (!calls_.empty()) start_from(session_->snapshot());
+    has_failed_ = false;
   }
 
   const std::unique_ptr<Session> session_;
@@ -75,6 +74,7 @@ class RecoverableSession final : public Session {
   std::vector<std::pair<const MethodSignature*, std::vector<Tensor>>> calls_;
   int64_t bytes_ = 0;
   std::chrono::nanoseconds time_{};
+  bool has_failed_ = false;
 };
 
 }  // namespace

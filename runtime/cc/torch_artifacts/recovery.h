@@ -2,7 +2,7 @@
 //
 // Copying the state before each call would cost more than the call, if that writes one row of a
 // large KV cache. So the state is copied only now and then, and the inputs of the calls since are
-// kept. After a failure, the copy is restored and those calls are made again.
+// kept. The next call after a failure first restores the copy, and makes those calls again.
 #ifndef TORCH_ARTIFACTS_RECOVERY_H_
 #define TORCH_ARTIFACTS_RECOVERY_H_
 

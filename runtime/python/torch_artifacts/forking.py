@@ -4,6 +4,7 @@ A child has only the thread that forked. A lock that another thread held during 
 locked for good, in our code or in a back end's. So a fork waits for the calls in progress.
 """
 
+import contextlib
 import os
 import threading
 import weakref
@@ -44,9 +45,12 @@ def _before_fork() -> None:
 
 
 def _after_fork() -> None:
-    while _held_for_fork:
-        _held_for_fork.pop().release()
-    _FORKING.release()
+    locks = [*_held_for_fork, _FORKING]
+    _held_for_fork.clear()
+    for lock in locks:
+        # If a signal interrupted the wait, Python has forked without some of them.
+        with contextlib.suppress(RuntimeError):
+            lock.release()
 
 
 os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)

@@ -38,6 +38,9 @@ inline NamedTensors copies(NamedTensors tensors) {
 
 // Knows how ATen's kernels and Inductor's refuse an input's values. Keep libtorch.py in step.
 inline void throw_if_input_error(const std::string& method, std::string_view message) {
+  // TorchScript first quotes the model's source.
+  const size_t cause = message.rfind("\nRuntimeError: ");
+  if (cause != message.npos) message.remove_prefix(cause);
   for (const char* sign : {"out of bounds", "out of range", "out of DATA bounds",
                            "Class values must", "valid range"}) {
     if (message.find(sign) != message.npos) throw InputError(method + ": an index is out of range");

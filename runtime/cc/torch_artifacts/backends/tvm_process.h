@@ -16,6 +16,7 @@
 #include <fstream>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <system_error>
 
@@ -57,17 +58,19 @@ inline int default_tvm_threads() {
   return 0;
 }
 
+inline thread_local std::optional<int> tvm_pool_size;
+inline thread_local bool tvm_pool_is_lost = false;
+
+// A forked child has the pool, but not its threads. This is registered at start-up, since doing so
+// in a call could deadlock with a fork that waits for that call.
+inline const int kTvmWatchesForks =
+    pthread_atfork(nullptr, nullptr, [] { tvm_pool_is_lost = tvm_pool_size.has_value(); });
+
 // Left alone, TVM's pool takes half of the CPUs, and confines the calling thread to those.
 inline void use_tvm_threads(int count) {
-  constexpr int kUnset = -1, kThreadsShareCpus = -3;
-  static thread_local int current = kUnset;
-  static thread_local bool lost_pool = false;
-  // A forked child has the pool, but not its threads.
-  [[maybe_unused]] static const int watching_forks =
-      pthread_atfork(nullptr, nullptr, [] { lost_pool = current != kUnset; });
-
-  if (lost_pool) count = 1;
-  if (count == current) return;
+  constexpr int kThreadsShareCpus = -3;
+  if (tvm_pool_is_lost) count = 1;
+  if (count == tvm_pool_size) return;
   cpu_set_t allowed;
   if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) {
     throw std::system_error(errno, std::generic_category(), "sched_getaffinity");
@@ -78,7 +81,7 @@ inline void use_tvm_threads(int count) {
   }
   tvm::ffi::Function::GetGlobalRequired("runtime.config_threadpool")(kThreadsShareCpus, count,
                                                                      cpus);
-  current = count;
+  tvm_pool_size = count;
 }
 
 }  // namespace torch_artifacts

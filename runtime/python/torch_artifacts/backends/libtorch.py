@@ -23,8 +23,10 @@ _OMP_PAUSE_HARD = 2
 
 def input_error(method: str, error: Exception) -> InputError | None:
     """Returns the error to raise in its place, if an input's values caused it."""
+    # TorchScript first quotes the model's source.
+    message = str(error).rpartition("\nRuntimeError: ")[2]
     for cause, pattern in _REFUSALS.items():
-        if re.search(pattern, str(error)):
+        if re.search(pattern, message):
             return InputError(f"{method}: {cause}")
     return None
 

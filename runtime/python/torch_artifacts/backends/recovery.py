@@ -2,7 +2,7 @@
 
 Copying the state before each call would cost more than the call, if that writes one row of a large
 KV cache. So the state is copied only now and then, and the inputs of the calls since are kept.
-After a failure, the copy is restored and those calls are made again.
+The next call after a failure first restores the copy, and makes those calls again.
 """
 
 import math
@@ -40,21 +40,33 @@ class _Recoverable:
         self._snapshot = snapshot
         self._calls: list[tuple[str, list[torch.Tensor]]] = []
         self._bytes, self._seconds = 0, 0.0
+        self._has_failed = False
 
     def run(self, method: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        if self._has_failed:
+            # A new copy, so that a stream of bad requests does not repeat the same calls.
+            self._start_from(self.snapshot())
+        self._has_failed = True  # Until the call is both made and recorded.
         start = time.perf_counter()
-        try:
-            outputs = self._session.run(method, inputs)
-        except BaseException:
-            self._recover()
-            raise
+        outputs = self._session.run(method, inputs)
         self._seconds += time.perf_counter() - start
         self._bytes += _BYTES_A_TENSOR + sum([each.nbytes + _BYTES_A_TENSOR for each in inputs])
         if self._bytes > self._state_bytes or self._seconds > self._state_bytes * _SECONDS_A_BYTE:
             self._start_from(self._session.snapshot())
         else:
             self._calls.append((method, [each.clone() for each in inputs]))
+        self._has_failed = False
         return outputs
+
+    def reset(self) -> None:
+        self._session.reset()
+        self._start_from(None)
+
+    def snapshot(self) -> Any:
+        if self._has_failed:
+            with torch.inference_mode(False):
+                self._recover()
+        return self._session.snapshot()
 
     def _recover(self) -> None:
         if self._snapshot is None:
@@ -63,15 +75,6 @@ class _Recoverable:
             self._session.restore(self._snapshot)
         for method, inputs in self._calls:
             self._session.run(method, inputs)
-        if self._calls:  # So that a stream of bad requests does not repeat them each time.
-            self._start_from(self._session.snapshot())
-
-    def reset(self) -> None:
-        self._session.reset()
-        self._start_from(None)
-
-    def snapshot(self) -> Any:
-        return self._session.snapshot()
 
     def restore(self, snapshot: Any) -> None:
         self._session.restore(snapshot)

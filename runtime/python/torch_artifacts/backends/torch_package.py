@@ -59,7 +59,8 @@ class _Session:
         self.reset()
 
     def reset(self) -> None:
-        self._module = self._program.new_module()
+        with torch.inference_mode(False):
+            self._module = self._program.new_module()
 
     def _state(self) -> dict[str, torch.Tensor]:
         return {x: operator.attrgetter(x)(self._module).detach() for x in self._program.state_names}
@@ -77,7 +78,9 @@ class _Session:
         try:
             return self._run(method, inputs)
         except (IndexError, RuntimeError) as error:
-            raise input_error(method, error) or error from None
+            if refusal := input_error(method, error):
+                raise refusal from error  # Its traceback shows the line of the model.
+            raise
 
     def _run(self, method: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         program = self._program
