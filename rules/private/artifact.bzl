@@ -135,5 +135,5 @@ def build_artifact(ctx, *, toolchain_type, suffixes, cpu = None, cuda_archs = []
             py_test_runner = backend.py_test_runner,
             update_command = model.update_command,
         ),
-        ValidationInfo(narrowed_to = narrowed_to, sdk_folders = backend.py_runtime_folders),
+        ValidationInfo(is_validated = bool(validation), narrowed_to = narrowed_to, sdk_folders = backend.py_runtime_folders),
     ]

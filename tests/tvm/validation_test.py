@@ -28,6 +28,37 @@ def test_rounding_excuses_only_the_elements_that_it_moves(got, passes):
     assert (problem is None) == passes
 
 
+def test_a_mask_does_not_excuse_the_other_elements():
+    want = torch.tensor([0.5, -1e9, -1e9, -1e9])
+    rounded = Expected.of("y", want * (1 + 2**-21))
+    assert disagreement(want + 0.1, Expected.of("y", want), [rounded], Tolerances("float32"))
+
+
+def test_ties_may_come_in_any_order(tmp_path):
+    body = "ties = x.relu().floor(); return x[ties.topk(40).indices], ties.argsort()"
+    assert not build(tmp_path, with_forward(body, "torch.randn(99)")).validation_failures()
+
+
+def test_calibration_is_cropped_to_the_dims_and_makes_a_sequence(tmp_path):
+    source = """
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.f, self.total, self.step = nn.Linear(64, 16), nn.Buffer(torch.zeros(16)), 1
+            def forward(self, x):
+                y = self.f(x) + self.total
+                self.total += self.step
+                return y
+        def get_inputs(rows): return torch.randn(rows, 64)
+        def data(): yield torch.randn(8, 64)
+    """
+    fields = {"dims": {"rows": (1, 4, 8)}, "narrowed": {"rows": (2, 2, 2)}, "calibration": "data"}
+    built = build(tmp_path, source, request=INT8, seed=0, **fields)
+    assert not built.validation_failures()
+    built.model.module.step = 0
+    assert "sequence of `calibration`', call 2" in built.validation_failures()[0]
+
+
 def test_a_fault_that_shows_only_in_a_later_call_fails(tmp_path):
     layers = "self.register_buffer('total', torch.zeros(4)); self.step = 1"
     body = "old = self.total.clone(); self.total += x * self.step; return old"

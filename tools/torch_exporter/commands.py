@@ -11,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from torch_artifacts.errors import LoadError
 from torch_artifacts.manifest import Manifest
 from torch_artifacts.testing.cases import CaseFile
 from torch_exporter import backends
@@ -154,7 +155,10 @@ def validate(options: argparse.Namespace) -> None:
         spec = _stage(options)
         sys.path += [str(options.root / each) for each in options.imports]
         sources.make_importable(spec, options.root)
-    checking.validate(options.manifest, options.cases, options.debug_command, options.scratch)
+    try:
+        checking.validate(options.manifest, options.cases, options.debug_command, options.scratch)
+    except LoadError:
+        options.say(f"{options.label} is not validated, since this machine's CPU cannot run it.")
     options.output.touch()
 
 

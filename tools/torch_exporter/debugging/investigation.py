@@ -44,6 +44,12 @@ class Investigation:
         captured, sources = lines.capture_with_lines(model, root)
         subject = Subject(self.setup, model, captured, narrowing, references)
         failures = subject.failures(self._cases_that_eager_passes(subject, model, only_case))
+        if not failures and not only_case and (symptom := subject.failure_over_all_calls()):
+            self.say(
+                f"{symptom}\nNo operator is at fault: int8 is too coarse for the small "
+                "differences between this model's results. Build it without `quantize`."
+            )
+            return
         if not failures:
             self.say(
                 "The artifact agrees with eager PyTorch. For a test with its own tolerances, "

@@ -22,6 +22,7 @@ from torch_exporter.model.user_model import UserModel
 from torch_exporter.narrowing import narrow
 from torch_exporter.references import files, samples
 from torch_exporter.validation import cases as validation
+from torch_exporter.validation import checking
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,9 +60,10 @@ class Subject:
         calibration = samples.calibration(model, whole).cases if is_quantized else ()
         self.request = dataclasses.replace(request, calibration=calibration)
         self.file = files.to_test(model, whole, narrowed, references)
-        if is_quantized:  # The build validates those on other cases too.
-            more = validation.make(model, whole, narrowed, "int8").cases
-            self.file.cases += [x for x in more if not x.name.endswith(validation.WITH_ROUNDING)]
+        # The build validates a quantized artifact on other cases than its tests do.
+        more = validation.make(model, whole, narrowed, "int8").cases if is_quantized else []
+        self._validation_cases = more
+        self.file.cases += [x for x in more if not x.name.endswith(validation.WITH_ROUNDING)]
         given: dict[str, Any] = dict(setup.tolerances)
         self.tolerances = Tolerances(request.precision, **given, is_quantized=is_quantized)
 
@@ -78,6 +80,17 @@ class Subject:
             for case, each in zip(cases, results, strict=False)
             if each
         ]
+
+    def failure_over_all_calls(self) -> str | None:
+        """Returns what validation finds in a quantized artifact whose every call looks right."""
+
+        def check(artifact: Artifact, cases: Sequence[Case]) -> str | None:
+            return next(checking.failures(artifact, cases), None)
+
+        if not self._validation_cases:
+            return None
+        (found,) = self.workshop.run(self.request, [self._validation_cases], check)
+        return found.message if isinstance(found, Failure) else found
 
     def pure_calls(self, case: Case) -> Iterator[tuple[str, list[torch.Tensor]]]:
         """Each call's method, and its inputs after the state that eager has by then."""

@@ -48,11 +48,13 @@ def build(model: UserModel, paths: Mapping[str, Path], mode: str, output: Path) 
     changes_buffers = converting.changes_its_buffers(script, signature)
     torchscript_files.save(script, output)
 
+    on_cpu = [each.target for each in held.values() if each.target.device == "cpu"]
     dtypes |= {each.precision for each in held.values()}
     manifest = Manifest(
         backend="torchscript",
         versions={"torch": str(torch.__version__)},
-        target=targets.cpu_target(None),
+        # It needs what the most demanding of its artifacts does.
+        target=max([targets.cpu_target(None), *on_cpu], key=lambda each: len(each.cpu_features)),
         precision=next((name for name in PRECISIONS if name in dtypes), "float32"),
         quantize=next((each.quantize for each in held.values() if each.quantize), None),
         weights=model.weights_source(),

@@ -29,21 +29,32 @@ def disagreement(
         return problem
     got = at_stored_positions(actual, expected)
     if not want.is_floating_point():
-        most = max(int((each.values != want).sum()) for each in rounded)
-        return None if int((got != want).sum()) <= most else problem
+        unstable = torch.stack([each.values != want for each in rounded]).any(0)
+        return None if (got != want).sum() <= unstable.sum() else problem
     if tolerances.is_quantized:
         return problem  # A model that int8 spoils is as wrong as one that a compiler spoils.
 
     moved = torch.stack([_distance(each.values, want) for each in rounded]).amax(0)
-    # A few runs can miss one element by chance, so each gets at least what most others show.
-    usual = moved.nan_to_num(posinf=0).kthvalue(len(moved) * 3 // 4 or 1).values
-    explained = _distance(got, want) <= _MARGIN * moved.maximum(usual)
+    explained = _distance(got, want) <= _MARGIN * moved.maximum(_usual_movement(moved, want))
     # A NaN or an infinity is explained only where a run has one too.
     explained &= (got.isfinite() & want.isfinite()) | moved.isinf()
     corrected = actual.detach().flatten().clone()
     positions = slice(None) if expected.indices is None else expected.indices
     corrected[positions] = torch.where(explained, want, got)
     return mismatch(corrected.view(actual.shape), expected, tolerances)
+
+
+def _usual_movement(moved: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """Returns, for each element, how far most others move, since a few runs may miss one by chance.
+
+    Elements of a higher order of magnitude do not count, or a mask of -1e9 would excuse any error.
+    """
+    orders = values.double().nan_to_num(0, 0, 0).abs().clamp(min=1).log10().ceil()
+    usual = torch.zeros_like(moved)
+    for order in orders.unique():
+        others = moved[orders <= order].nan_to_num(posinf=0)
+        usual[orders == order] = others.kthvalue(len(others) * 3 // 4 or 1).values
+    return usual
 
 
 def _distance(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:

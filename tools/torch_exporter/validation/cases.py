@@ -17,6 +17,8 @@ from torch_exporter.validation.rounding import SimulatedRounding
 
 WITH_ROUNDING = ", with rounding"  # Ends the name of a case's runs with simulated rounding.
 _RUNS_WITH_ROUNDING = 3
+# A narrow type often flips an argmax, and one run in two misses that.
+_RUNS_FOR_COARSE_INTEGERS = 10
 _LARGEST_INPUTS = 4 * 2**20  # In bytes, for one call.
 _MOST_ELEMENTS = 2**16  # Of one output.
 _MOST_OWN_CASES = 4
@@ -37,14 +39,19 @@ def make(
         if not (calls := _run(eager, signature, case.calls, None)):
             continue
         file.cases.append(Case(case.name, calls))
-        outputs = (each.values for call in calls for each in call.outputs)
-        if narrowed_to == "int8" and all(each.is_floating_point() for each in outputs):
-            continue  # Rounding excuses no float of a quantized artifact.
-        for seed in range(_RUNS_WITH_ROUNDING):
+        for seed in range(_runs_with_rounding(narrowed, narrowed_to)):
             rounded = _run(eager, signature, calls, SimulatedRounding(seed, narrowed_to))
             if len(rounded) == len(calls):
                 file.cases.append(Case(case.name + WITH_ROUNDING, rounded))
     return file
+
+
+def _runs_with_rounding(signature: Signature, narrowed_to: str | None) -> int:
+    outputs = [spec for method in signature.methods.values() for spec in method.outputs]
+    if narrowed_to and any(None in x.shape or "float" not in x.dtype for x in outputs):
+        return _RUNS_FOR_COARSE_INTEGERS
+    # Rounding excuses no float of a quantized artifact.
+    return 0 if narrowed_to == "int8" else _RUNS_WITH_ROUNDING
 
 
 def _run(
@@ -84,25 +91,52 @@ def _inputs(
             yield Case(each.name, calls)
 
     def usable(cases: Iterable[Case], most: int) -> list[Case]:
-        short = (Case(each.name, each.calls[:_MOST_OWN_CALLS]) for each in cases)
-        fitting = (each for each in short if _is_small(each) and not why_outside(each, narrowed))
+        short = (Case(each.name, each.calls[:_MOST_OWN_CALLS]) for each in cases if each.calls)
+        fitting = (x for x in short if not why_outside(x, narrowed) and _is_small(x, small))
         return list(itertools.islice(fitting, most))
 
-    yield from usable(made(plan.from_user(maker)), _MOST_OWN_CASES)
+    # A calibrated range clips all other data, such as the noise that an inputs function gives.
+    items = samples.calibration(model, signature).cases if is_quantized else []
+    if data := usable((_cropped(each, small) for each in items), _QUANTIZED_DRAWS):
+        yield from data
+        if signature.state:
+            calls = [call for each in data * _MOST_OWN_CALLS for call in each.calls]
+            yield Case("sequence of `calibration`", calls[:_MOST_OWN_CALLS])
+        return
+    own = made(plan.from_user(maker))
+    # An int8 tensor holds no NaN and no infinity.
+    yield from usable(filter(_is_finite, own) if is_quantized else own, _MOST_OWN_CASES)
     if is_quantized:
-        # A calibrated range need not suit the inputs function, which usually gives noise.
-        if data := usable(samples.calibration(model, signature).cases, _QUANTIZED_DRAWS):
-            yield from data
-            return
         yield from (samples.typical_calls(maker, small, x) for x in range(_QUANTIZED_DRAWS))
     # The tests' own cases, so that `.debug` meets the same fault.
     generated = plan.generated(small, maker, first_seed=COMPUTED_SEED, maxima=True)
     yield from made(each for each in generated if "/max_" not in each.name)
 
 
-def _is_small(case: Case) -> bool:
-    sizes = (sum(each.nbytes for each in (call.inputs or {}).values()) for call in case.calls)
-    return max(sizes) <= _LARGEST_INPUTS
+def _is_small(case: Case, signature: Signature) -> bool:
+    typical = {name: dim.typical for name, dim in signature.dims.items()}
+    return all(
+        sum(each.nbytes for each in (call.inputs or {}).values())
+        <= max(_LARGEST_INPUTS, input_bytes(signature.methods[call.method], typical))
+        for call in case.calls
+    )
+
+
+def _is_finite(case: Case) -> bool:
+    return all(x.isfinite().all() for call in case.calls for x in (call.inputs or {}).values())
+
+
+def _cropped(case: Case, signature: Signature) -> Case:
+    """Returns the calls of the signature's methods, with no dim above its typical size."""
+    typical, calls = {name: dim.typical for name, dim in signature.dims.items()}, []
+    for call in (each for each in case.calls if each.method in signature.methods):
+        assert call.inputs is not None
+        inputs = {
+            spec.name: call.inputs[spec.name][tuple(map(slice, spec.shape_at(typical)))].clone()
+            for spec in signature.methods[call.method].inputs
+        }
+        calls.append(Call(call.method, inputs, []))
+    return Case(case.name, calls)
 
 
 def _with_small_typical_sizes(signature: Signature) -> Signature:

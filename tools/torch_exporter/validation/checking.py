@@ -25,12 +25,9 @@ _Results = list[tuple[torch.Tensor, torch.Tensor]]  # The artifact's and eager's
 
 
 def validate(manifest_path: Path, cases: Path, debug_command: str | None, scratch: Path) -> None:
-    """Raises ExportError if the artifact is wrong. One for another CPU passes unchecked."""
+    """Raises ExportError if the artifact is wrong, and LoadError if it needs another CPU."""
     manifest = Manifest.read(manifest_path)
-    try:
-        preflight.check_hardware(manifest.target, None)
-    except torch_artifacts.LoadError:
-        return
+    preflight.check_hardware(manifest.target, None)
     report = scratch / "report"
     # In a process of its own, so that a crash gets the advice too.
     status, _ = isolation.run(functools.partial(_write_report, manifest_path, cases, report))
@@ -83,7 +80,7 @@ def failures(artifact: torch_artifacts.Artifact, cases: Sequence[Case]) -> Itera
 
 def _is_few_floats(got: torch.Tensor, want: Expected) -> bool:
     is_alike = got.dtype == want.values.dtype and list(got.shape) == want.shape
-    return is_alike and got.is_floating_point() and got.numel() < _FEWEST_ALONE
+    return is_alike and got.is_floating_point() and 0 < got.numel() < _FEWEST_ALONE
 
 
 def _pooled_mismatch(name: str, results: _Results, tolerances: Tolerances) -> str | None:

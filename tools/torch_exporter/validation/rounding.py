@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_artifacts.signature import dtype_name
 
+aten = torch.ops.aten
 # The largest relative error that is added to a result. The wide types get four units in the last
 # place, since their sums are rounded after each term. The others accumulate in a wider type.
 _RELATIVE_ERROR = {
@@ -26,7 +27,10 @@ _RELATIVE_ERROR = {
 
 
 class SimulatedRounding(TorchDispatchMode):
-    """While it is active, each operator's float results get a small random error."""
+    """While it is active, each operator's float results get a small random error.
+
+    `sort` and `topk` also order equal values by the seed, since PyTorch leaves that open.
+    """
 
     supports_higher_order_operators = True
 
@@ -35,13 +39,24 @@ class SimulatedRounding(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._generator = torch.Generator().manual_seed(seed)
         self._least_error = _RELATIVE_ERROR[narrowed_to] if narrowed_to else 0.0
+        self._last_tie_first = seed % 2 == 1
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        func = {aten.sort.default: self._sort, aten.topk.default: self._topk}.get(func, func)
         result = func(*args, **(kwargs or {}))
         schema = getattr(func, "_schema", None)
         if schema and any(each.alias_info for each in schema.returns):
             return result  # A view, or an update in place, must keep its memory.
         return pytree.tree_map_only(torch.Tensor, self.perturbed, result)
+
+    def _sort(self, x: torch.Tensor, dim: int = -1, descending: bool = False) -> Any:
+        # Flipping a stable sort in the other direction reverses only the ties.
+        result = x.sort(stable=True, dim=dim, descending=descending != self._last_tie_first)
+        return tuple(each.flip(dim) if self._last_tie_first else each for each in result)
+
+    def _topk(self, x: torch.Tensor, k: int, dim: int = -1, largest: bool = True, *_: Any) -> Any:
+        ordered = self._sort(x, dim, largest)
+        return tuple(each.narrow(dim, 0, k).contiguous() if x.dim() else each for each in ordered)
 
     def perturbed(self, tensor: torch.Tensor) -> torch.Tensor:
         """Returns a copy with the error. Small whole numbers are exact, and stay as they are."""
