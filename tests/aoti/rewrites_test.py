@@ -7,6 +7,8 @@ import torch
 from scratch_artifacts import Built, compiler
 from scratch_models import with_expressions
 
+from torch_artifacts import InputError
+
 
 def build(folder, expressions, inputs, members="pass", **settings):
     request = {"cpu": "x86-64-v3", "compiler": compiler(), "settings": settings}
@@ -51,3 +53,12 @@ def test_bfloat16_convolutions_of_an_image_one_pixel_wide(tmp_path):
     inputs = {"x": "torch.randn(2, 8, 5, 1)"}
     built = build(tmp_path, "self.a(x), self.b(x)", inputs, members, precision="bfloat16")
     assert not built.failures_from_cc("aoti")
+
+
+def test_an_index_that_is_a_single_number_is_checked(tmp_path):
+    inputs = {"x": "torch.randn(5, 4)", "i": "torch.tensor(1)"}
+    artifact, x = build(tmp_path, "x[i] * 2", inputs).artifact, torch.randn(5, 4)
+    assert artifact(x, torch.tensor(-5))["x[i] * 2"].equal(x[0] * 2)
+    for index in (5, -6):
+        with pytest.raises(InputError, match="out of range"):
+            artifact(x, torch.tensor(index))

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 aten = torch.ops.aten
 _NARROW_INTEGERS = (torch.int8, torch.int16, torch.uint8)
@@ -41,7 +42,15 @@ def _power_of_number(node: Any, base: Any, exponent: torch.Tensor) -> Any:
     )
 
 
-REWRITES = {aten.pow.Scalar: _power_of_number} | {
+def _checking_position(node: Any, x: torch.Tensor, dim: int, index: Any) -> Any:
+    """`x[i]` reads `i` out of a tensor with no axes, and Inductor would then use it unchecked."""
+    if isinstance(index, torch.SymInt) and has_free_unbacked_symbols(index):
+        torch._check(index >= -x.shape[dim])
+        torch._check(index < x.shape[dim])
+    return NotImplemented
+
+
+REWRITES = {aten.pow.Scalar: _power_of_number, aten.select.int: _checking_position} | {
     getattr(aten, name).default: rewrite
     for rewrite, names in (
         (_refusing_negatives, ["index_add", "index_copy", "index_reduce", "index_select"]),

@@ -45,6 +45,10 @@ inline void throw_if_input_error(const std::string& method, std::string_view mes
                            "Class values must", "valid range"}) {
     if (message.find(sign) != message.npos) throw InputError(method + ": an index is out of range");
   }
+  for (const char* sign : {"but received", "Number of elements of source"}) {
+    if (message.find(sign) == message.npos) continue;
+    throw InputError(method + ": an index or a size is out of range");
+  }
   if (message.find("ZeroDivisionError") != message.npos) {
     throw InputError(method + ": an integer is divided by zero");
   }

@@ -15,6 +15,7 @@ _AS_IT_IS = contextlib.nullcontext()
 # How ATen's kernels and Inductor's refuse an input's values. Keep libtorch.h in step.
 _REFUSALS = {
     "an index is out of range": r"out of (DATA )?(bounds|range)|Class values must|valid range",
+    "an index or a size is out of range": r"but received|Number of elements of source",
     "an integer is divided by zero": r"ZeroDivisionError",
     "a matrix cannot be factorized": r"linalg\.\w+: ",
 }

@@ -78,7 +78,7 @@ def _layer_norm(x: torch.Tensor, shape: Sequence[Any], *arguments: Any) -> Any:
         return NotImplemented
     shift = x.mean(list(range(-len(shape), 0)), keepdim=True)
     result, mean, scale = aten.native_layer_norm(x - shift, shape, *arguments)
-    return result, mean + shift, scale
+    return result, torch.where(shift.isinf(), shift, mean + shift), scale
 
 
 def _normalized(rows: torch.Tensor, count: int, eps: float) -> Any:

@@ -43,7 +43,7 @@ def _bilinear(node: Node, image: torch.Tensor, *how: Any) -> Any:
 def _bilinear_keeping_infinities(node: Node, image: torch.Tensor, *how: Any) -> Any:
     """XNNPACK blends an infinity into NaN."""
     sizes, _, scales = how
-    is_fixed = all(isinstance(each, int) for each in (*image.shape[2:], *(sizes or ())))
+    is_fixed = all(isinstance(each, int) for each in sizes or image.shape[2:])
     if image.dtype is not torch.float32 or resizing.has_fraction(scales) or not is_fixed:
         return _bilinear(node, image, *how)  # XNNPACK is not given these.
     fast, slower = aten.upsample_bilinear2d.vec(image, *how), resizing.REWRITES[node.target]
