@@ -35,6 +35,9 @@ def _goes_wrong(node: Any) -> bool:
             return True  # With AVX2, it would turn NaN and infinity into a number.
         case "aten::cos" | "aten::sin":
             return True  # They lose digits on large angles.
+        case "dim_order_ops::_clone_dim_order":
+            # It drops the copy, and then fails to return both that and its source.
+            return len(node.args[0].users) > 1
         case "aten::permute_copy":
             return bool(node.meta["val"].dim() == 0)
         case "aten::unsqueeze_copy":
