@@ -62,7 +62,7 @@ def test_layouts(name, layout):
 
 def test_manifest_says_what_was_delegated():
     resnet = operators("models/pretrained/resnet18_et.pte")["forward"]
-    assert resnet["delegated"]["aten::convolution"] == 20
+    assert resnet["delegated"]["aten::convolution"] == 21  # One keeps NaN in the max pooling.
     assert "aten::convolution" not in resnet["portable"]
     portable = operators("tests/executorch/decoder_portable.pte")["decode"]
     assert not portable["delegated"] and portable["portable"]["aten::embedding"] == 1

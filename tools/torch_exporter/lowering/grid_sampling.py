@@ -11,17 +11,21 @@ from torch._decomp import decomposition_table  # Nothing public holds that of a 
 from torch.fx import Node
 
 aten = torch.ops.aten
+_BICUBIC = 2
 
 
 def _sampled(node: Node, image: torch.Tensor, grid: torch.Tensor, *how: Any) -> Any:
     """Samples the image without its first pixel, and adds that pixel where it has any weight."""
     if image.dim() != 4:
         return NotImplemented
+    decomposition = decomposition_table[aten.grid_sampler_2d.default]
+    mode, padding, _ = how
+    if mode == _BICUBIC and padding:  # Each of its neighbours is moved into the image.
+        return decomposition(image, grid, *how)
     is_first = (torch.arange(image.shape[2])[:, None] + torch.arange(image.shape[3])) == 0
     only_first = is_first.to(image.dtype).expand(image.shape[0], 1, -1, -1)
     rest, weight = (
-        decomposition_table[aten.grid_sampler_2d.default](each, grid, *how)
-        for each in (torch.where(is_first, 0, image), only_first)
+        decomposition(each, grid, *how) for each in (torch.where(is_first, 0, image), only_first)
     )
     return rest + torch.where(weight == 0, 0, weight * image[..., :1, :1])
 
