@@ -46,7 +46,7 @@ class Hazards(nn.Module):
 
     def spread(self, x):
         """Has enough work for several threads."""
-        return (x[:, None] * x).sigmoid() @ (x[:, None] + x)
+        return ((x[:, None] * x).sigmoid() @ (x[:, None] + x)).mean(0)
 
 
 def vote_inputs():
