@@ -57,6 +57,8 @@ def _is_open(sample, tensors, index, got, want):
     if name.startswith("fft.") and not tensors[0].isfinite().all():
         # Which terms an FFT leaves out, as they are multiplied by zero, depends on its algorithm.
         return ~got.isfinite() & ~want.isfinite().all()
+    if name == "max_pool2d_with_indices_backward":
+        return tensors[0].isnan()  # The gradient goes to whichever NaN the index points to.
     is_position = index == 1 or name == "argsort"
     if not is_position or not name.startswith((*_POSITIONS, *_POOLED_POSITIONS)) or not got.dim():
         return torch.tensor(False)
