@@ -50,7 +50,8 @@ def _checking_position(node: Any, x: torch.Tensor, dim: int, index: Any) -> Any:
     return NotImplemented
 
 
-REWRITES = {aten.pow.Scalar: _power_of_number, aten.select.int: _checking_position} | {
+REWRITES: dict[Any, Any] = {aten.pow.Scalar: _power_of_number, aten.select.int: _checking_position}
+REWRITES |= {
     getattr(aten, name).default: rewrite
     for rewrite, names in (
         (_refusing_negatives, ["index_add", "index_copy", "index_reduce", "index_select"]),
