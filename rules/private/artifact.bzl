@@ -4,7 +4,7 @@ load("//rules:providers.bzl", "TorchArtifactInfo", "TorchModelInfo")
 load(":attributes.bzl", "decode_dict", "decode_dims", "display_label")
 load(":debug_target.bzl", "CompilingInfo")
 load(":exporter.bzl", "run_exporter")
-load(":gpu.bzl", "GPU_GROUP")
+load(":gpu.bzl", "on_the_gpu")
 load(":model_actions.bzl", "MODEL_ACTION_ATTRS", "declare_cases", "declare_samples", "run_model")
 load(":validation.bzl", "VALIDATION_ATTRS", "ValidationInfo", "declare_validation", "wants_validation")
 
@@ -23,7 +23,7 @@ def narrowing_args(ctx):
     dims = decode_dims(ctx, ctx.attr.model[TorchModelInfo].dims)
     return ["--dims", json.encode(dims), "--methods", json.encode(ctx.attr.methods)]
 
-def build_artifact(ctx, *, toolchain_type, suffixes, cpu = None, cuda_archs = [], on_gpu = False, settings = {}, compile_needs = [], extra_inputs = {}, output_groups = {}, py_deps = []):
+def build_artifact(ctx, *, toolchain_type, suffixes, cpu = None, cuda_archs = None, on_gpu = False, settings = {}, compile_needs = [], extra_inputs = {}, output_groups = {}, py_deps = []):
     """Compiles the rule's model, links its weights in, and validates the result.
 
     Args:
@@ -31,8 +31,8 @@ def build_artifact(ctx, *, toolchain_type, suffixes, cpu = None, cuda_archs = []
         toolchain_type: The back end's toolchain type.
         suffixes: Those of the files to make, starting with the artifact's own.
         cpu: The CPU to compile for, if the artifact holds machine code.
-        cuda_archs: The GPUs to compile for. Without any, it runs on the CPU.
-        on_gpu: Whether the compiler needs a GPU. The rule must then have GPU_EXEC_GROUPS.
+        cuda_archs: The GPUs to compile for. None is for the CPU, and an empty list leaves it to the back end.
+        on_gpu: Whether the compiler needs a GPU. The rule must then have GPU_EXEC_GROUPS and ON_GPU_ATTRS.
         settings: The rule's own attributes, for the exporter.
         compile_needs: What the compiler sees besides the graph, and so runs again for: any of
             "weights", "examples", "calibration" and "model", which is the user's code.
@@ -61,9 +61,11 @@ def build_artifact(ctx, *, toolchain_type, suffixes, cpu = None, cuda_archs = []
     common = ["--backend", backend.exporter_module, "--code", code]
     options = decode_dict(ctx, "options")
     compiling = narrowing + ["--settings", json.encode(settings), "--options", json.encode(options)] + (["--cpu", cpu] if cpu else [])
-    compiling += ["--cuda-archs"] + [str(arch) for arch in cuda_archs] if cuda_archs else []
+    is_cuda = cuda_archs != None
+    compiling += ["--cuda-archs"] + [str(arch) for arch in cuda_archs] if is_cuda else []
     compiling += [word for name, file in extra_inputs.items() for word in ["--extra-input", name, file]]
-    args = common + compiling + ["--debug-files", debug_files] + (["--on-gpu"] if on_gpu else [])
+    placement, sees_gpu = (on_the_gpu(ctx, cuda_archs), ["--on-gpu"]) if on_gpu else ({"toolchain": toolchain_type}, [])
+    args = common + compiling + ["--debug-files", debug_files] + sees_gpu
     for name, file in inputs.items():
         args += ["--" + name, file]
     for group, file in extras.items():
@@ -77,7 +79,7 @@ def build_artifact(ctx, *, toolchain_type, suffixes, cpu = None, cuda_archs = []
         mnemonic = backend.compile_mnemonic,
         progress_message = "Compiling %{label}",
         resource_set = _compile_resources,
-    ) | ({"exec_group": GPU_GROUP} if on_gpu else {"toolchain": toolchain_type})
+    ) | placement
     if "model" in compile_needs:
         run_model(ctx, model, **compile_action)
     else:
@@ -98,20 +100,20 @@ def build_artifact(ctx, *, toolchain_type, suffixes, cpu = None, cuda_archs = []
     narrowed_to = settings.get("precision") or settings.get("quantize")
     validation = depset()
 
-    # The build machine runs x86-64, and need not have a GPU.
-    if wants_validation(ctx) and not cuda_archs and not (cpu or "").startswith("arm"):
+    # The build machine runs x86-64, and has a GPU only if the compiler needs one.
+    if wants_validation(ctx) and (on_gpu or not is_cuda) and not (cpu or "").startswith("arm"):
         own = narrowing + (["--narrowed-to", narrowed_to] if narrowed_to else [])
         validation = declare_validation(
             ctx,
             manifest = manifest,
             files = files,
             cases = declare_samples(ctx, model, "validation-cases", own) if is_narrowed or narrowed_to else model.validation_cases,
-            args = ["--debug-command", "bazel run {}.debug".format(display_label(ctx.label))],
+            args = ["--debug-command", "bazel run {}.debug".format(display_label(ctx.label))] + sees_gpu,
             model = model if "model" in compile_needs else None,
             exporter = backend.exporter,
-            toolchain = toolchain_type,
+            **placement
         )
-    debugging = compiling + ["--backend", backend.exporter_module, "--suffixes"] + suffixes + (["--on-gpu"] if cuda_archs else [])
+    debugging = compiling + ["--backend", backend.exporter_module, "--suffixes"] + suffixes + (["--on-gpu"] if is_cuda else [])
     hardware = {"cpu": cpu, "cuda_archs": cuda_archs or None}
     return [
         CompilingInfo(
@@ -127,7 +129,7 @@ def build_artifact(ctx, *, toolchain_type, suffixes, cpu = None, cuda_archs = []
             cases = declare_cases(ctx, model, narrowing) if is_narrowed else model.cases,
             cc_runtime = backend.cc_runtime,
             cc_test_runner = backend.cc_test_runner,
-            device = "cuda" if cuda_archs else "cpu",
+            device = "cuda" if is_cuda else "cpu",
             files = files,
             manifest = manifest,
             model = model,

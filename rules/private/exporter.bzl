@@ -41,7 +41,7 @@ exporter_program = rule(
 def _light_action(_os, _input_count):
     return {"cpu": 1, "memory": 1024}
 
-def run_exporter(ctx, *, exporter, command, args, resource_set = _light_action, toolchain = None, tools = [], **kwargs):
+def run_exporter(ctx, *, exporter, command, args, resource_set = _light_action, toolchain = None, tools = [], env = {}, execution_requirements = {}, **kwargs):
     """Registers an action that runs an exporter.
 
     Args:
@@ -52,6 +52,8 @@ def run_exporter(ctx, *, exporter, command, args, resource_set = _light_action, 
         resource_set: The function that gives its CPUs and memory.
         toolchain: The type of the toolchain that `exporter` comes from, if any.
         tools: The FilesToRunProviders of more SDK folders.
+        env: More environment variables.
+        execution_requirements: More of those.
         **kwargs: Passed to ctx.actions.run: inputs, outputs, mnemonic and progress_message.
     """
     words = ctx.actions.args().add(command).add("--label=" + display_label(ctx.label))
@@ -62,14 +64,14 @@ def run_exporter(ctx, *, exporter, command, args, resource_set = _light_action, 
     ctx.actions.run(
         executable = exporter,
         arguments = [words],
-        env = {
+        env = env | {
             # An empty PATH would mean the host's default one.
             "PATH": "/nonexistent",
             # Bazel would restart a worker whenever its tools change, but starts another for another environment.
             "TORCH_EXPORTER_TOOLS": " ".join(sorted([tool.executable.owner.workspace_name for tool in tools])),
         },
         # CUDA does not survive a fork.
-        execution_requirements = _OFFLINE if "--on-gpu" in args else _OFFLINE | _WORKER,
+        execution_requirements = execution_requirements | _OFFLINE | ({} if "--on-gpu" in args else _WORKER),
         resource_set = resource_set,
         toolchain = toolchain,
         tools = tools,

@@ -1,15 +1,16 @@
 """The attributes that trade accuracy for speed. They never change a signature."""
 
-_CHOICES = {"precision": ["bfloat16", "float16"], "quantize": ["int8"]}
+_CHOICES = {"precision": ["bfloat16", "float16", "tf32"], "quantize": ["int8"]}
 
 def number_attrs(*names):
     return {name: attr.string() for name in names}
 
-def number_settings(ctx):
+def number_settings(ctx, has_tf32 = False):
     """Reads those of `precision` and `quantize` that the rule has.
 
     Args:
         ctx: The context of a rule with `number_attrs`.
+        has_tf32: Whether the back end can compute in TF32.
 
     Returns:
         The ones that are set, by name.
@@ -18,6 +19,8 @@ def number_settings(ctx):
     for name, value in settings.items():
         if value not in _CHOICES[name]:
             fail("`{}` must be {} or None, got {}".format(name, ", ".join([repr(each) for each in _CHOICES[name]]), repr(value)))
+    if settings.get("precision") == "tf32" and not has_tf32:
+        fail('`precision = "tf32"` is for trt_engine, and for torch_aot_library with `device = "cuda"`')
     if len(settings) > 1:
         fail("Give `precision` or `quantize`, not both")
     return settings

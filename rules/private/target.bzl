@@ -43,12 +43,12 @@ def target_cuda_archs(ctx):
         ctx: The context of a rule with CUDA_ATTRS.
 
     Returns:
-        The rule's `cuda_archs`, else the flag's, as sorted numbers.
+        The rule's `cuda_archs`, else the flag's, as sorted numbers. Empty leaves it to the back end.
     """
     given = json.decode(ctx.attr.cuda_archs)
     given = ctx.attr._cuda_archs[BuildSettingInfo].value if given == None else given
-    archs = [str(arch) for arch in given] if type(given) == "list" else []
-    if not archs or not all([arch.isdigit() and 75 <= int(arch) and int(arch) < 1000 for arch in archs]):
+    archs = [str(arch) for arch in given] if type(given) == "list" else [""]
+    if not all([arch.isdigit() and 75 <= int(arch) and int(arch) < 1000 for arch in archs]):
         fail("`cuda_archs` must list compute capabilities from 75 up, such as [86] for 8.6; got {}".format(repr(given)))
     return sorted({int(arch): None for arch in archs})
 
@@ -59,11 +59,11 @@ def device_archs(ctx):
         ctx: The rule's context.
 
     Returns:
-        As `target_cuda_archs`, or none for the CPU.
+        As `target_cuda_archs`, or None for the CPU.
     """
     device = json.decode(ctx.attr.device)
     if device not in ("cpu", "cuda"):
         fail('`device` must be "cpu" or "cuda", got {}'.format(repr(device)))
     if device == "cpu" and json.decode(ctx.attr.cuda_archs) != None:
         fail('`cuda_archs` needs `device = "cuda"`')
-    return target_cuda_archs(ctx) if device == "cuda" else []
+    return target_cuda_archs(ctx) if device == "cuda" else None

@@ -4,7 +4,7 @@ load("//rules:providers.bzl", "TorchArtifactInfo")
 load(":artifact.bzl", "ARTIFACT_ATTRS", "build_artifact")
 load(":attributes.bzl", "only_for_x86_64")
 load(":debug_target.bzl", "debug_target")
-load(":gpu.bzl", "GPU_EXEC_GROUPS", "gpu_compatibility")
+load(":gpu.bzl", "GPU_EXEC_GROUPS", "ON_GPU_ATTRS", "gpu_compatibility")
 load(":numbers.bzl", "number_attrs", "number_settings")
 load(":target.bzl", "DEVICE_ATTRS", "TARGET_ATTRS", "device_archs", "target_cpu")
 
@@ -13,24 +13,22 @@ _CUDA_TYPE = Label("//rules/toolchains:aoti_cuda_type")
 
 def _torch_aot_library_impl(ctx):
     archs = device_archs(ctx)
+    is_cuda = archs != None
     return build_artifact(
         ctx,
-        toolchain_type = _CUDA_TYPE if archs else _CPU_TYPE,
-        suffixes = [".pt2"] + ([".state.safetensors"] if archs else []),
+        toolchain_type = _CUDA_TYPE if is_cuda else _CPU_TYPE,
+        suffixes = [".pt2"] + ([".state.safetensors"] if is_cuda else []),
         cpu = target_cpu(ctx),
         cuda_archs = archs,
-        on_gpu = bool(archs),
-        settings = number_settings(ctx) | {"freeze": ctx.attr.freeze},
-        compile_needs = ["weights"] if ctx.attr.freeze or archs else [],
+        on_gpu = is_cuda,
+        settings = number_settings(ctx, has_tf32 = is_cuda) | {"freeze": ctx.attr.freeze},
+        compile_needs = ["weights"] if ctx.attr.freeze or is_cuda else [],
     )
 
-_RULE = dict(
-    implementation = _torch_aot_library_impl,
-    attrs = ARTIFACT_ATTRS | DEVICE_ATTRS | TARGET_ATTRS | number_attrs("precision") | {"freeze": attr.bool()},
-    provides = [TorchArtifactInfo],
-)
-_torch_aot_library = rule(toolchains = [_CPU_TYPE], **_RULE)
-_torch_aot_cuda_library = rule(toolchains = [_CUDA_TYPE], exec_groups = GPU_EXEC_GROUPS, **_RULE)
+_ATTRS = ARTIFACT_ATTRS | DEVICE_ATTRS | TARGET_ATTRS | number_attrs("precision") | {"freeze": attr.bool()}
+_RULE = dict(implementation = _torch_aot_library_impl, provides = [TorchArtifactInfo])
+_torch_aot_library = rule(attrs = _ATTRS, toolchains = [_CPU_TYPE], **_RULE)
+_torch_aot_cuda_library = rule(attrs = _ATTRS | ON_GPU_ATTRS, toolchains = [_CUDA_TYPE], exec_groups = GPU_EXEC_GROUPS, **_RULE)
 
 def torch_aot_library(name, model, dims = {}, methods = [], cpu = None, freeze = False, options = {}, device = "cpu", cuda_archs = None, precision = None, validate = True, **kwargs):
     """Compiles a model with AOTInductor, into `<name>.pt2` and `<name>.manifest.json`.
@@ -46,8 +44,8 @@ def torch_aot_library(name, model, dims = {}, methods = [], cpu = None, freeze =
         freeze: Lets the compiler fold and pack the weights. New weights then compile again.
         options: Settings from `torch._inductor.config`, such as `{"cpp.min_chunk_size": 4096}`. An unknown key is an error, as are autotuning for the CPU, which would time the build machine, and debug symbols, which would name its folders.
         device: `cpu` or `cuda`. Building for `cuda` needs a GPU, and also writes `<name>.state.safetensors`.
-        cuda_archs: That GPU's compute capability, such as `[90]`. It overrides `--@rules_torch_export//rules/settings:cuda_archs`.
-        precision: `bfloat16` or `float16` for the float32 products, convolutions and attention. It gains only where the hardware computes in that type.
+        cuda_archs: That GPU's compute capability, such as `[90]`. By default, whichever builds it. It overrides `--@rules_torch_export//rules/settings:cuda_archs`.
+        precision: `bfloat16` or `float16` for the float32 products, convolutions and attention. It gains only where the hardware computes in that type. For `cuda`, also `tf32`.
         validate: Whether the build [checks the artifact against eager PyTorch](testing.md#validation).
         **kwargs: Common attributes, such as `visibility` and `tags`.
     """

@@ -77,7 +77,7 @@ def _torchscript_module_impl(ctx):
     info, files = model_info(ctx, model, narrowed_to = narrowed_to), depset([output, manifest])
     device = "cuda" if "cuda" in [artifact.device for artifact in held] else "cpu"
     runtimes = [ctx.attr._py_runtime] + [library for artifact in held for library in artifact.py_runtime]
-    is_validated = wants_validation(ctx) and all([each.is_validated for each in inner])
+    is_validated = wants_validation(ctx) and device == "cpu" and all([each.is_validated for each in inner])
     has_cc = all([artifact.cc_runtime for artifact in held])
     return [
         DefaultInfo(files = files, runfiles = ctx.runfiles(transitive_files = files)),

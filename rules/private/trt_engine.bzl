@@ -3,7 +3,7 @@
 load("//rules:providers.bzl", "TorchArtifactInfo")
 load(":artifact.bzl", "ARTIFACT_ATTRS", "build_artifact")
 load(":debug_target.bzl", "debug_target")
-load(":gpu.bzl", "GPU_EXEC_GROUPS", "gpu_compatibility")
+load(":gpu.bzl", "GPU_EXEC_GROUPS", "ON_GPU_ATTRS", "gpu_compatibility")
 load(":numbers.bzl", "number_attrs", "number_settings")
 load(":target.bzl", "CUDA_ATTRS", "target_cuda_archs")
 
@@ -26,26 +26,23 @@ def _trt_engine_impl(ctx):
         suffixes = [".engine" if ctx.attr.require_full_compilation else ".pt", ".state.safetensors"],
         cuda_archs = target_cuda_archs(ctx),
         on_gpu = tensorrt == "classic",
-        settings = settings | number_settings(ctx) | {"tensorrt": tensorrt},
+        settings = settings | number_settings(ctx, has_tf32 = True) | {"tensorrt": tensorrt},
         compile_needs = ["examples", "weights"],
     )
 
-_RULE = dict(
-    implementation = _trt_engine_impl,
-    attrs = ARTIFACT_ATTRS | CUDA_ATTRS | number_attrs("precision") | {
-        "hardware_compatible": attr.bool(),
-        "require_full_compilation": attr.bool(),
-        "sizes": attr.string(),  # An int attribute ends at 2 GiB.
-        "tensorrt": attr.string(),
-        "torch_executed_modules": attr.string_list(),
-        "torch_executed_ops": attr.string_list(),
-    },
-    provides = [TorchArtifactInfo],
-)
+_ATTRS = ARTIFACT_ATTRS | CUDA_ATTRS | number_attrs("precision") | {
+    "hardware_compatible": attr.bool(),
+    "require_full_compilation": attr.bool(),
+    "sizes": attr.string(),  # An int attribute ends at 2 GiB.
+    "tensorrt": attr.string(),
+    "torch_executed_modules": attr.string_list(),
+    "torch_executed_ops": attr.string_list(),
+}
+_RULE = dict(implementation = _trt_engine_impl, provides = [TorchArtifactInfo])
 
 # Two rules, since Bazel fetches every toolchain that a rule names.
-_trt_engine = rule(toolchains = [_TYPES["rtx"]], **_RULE)
-_trt_classic_engine = rule(toolchains = [_TYPES["classic"]], exec_groups = GPU_EXEC_GROUPS, **_RULE)
+_trt_engine = rule(attrs = _ATTRS, toolchains = [_TYPES["rtx"]], **_RULE)
+_trt_classic_engine = rule(attrs = _ATTRS | ON_GPU_ATTRS, toolchains = [_TYPES["classic"]], exec_groups = GPU_EXEC_GROUPS, **_RULE)
 
 def trt_engine(
         name,
@@ -62,6 +59,7 @@ def trt_engine(
         torch_executed_ops = [],
         torch_executed_modules = [],
         options = {},
+        validate = True,
         **kwargs):
     """Compiles a model with TensorRT, into `<name>.engine` or `<name>.pt`, `<name>.state.safetensors` and `<name>.manifest.json`.
 
@@ -72,9 +70,9 @@ def trt_engine(
         model: A `torch_model`.
         dims: Narrower ranges for the model's dims. They become the optimization profile.
         methods: Those of the model's methods to keep. By default, all. An `.engine` holds only one.
-        tensorrt: `rtx`, which builds with no GPU, or `classic`, which builds on the GPU that it is for, and also serves data-centre GPUs such as the H100.
-        cuda_archs: The GPUs' compute capabilities, such as `[86, 89]`. It overrides `--@rules_torch_export//rules/settings:cuda_archs`.
-        precision: `float16` or `bfloat16` for the float32 products, convolutions and attention. By default the model's own types, without TF32.
+        tensorrt: `rtx`, which builds with no GPU, or `classic`, which builds on one. Data-centre GPUs such as the H100 and the B200 need `classic`.
+        cuda_archs: The GPUs' compute capabilities, such as `[86, 89]`. By default, [all that the edition supports](gpu.md). It overrides `--@rules_torch_export//rules/settings:cuda_archs`.
+        precision: `tf32`, `float16` or `bfloat16` for the float32 products, convolutions and attention. By default the model's own types.
         workspace_size: The most scratch memory that an engine may use, in bytes.
         hardware_compatible: Makes a `classic` engine run on later GPUs too. `cuda_archs` may then list more than the builder's.
         require_full_compilation: Whether all must go into one `.engine`. Otherwise a `.pt` holds engines and torch parts.
@@ -82,6 +80,7 @@ def trt_engine(
         torch_executed_ops: Operators that stay in torch, such as `aten.embedding`.
         torch_executed_modules: Submodules that stay in torch, by their paths in the model.
         options: These settings of torch_tensorrt: `assume_dynamic_shape_support`, `decompose_attention`, `max_aux_streams` and `use_fp32_acc`. Classic also takes `l2_limit_for_tiling`, `num_avg_timing_iters`, `optimization_level`, `sparse_weights` and `tiling_optimization_level`.
+        validate: Whether the build of a `classic` engine [checks it against eager PyTorch](testing.md#validation).
         **kwargs: Common attributes, such as `visibility` and `tags`.
     """
     is_classic = tensorrt == "classic"
@@ -99,6 +98,7 @@ def trt_engine(
         torch_executed_ops = torch_executed_ops,
         torch_executed_modules = torch_executed_modules,
         options = json.encode(options),
+        validate = validate,
         **gpu_compatibility(kwargs, to_build = is_classic)
     )
     debug_target(name, "trt_engine", kwargs)

@@ -35,7 +35,7 @@ def _tune_command(ctx, label):
 
 def _tvm_module_impl(ctx):
     path, archs = _log_path(ctx), device_archs(ctx)
-    if path and archs:
+    if path and archs != None:
         fail(_NO_GPU_TUNING)
 
     # A log is for the x86-64 CPU that tuned it.
@@ -46,7 +46,7 @@ def _tvm_module_impl(ctx):
         print("{} does not exist yet, so the module is not tuned. To write it: {}".format(path, command))
     return build_artifact(
         ctx,
-        toolchain_type = _CUDA_TYPE if archs else _CPU_TYPE,
+        toolchain_type = _CPU_TYPE if archs == None else _CUDA_TYPE,
         suffixes = [".so", ".weights.safetensors"],
         cpu = target_cpu(ctx),
         cuda_archs = archs,
@@ -64,7 +64,7 @@ _tvm_cuda_module = rule(toolchains = [_CUDA_TYPE], **_RULE)
 
 def _tune_impl(ctx):
     path = _log_path(ctx)
-    if device_archs(ctx):
+    if device_archs(ctx) != None:
         return failing_script(ctx, _NO_GPU_TUNING)
     if not path:
         name = ctx.label.name.removesuffix(".tune")
@@ -113,7 +113,7 @@ def tvm_module(name, model, dims = {}, methods = [], cpu = None, tuning_log = No
         tuning_log: The `.json` file in this package that holds tuned schedules. It need not exist yet. Every dim must be pinned.
         options: `{"winograd": N}` sets the largest output tile of 3x3 float32 convolutions. It is 2 by default; 4 is faster, and loses about a digit; 0 turns the method off.
         device: `cpu` or `cuda`. Neither needs a GPU to build.
-        cuda_archs: The GPUs' compute capabilities, such as `[80, 90]`. It overrides `--@rules_torch_export//rules/settings:cuda_archs`.
+        cuda_archs: The GPUs' compute capabilities, such as `[80, 90]`. By default, every current one. Later GPUs run it too. It overrides `--@rules_torch_export//rules/settings:cuda_archs`.
         precision: `bfloat16` or `float16` for storing the weights of products and convolutions, which halves what a call reads. Arithmetic stays float32.
         quantize: `"int8"` computes those in integers, with ranges found in each call, so it needs no calibration. For `x86-64-v3` and higher levels.
         validate: Whether the build [checks the artifact against eager PyTorch](testing.md#validation).

@@ -16,6 +16,7 @@ _CASES = {
     "cpu": (torch_aot_library, _ARTIFACT | {"cpu": "native"}, "`cpu` must be one of"),
     "cuda_archs": (trt_engine, _ARTIFACT | {"cuda_archs": ["sm_86"]}, "`cuda_archs` must list compute capabilities"),
     "cuda_archs_on_cpu": (torch_aot_library, _ARTIFACT | {"cuda_archs": [86]}, '`cuda_archs` needs `device = "cuda"`'),
+    "tf32_on_tvm": (tvm_module, _ARTIFACT | {"device": "cuda", "precision": "tf32"}, "is for trt_engine"),
     "cuda_tuning": (tvm_module, _ARTIFACT | {"device": "cuda", "tuning_log": "log.json"}, "Tuning is for the CPU"),
     "device": (tvm_module, _ARTIFACT | {"device": "cuda:0"}, '`device` must be "cpu" or "cuda"'),
     "dims_falling": (torch_model, _MODEL | {"dims": {"batch": (8, 1)}}, '`dims`: "batch" must be'),

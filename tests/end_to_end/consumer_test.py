@@ -285,9 +285,20 @@ def test_a_gpu_runner_reuses_the_builders_work_and_fails_without_its_gpu(workspa
 def test_only_the_compiler_is_placed_on_a_gpu(workspace):
     graph = workspace.bazel("aquery", "--config=gpu", "//gpu:aoti")
     platforms = dict(re.findall(r"(?s)Mnemonic: (\w+).*?Execution platform: \S+:(\w+)", graph))
-    assert platforms == {"AotiCompile": "linux_x86_64_gpu", "ArtifactLink": "host"}
+    on_gpu = dict.fromkeys(["AotiCompile", "ArtifactValidate"], "linux_x86_64_gpu")
+    assert platforms == on_gpu | {"ArtifactLink": "host"}
     log = workspace.bazel("build", "--config=gpu", "//gpu:aoti", succeeds=False)
     assert "AOTInductor for CUDA" in log
+
+
+def test_only_actions_on_a_gpu_get_the_variables_that_expose_it(workspace, tmp_path):
+    (tmp_path / "libcuda.so.1").touch()
+    variables = "CUDA_VISIBLE_DEVICES=3", f"LD_LIBRARY_PATH=/usr/share:{tmp_path}"
+    flags = ["--config=gpu", *(f"--repo_env={each}" for each in variables)]
+    graph = workspace.bazel("aquery", *flags, "//gpu:aoti")
+    actions = {re.search(r"Mnemonic: (\w+)", x)[1]: x for x in graph.split("\naction ")[1:]}
+    assert f"[CUDA_VISIBLE_DEVICES=3, LD_LIBRARY_PATH={tmp_path}," in actions["AotiCompile"]
+    assert "no-cache" in actions["AotiCompile"] and "CUDA_" not in actions["ArtifactLink"]
 
 
 def test_classic_tensorrt_takes_the_consumers_lock(workspace):

@@ -7,9 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from scratch_artifacts import Built, compiler
+from scratch_artifacts import Built, compiler, run_cases
 from scratch_models import captured, with_forward, with_large_weight
+from torch._inductor.codecache import CudaKernelParamCache
 
+from torch_artifacts import InputError
+from torch_artifacts.testing.cases import Call, Case, CaseFile, Expected
 from torch_exporter.backends.aoti_cuda import compiling
 from torch_exporter.errors import ExportError
 
@@ -25,9 +28,10 @@ def python(folder, *arguments):
     return subprocess.run(command, cwd=folder, env=env, stderr=subprocess.PIPE, text=True)
 
 
-def test_both_runtimes_share_state_between_methods(tmp_path):
-    built = Built(
-        tmp_path,
+@pytest.fixture(scope="module")
+def decoder(tmp_path_factory):
+    return Built(
+        tmp_path_factory.mktemp("decoder"),
         "\n" + Path("models/decoder.py").read_text(),
         "aoti_cuda",
         OUTPUTS,
@@ -39,8 +43,28 @@ def test_both_runtimes_share_state_between_methods(tmp_path):
         cases="get_cases",
         seed=0,
     )
-    assert not built.failures()
-    assert not built.failures_from_cc("aoti_cuda")
+
+
+def test_both_runtimes_share_state_between_methods(decoder):
+    assert not decoder.failures()
+    assert not decoder.failures_from_cc("aoti_cuda")
+
+
+def test_a_bad_index_is_an_input_error_that_leaves_the_state_as_it_was(decoder):
+    artifact, eager = decoder.artifact.new_instance(), decoder.model.rebuilt_over({})
+    for model in (artifact, eager):
+        model.prefill(torch.tensor([3, 1, 4]))
+    with pytest.raises(InputError, match="decode: an index is out of range"):
+        artifact.decode(torch.tensor(50))
+    torch.testing.assert_close(artifact.decode(torch.tensor(5)), eager.decode(torch.tensor(5)))
+    assert "has_bad_index = " in decoder.manifest.stock_loader["decode"]
+
+
+def test_a_bad_index_is_an_input_error_in_cc(decoder):
+    call = Call("decode", {"token": torch.tensor(50)}, [Expected.of("output", torch.zeros(50))])
+    CaseFile([Case("bad", [call])]).write(decoder.folder / "bad")
+    files = decoder.path.with_suffix(".manifest.json"), decoder.folder / "bad", decoder.folder
+    assert "InputError: decode: an index is out of range" in run_cases("aoti_cuda", *files)
 
 
 def narrowed(folder, result, precision):
@@ -48,9 +72,11 @@ def narrowed(folder, result, precision):
     return Built(folder, with_large_weight(result), "aoti_cuda", OUTPUTS, request=request)
 
 
-def test_precision_gives_the_references(tmp_path):
+def test_precision_gives_the_references_whatever_kernels_came_before(tmp_path):
+    CudaKernelParamCache.cache["triton_poi_fused_0"] = {}  # Inductor fills it only on a GPU.
     built = narrowed(tmp_path, "x @ self.w", "bfloat16")
     assert built.manifest.precision == "bfloat16" and not built.failures()
+    assert not CudaKernelParamCache.cache
 
 
 @pytest.mark.parametrize(
@@ -95,6 +121,7 @@ def test_a_graph_from_the_cpu_takes_other_strides(tmp_path):
     [
         ("--cuda-archs 86", "needs a GPU to build. Pass --on-gpu"),
         ("--cuda-archs 90 --on-gpu", "whose architecture is 86, but `cuda_archs` is [90]"),
+        ("--cuda-archs --on-gpu", "needs --weights and --cpu"),  # So the GPU at hand will do.
         ("--cuda-archs 86 89 --on-gpu", "Set `cuda_archs = [86]`"),
     ],
 )

@@ -1,5 +1,6 @@
 """TVM's CUDA libraries and the C++ runtime. //tests/tvm:cuda_kernels_test covers the operators."""
 
+import struct
 import subprocess
 from pathlib import Path
 
@@ -12,7 +13,18 @@ from scratch_modules import build
 from torch_exporter.errors import ExportError
 
 DOUBLING = with_forward("return x * 2")
-CUDA_ELF = b"\x7fELF\x02\x01\x01\x41"
+PTX, MACHINE_CODE = 1, 2
+
+
+def fat_binary_entries(library):
+    """Yields the kind and the architecture of each."""
+    start = library.index(struct.pack("<I", 0xBA55ED50))
+    header, size = struct.unpack_from("<6xHQ", library, start)
+    place = start + header
+    while place < start + header + size:
+        kind, own_header, own_size, arch = struct.unpack_from("<H2xIQ12xI", library, place)
+        yield kind, arch
+        place += own_header + own_size
 
 
 @pytest.fixture(scope="module")
@@ -36,19 +48,21 @@ def test_the_softmax_example_at_its_full_size(tmp_path):
     assert not simulation.failures(built)
 
 
-def test_another_architecture_is_refused(tmp_path):
-    built = build(tmp_path, DOUBLING, request={"cuda_archs": [80, 90]})
-    assert "architectures (80, 90), but cuda:0 is 86. Build it with 86" in simulation.failures(
-        built
+def test_an_earlier_gpu_is_refused_and_a_later_one_is_not(tmp_path):
+    later, earlier = (
+        build(tmp_path / str(x), DOUBLING, request={"cuda_archs": [x]}) for x in (89, 75)
     )
+    assert "architectures (89), but cuda:0 is 86. Build it with 86" in simulation.failures(later)
+    assert not simulation.failures(earlier)
 
 
-def test_the_library_holds_machine_code_for_each_architecture(tmp_path):
+def test_by_default_the_library_holds_machine_code_for_each_current_gpu_and_ptx(tmp_path):
     archs = [75, 80, 86, 89, 90, 100, 120]
-    built = [build(tmp_path / name, DOUBLING, request={"cuda_archs": archs}) for name in "ab"]
+    built = [build(tmp_path / name, DOUBLING, request={"cuda_archs": []}) for name in "ab"]
     code, again = (each.path.read_bytes() for each in built)
-    assert code.count(CUDA_ELF) == len(archs) and b"__global__" not in code
-    assert built[0].manifest.target.cuda_archs == archs
+    assert sorted(fat_binary_entries(code)) == [(PTX, 75), *((MACHINE_CODE, x) for x in archs)]
+    assert b"__global__" not in code
+    assert built[0].manifest.target.cuda_archs == archs and built[0].manifest.target.later_gpus
     assert code == again
 
 

@@ -3,10 +3,12 @@
 from pathlib import Path
 
 import pytest
-from scratch_engines import SPLIT, build, engines_of
+from scratch_engines import SPLIT, build, engines_of, failures_on_cpu
 from scratch_models import with_forward, with_large_weight
 
+from torch_artifacts import InputError
 from torch_artifacts.manifest import Manifest
+from torch_exporter.backends.tensorrt import library
 from torch_exporter.backends.tensorrt.settings import RTX_ARCHS
 from torch_exporter.errors import ExportError
 
@@ -14,13 +16,73 @@ LINEAR = """
     def Model(): return nn.Sequential(nn.Linear(8, 8), nn.ReLU())
     def get_inputs(): return torch.randn(2, 8)
 """
+HALF = {"precision": "float16"}
 
 
 def test_an_engine_builds_for_each_architecture(tmp_path):
-    built = [build(tmp_path / str(arch), LINEAR, archs=[arch]) for arch in RTX_ARCHS]
+    built = [build(tmp_path / str(x), LINEAR, archs=[x], settings=HALF) for x in RTX_ARCHS]
     plans = {each.path.read_bytes() for each in built}
     assert len(plans) == len(RTX_ARCHS) and all(plan.startswith(b"vtrt") for plan in plans)
     assert [each.manifest.target.cuda_archs for each in built] == [[arch] for arch in RTX_ARCHS]
+
+
+@pytest.mark.parametrize(
+    ("precision", "has_turing"), [(None, False), ("float16", True), ("bfloat16", False)]
+)
+def test_by_default_it_builds_for_every_gpu_that_can_run_it(tmp_path, precision, has_turing):
+    built = build(tmp_path, LINEAR, archs=[], settings={"precision": precision})
+    assert built.manifest.target.cuda_archs == [75] * has_turing + [80, 86, 89, 120, 121]
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("x @ x.mT", "the float32 matmul in aten.matmul"),
+        ("nn.functional.scaled_dot_product_attention(x, x, x)", "the float32 matmul in"),
+        ("torch.conv3d(x[None].half(), torch.ones(1, 2, 1, 1, 1).half())", "3-d convolution"),
+        ("x.bfloat16() * 2", "cannot compute in bfloat16"),
+    ],
+)
+def test_what_turing_lacks_is_refused(tmp_path, body, message):
+    with pytest.raises(ExportError, match=message):
+        build(tmp_path, with_forward(f"return {body}", "torch.randn(2, 2, 8, 8)"), archs=[75, 86])
+
+
+def test_tf32_is_only_on_request(tmp_path, monkeypatch):
+    convert, flags = library.convert, []
+
+    def noting_the_flag(*arguments):
+        made = convert(*arguments)
+        flags.append(made[2].get_flag(library.trt.BuilderFlag.TF32))
+        return made
+
+    monkeypatch.setattr(library, "convert", noting_the_flag)
+    built = [build(tmp_path / str(x), LINEAR, settings={"precision": x}) for x in (None, "tf32")]
+    assert flags == [False, True]
+    assert [each.manifest.precision for each in built] == ["float32", "tf32"]
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, SPLIT, SPLIT | {"torch_executed_ops": ["aten.embedding"]}]
+)
+def test_a_bad_index_is_an_input_error(tmp_path, settings):
+    source = """
+        def Model(): return nn.Sequential(nn.Embedding(5, 8), nn.Linear(8, 8))
+        def get_inputs(n): return torch.randint(5, (n, 2))
+    """
+    built = build(tmp_path, source, settings=settings, dims={"n": (1, 4, 9)})
+    assert not failures_on_cpu(built)
+    assert (engines_of(built)[0]["outputs"][-1]["name"] == "has_bad_index") == (not settings)
+    cases = built.cases()
+    cases.cases[0].calls[0].inputs["input"][0, 0] = 5
+    with pytest.raises(InputError, match=r"^forward: an index is out of range$"):
+        failures_on_cpu(built, cases)
+
+
+@pytest.mark.parametrize("settings", [{}, SPLIT])
+def test_indices_that_are_constants_are_checked_too(tmp_path, settings):
+    source = with_forward("return x[torch.arange(2).flip(0)] * 2")
+    assert not failures_on_cpu(build(tmp_path, source, settings=settings))
 
 
 def test_the_examples_that_bazel_built():
@@ -30,7 +92,7 @@ def test_the_examples_that_bazel_built():
 
     manifest = Manifest.read(Path("models/recommender_trt.manifest.json"))
     (tower,) = manifest.details["methods"]["forward"]["engines"]
-    assert manifest.details["methods"]["forward"]["torch"] == {"aten.embedding.default": 3}
+    assert manifest.details["methods"]["forward"]["torch"]["aten.embedding.default"] == 3
     assert "aten.scaled_dot_product_attention.default" in tower["operators"]
     assert [[1, 1, 32], [64, 20, 32], [2048, 100, 32]] in [x["profile"] for x in tower["inputs"]]
 
@@ -70,7 +132,7 @@ def test_an_engine_leaves_its_inputs_alone(tmp_path):
     body = "return x[0].slice_scatter(x[1], 2, 3, 4), x[0].index_copy(2, x[2], x[1])"
     inputs = "([torch.randn(1, 2, 8, 4), torch.randn(1, 2, 1, 4), torch.tensor([5])],)"
     (engine,) = engines_of(build(tmp_path, with_forward(body, inputs)))
-    assert len(engine["outputs"]) == 2
+    assert [each["name"] for each in engine["outputs"]] == ["output.0", "output.1", "has_bad_index"]
 
 
 @pytest.mark.parametrize("precision", ["float16", "bfloat16"])
@@ -88,7 +150,7 @@ def test_precision_changes_the_products_and_not_the_signature(tmp_path, precisio
         ({"archs": [86, 90]}, r'has \[90\], but TensorRT for RTX .* `tensorrt = "classic"`'),
         ({"settings": {"hardware_compatible": True}}, "would ignore `hardware_compatible`"),
         ({"settings": {"tensorrt": "classic"}}, "'classic', but tensorrt_rtx is installed"),
-        ({"settings": {"precision": "int8"}}, "must be float16, bfloat16 or None"),
+        ({"settings": {"precision": "int8"}}, "must be tf32, float16 or bfloat16"),
         ({"settings": {"workspace_size": "1G"}}, "must be a whole number"),
         ({"settings": {"min_block_size": 2}}, "needs `require_full_compilation = False`"),
         ({"options": {"enabled_precisions": []}}, "has 'enabled_precisions', but knows only"),

@@ -62,7 +62,8 @@ def failures_on_cpu(built, cases=None):
     for name, each in methods.items():
         if each.engine_parts:
             parts = {x: _as_engine(each.module.get_submodule(x)) for x in each.engine_parts}
-            script = scripting.script([scripting.method_module(each.module, parts)])
+            method = scripting.method_module(each.module, parts, each.flags_bad_index)
+            script = scripting.script([method])
             functions[name] = tensorrt.scripted(script.method0)
         else:
             functions[name] = _as_engine(each.module).forward

@@ -101,7 +101,9 @@ def _parser() -> argparse.ArgumentParser:
     compiling = argparse.ArgumentParser(add_help=False, parents=[backend, narrowing])
     compiling.add_argument("--extra-input", **named_file)
     compiling.add_argument("--cpu", help="for a back end that makes machine code")
-    compiling.add_argument("--cuda-archs", type=int, nargs="+", default=[], help="such as 80 86")
+    compiling.add_argument(
+        "--cuda-archs", type=int, nargs="*", help="such as 80 86, or none for the back end's choice"
+    )
     compiling.add_argument("--on-gpu", action="store_true", help="let the compiler see the GPUs")
     compiling.add_argument("--compiler", default=os.environ.get("CXX", "g++"), help="a g++")
     compiling.add_argument("--settings", type=json.loads, default={}, help="JSON: rule attributes")
@@ -163,6 +165,7 @@ def _parser() -> argparse.ArgumentParser:
     paths(command, manifest="from link", cases="from validation-cases", output="to write, empty")
     command.add_argument("--model", type=Path, help="as for capture, if loading imports its code")
     command.add_argument("--imports", nargs="*", default=[], help="more import roots in --root")
+    command.add_argument("--on-gpu", action="store_true", help="let the artifact see the GPUs")
     command.add_argument("--debug-command", help="to name if the artifact is wrong")
     command.set_defaults(run=commands.validate)
 

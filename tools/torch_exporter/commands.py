@@ -116,7 +116,7 @@ def _request(options: argparse.Namespace) -> Callable[..., backends.CompileReque
         scratch=options.scratch,
         cache=options.cache,
         cpu=options.cpu,
-        cuda_archs=sorted(set(options.cuda_archs)),
+        cuda_archs=options.cuda_archs and sorted(set(options.cuda_archs)),
         compiler=os.path.abspath(shutil.which(options.compiler) or options.compiler),
         settings=options.settings,
         options=options.options,

@@ -32,8 +32,13 @@ def cpu_target(cpu: str | None) -> Target:
     return Target("cpu", architecture(cpu), cpu, _FEATURES[cpu])
 
 
-def target(cpu: str | None, cuda_archs: Sequence[int], later_gpus: bool) -> Target:
-    host = cpu_target(cpu)
-    if not cuda_archs:
-        return host
-    return dataclasses.replace(host, device="cuda", cuda_archs=[*cuda_archs], later_gpus=later_gpus)
+@dataclasses.dataclass(frozen=True)
+class Gpus:
+    """The GPUs that an artifact runs on."""
+
+    archs: Sequence[int]  # Compute capabilities, such as 86 for 8.6.
+    later: bool = False  # Whether any above the lowest of them will do.
+
+    def beside(self, host: Target) -> Target:
+        archs = list(self.archs)
+        return dataclasses.replace(host, device="cuda", cuda_archs=archs, later_gpus=self.later)

@@ -1,5 +1,6 @@
 """Declares the SDK's repositories."""
 
+load(":gpu_host.bzl", "gpu_host")
 load(":hub.bzl", "sdk_hub")
 load(":missing.bzl", "missing_part")
 load(":part.bzl", "sdk_part")
@@ -39,11 +40,13 @@ def sdk_repositories(sdk_lock = None, tensorrt_classic_lock = None):
             own_lock = sdk_lock,
             build_file = Label(":{}.BUILD.bazel".format(_BUILD_FILES.get(group, "wheels"))),
         )
+    sdk_part(name = "torch_sdk_wheels_gpu_kit", kind = "wheels_312", lock = _wheel_lock("gpu_kit"), build_file = Label(":gpu_kit.BUILD.bazel"))
     classic = "torch_sdk_wheels_tensorrt_classic"
     if tensorrt_classic_lock:
         sdk_part(name = classic, kind = "wheels", lock = tensorrt_classic_lock, build_file = Label(":tensorrt.BUILD.bazel"))
     else:
         missing_part(name = classic, message = _NO_CLASSIC_LOCK)
+    gpu_host(name = "torch_sdk_gpu_host")
     sdk_hub(
         name = "torch_sdk",
         locks = {_wheel_lock(group): group for group in _WHEEL_GROUPS if not sdk_lock or group not in _REPLACED_BY_OWN_LOCK},

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <atomic>
 #include <map>
 #include <mutex>
 
@@ -24,29 +25,56 @@ void* driver() {
   return library;
 }
 
-// The arguments must have the sizes that cuda.h declares. Handles and device addresses are 64 bits.
-template <typename... Arguments>
-int try_call(const char* name, Arguments... arguments) {
-  const auto function = reinterpret_cast<int (*)(Arguments...)>(dlsym(driver(), name));
-  if (!function) throw LoadError(concat("NVIDIA's driver lacks ", name, ". Upgrade it."));
-  return function(arguments...);
-}
+std::string describe(int status);
+
+// A function of the driver, which is looked up at its first call.
+class Function {
+ public:
+  explicit constexpr Function(const char* name) : name_(name) {}
+
+  // Returns its status. The arguments must have the sizes that cuda.h declares. Handles and device
+  // addresses are 64 bits.
+  template <typename... Arguments>
+  int try_call(Arguments... arguments) const {
+    if (!address_) address_ = dlsym(driver(), name_);
+    if (!address_) throw LoadError(concat("NVIDIA's driver lacks ", name_, ". Upgrade it."));
+    return reinterpret_cast<int (*)(Arguments...)>(address_.load())(arguments...);
+  }
+
+  template <typename... Arguments>
+  void operator()(Arguments... arguments) const {
+    if (const int status = try_call(arguments...)) {
+      throw std::runtime_error(concat(name_, " failed: ", describe(status)));
+    }
+  }
+
+ private:
+  const char* name_;
+  mutable std::atomic<void*> address_ = nullptr;
+};
+
+const Function cuCtxGetDevice("cuCtxGetDevice");
+const Function cuCtxPopCurrent("cuCtxPopCurrent_v2");
+const Function cuCtxPushCurrent("cuCtxPushCurrent_v2");
+const Function cuCtxSynchronize("cuCtxSynchronize");
+const Function cuDeviceGet("cuDeviceGet");
+const Function cuDeviceGetAttribute("cuDeviceGetAttribute");
+const Function cuDeviceGetCount("cuDeviceGetCount");
+const Function cuDevicePrimaryCtxRetain("cuDevicePrimaryCtxRetain");
+const Function cuGetErrorString("cuGetErrorString");
+const Function cuInit("cuInit");
+const Function cuMemAlloc("cuMemAlloc_v2");
+const Function cuMemFree("cuMemFree_v2");
+const Function cuMemcpy("cuMemcpy");
 
 std::string describe(int status) {
   const char* text = nullptr;
-  try_call("cuGetErrorString", status, &text);
+  cuGetErrorString.try_call(status, &text);
   return concat(text ? text : "an unknown error", " (error ", status, ")");
 }
 
-template <typename... Arguments>
-void call(const char* name, Arguments... arguments) {
-  if (const int status = try_call(name, arguments...)) {
-    throw std::runtime_error(concat(name, " failed: ", describe(status)));
-  }
-}
-
 void initialize() {
-  if (const int status = try_call("cuInit", 0u)) {
+  if (const int status = cuInit.try_call(0u)) {
     throw LoadError(concat("NVIDIA's driver offers no GPU: ", describe(status),
                            ". Check nvidia-smi and CUDA_VISIBLE_DEVICES."));
   }
@@ -54,7 +82,7 @@ void initialize() {
 
 int handle_of(int device) {
   int handle;
-  call("cuDeviceGet", &handle, device);
+  cuDeviceGet(&handle, device);
   return handle;
 }
 
@@ -66,7 +94,7 @@ void* primary_context(int device) {
   void*& context = contexts[device];
   if (!context) {
     initialize();
-    call("cuDevicePrimaryCtxRetain", &context, handle_of(device));
+    cuDevicePrimaryCtxRetain(&context, handle_of(device));
   }
   return context;
 }
@@ -76,12 +104,12 @@ void* primary_context(int device) {
 std::vector<int> architectures() {
   initialize();
   int count;
-  call("cuDeviceGetCount", &count);
+  cuDeviceGetCount(&count);
   std::vector<int> found;
   for (int device = 0; device < count; ++device) {
     int major, minor;
-    call("cuDeviceGetAttribute", &major, kMajor, handle_of(device));
-    call("cuDeviceGetAttribute", &minor, kMinor, handle_of(device));
+    cuDeviceGetAttribute(&major, kMajor, handle_of(device));
+    cuDeviceGetAttribute(&minor, kMinor, handle_of(device));
     found.push_back(10 * major + minor);
   }
   return found;
@@ -89,33 +117,33 @@ std::vector<int> architectures() {
 
 int current_device() {
   int device;
-  return try_call("cuCtxGetDevice", &device) ? 0 : device;
+  return cuCtxGetDevice.try_call(&device) ? 0 : device;
 }
 
-DeviceScope::DeviceScope(int device) { call("cuCtxPushCurrent_v2", primary_context(device)); }
+DeviceScope::DeviceScope(int device) { cuCtxPushCurrent(primary_context(device)); }
 
 DeviceScope::~DeviceScope() {
   void* popped;
-  try_call("cuCtxPopCurrent_v2", &popped);
+  cuCtxPopCurrent.try_call(&popped);
 }
 
-void DeviceScope::synchronize() const { call("cuCtxSynchronize"); }
+void DeviceScope::synchronize() const { cuCtxSynchronize(); }
 
 std::shared_ptr<void> allocate(int device, size_t bytes) {
   const DeviceScope scope(device);
   void* data;
-  call("cuMemAlloc_v2", &data, std::max<size_t>(bytes, 1));
+  cuMemAlloc(&data, std::max<size_t>(bytes, 1));
   return {data, [context = primary_context(device)](void* data) {
             // This fails once the process is exiting, which frees it too.
-            if (try_call("cuCtxPushCurrent_v2", context)) return;
-            try_call("cuMemFree_v2", data);
-            try_call("cuCtxPopCurrent_v2", &data);
+            if (cuCtxPushCurrent.try_call(context)) return;
+            cuMemFree.try_call(data);
+            cuCtxPopCurrent.try_call(&data);
           }};
 }
 
 void copy(int device, void* to, const void* from, size_t bytes) {
   const DeviceScope scope(device);
-  call("cuMemcpy", to, from, bytes);
+  cuMemcpy(to, from, bytes);
   scope.synchronize();
 }
 

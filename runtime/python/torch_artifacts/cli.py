@@ -47,7 +47,8 @@ def _summary(manifest: Manifest) -> Iterator[str]:
     target, signature = manifest.target, manifest.signature
     versions = ", ".join(f"{name} {version}" for name, version in manifest.versions.items())
     yield f"back end   {manifest.backend} ({versions})"
-    yield f"target     {target.device}, {', '.join(map(str, target.cuda_archs)) or target.cpu}"
+    gpus = ", ".join(map(str, target.cuda_archs)) + (" and later" if target.later_gpus else "")
+    yield f"target     {target.device}, {gpus or target.cpu}"
     yield f"precision  {manifest.quantize or manifest.precision}"
     yield f"weights    from the {manifest.weights['source']}"
     for file in manifest.files:

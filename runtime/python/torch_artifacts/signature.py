@@ -11,7 +11,7 @@ from torch_artifacts.nesting import Nest
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
 _EXACT = ("bool", "uint8", "int8", "int16", "int32", "int64")
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in (*_EXACT, *_FLOATS)}
-PRECISIONS = _FLOATS  # From the coarsest to the finest.
+PRECISIONS = ("bfloat16", "float16", "tf32", "float32", "float64")  # From coarse to fine.
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Any, Protocol, cast
 
 from torch_artifacts.manifest import File, Manifest, Target
-from torch_artifacts.signature import Signature
+from torch_artifacts.signature import PRECISIONS, Signature
 from torch_artifacts.testing.cases import Case
 from torch_exporter.capture.files import Weights
 from torch_exporter.capture.graph import Graph
 from torch_exporter.model.user_model import UserModel
-from torch_exporter.targets import target
+from torch_exporter.targets import Gpus, cpu_target
 
 _BUILD_RECORD = "build.json"
 
@@ -33,7 +33,7 @@ class CompileRequest:
     scratch: Path
     cache: Path | None = None  # A lasting folder, for what depends on the SDK alone.
     cpu: str | None = None  # None if the artifact holds no machine code.
-    cuda_archs: Sequence[int] = ()  # Empty if it runs on the CPU.
+    cuda_archs: Sequence[int] | None = None  # None for the CPU. Empty leaves it to the back end.
     compiler: str = "g++"
     # The rule's own attributes, and the user's settings for the underlying compiler.
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -49,10 +49,14 @@ class CompileRequest:
     is_for_debugging: bool = False
 
     @property
+    def is_for_gpu(self) -> bool:
+        return self.cuda_archs is not None
+
+    @property
     def precision(self) -> str:
         """The coarsest float type that the artifact computes in."""
         asked = (self.settings.get("precision"), self.graph.precision)
-        return next((x for x in ("bfloat16", "float16") if x in asked), self.graph.precision)
+        return next((x for x in PRECISIONS if x in asked), self.graph.precision)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +70,8 @@ class Linked:
 
 
 class Compiling(Protocol):
-    def compile(self, request: CompileRequest) -> None: ...
+    def compile(self, request: CompileRequest) -> Gpus | None:
+        """Fills `request.code`. Returns the GPUs that the code runs on, if it needs one."""
 
 
 class Linking(Protocol):
@@ -76,13 +81,12 @@ class Linking(Protocol):
 
 
 def compile(backend: str, request: CompileRequest) -> None:
-    later_gpus = bool(request.settings.get("hardware_compatible"))
-    hardware = target(request.cpu, request.cuda_archs, later_gpus)
+    host = cpu_target(request.cpu)
     request.code.mkdir(parents=True, exist_ok=True)
     request.debug_files.mkdir(parents=True, exist_ok=True)
-    cast(Compiling, importlib.import_module(f"{backend}.compiling")).compile(request)
+    gpus = cast(Compiling, importlib.import_module(f"{backend}.compiling")).compile(request)
     record = {
-        "target": dataclasses.asdict(hardware),
+        "target": dataclasses.asdict(gpus.beside(host) if gpus else host),
         "precision": request.precision,
         "quantize": request.settings.get("quantize") or None,
         "signature": request.signature.to_json(),

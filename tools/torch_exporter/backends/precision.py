@@ -50,6 +50,12 @@ def require_an_effect(request: CompileRequest) -> None:
         )
 
 
+def half_type(request: CompileRequest) -> str | None:
+    """Returns the type that products are cast to. TF32 needs no cast, as the kernels round."""
+    asked: str | None = request.settings.get("precision")
+    return None if asked == "tf32" else asked
+
+
 def interpreter_for(precision: str | None, base: type[Rewriting] = Rewriting) -> type[Rewriting]:
     if not precision:
         return base

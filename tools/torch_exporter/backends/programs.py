@@ -31,7 +31,8 @@ def module_for(
     """A module that takes the method's state and inputs, and returns its outputs and new state.
 
     Methods that are compiled apart can thus share state, and instances can share code. `in_place`
-    updates the state instead, copies each output, and returns a single one bare.
+    updates the state instead, copies each output, and returns a single one bare. Any result that
+    `interpreter` adds comes last.
     `weights` must have the graph's strides, or the graph must not depend on them.
     """
     method, method_graph = signature.methods[name], graph.methods[name]
@@ -43,12 +44,14 @@ def module_for(
             state = dict(zip(method.state, tensors, strict=False))
             known = state | {each: getattr(self, attributes[each]) for each in held}
             new_state, outputs = method_graph(known, tensors[len(state) :], interpreter)
+            outputs, added = outputs[: len(method.outputs)], outputs[len(method.outputs) :]
             if not in_place:
                 given = [*outputs, *(state | new_state).values()]
-                return tuple(
+                laid_out = (
                     each.contiguous(memory_format=memory_format(spec))
                     for spec, each in zip(results(signature, name), given, strict=True)
                 )
+                return (*laid_out, *added)
             # Copies come first, since a result may be a view of state that is about to change.
             # Compilers drop those that change nothing.
             outputs = [
@@ -57,7 +60,7 @@ def module_for(
             ]
             for each, value in [(each, value.clone()) for each, value in new_state.items()]:
                 state[each].copy_(value)
-            return outputs[0] if len(outputs) == 1 else tuple(outputs)
+            return (*outputs, *added) if len(outputs + added) != 1 else outputs[0]
 
     module = Program()
     for each in held:

@@ -14,7 +14,7 @@ from torch_artifacts.testing.compare import Tolerances, mismatch
 from torch_exporter.backends import CompileRequest, programs
 
 # As a share of the largest element: far more than rounding explains.
-_GROSS_ERROR = {"float64": 0.01, "float32": 0.01, "float16": 0.1, "bfloat16": 0.3}
+_GROSS_ERROR = {"float64": 0.01, "float32": 0.01, "tf32": 0.01, "float16": 0.1, "bfloat16": 0.3}
 
 
 def disagreement(

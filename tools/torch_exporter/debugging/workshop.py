@@ -45,7 +45,7 @@ class Workshop:
         action: Callable[[torch_artifacts.Artifact, _Job], _Result],
     ) -> list[_Result | Failure]:
         """A result for each job, up to the first that crashes. Raises Unbuildable."""
-        if not request.cuda_archs:  # CUDA does not survive a fork.
+        if not request.is_for_gpu:  # CUDA does not survive a fork.
             importlib.import_module(f"{self.backend}.compiling")
         with tempfile.TemporaryDirectory(dir=self.scratch) as name:
             folder = Path(name)

@@ -1,6 +1,7 @@
 """The ArtifactValidate action: loads an artifact, and compares it with eager PyTorch."""
 
 import collections
+import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -27,7 +28,8 @@ _Results = list[tuple[torch.Tensor, torch.Tensor]]  # The artifact's and eager's
 def validate(manifest_path: Path, cases: Path, debug_command: str | None, scratch: Path) -> None:
     """Raises ExportError if the artifact is wrong, and LoadError if it needs another CPU."""
     manifest = Manifest.read(manifest_path)
-    preflight.check_hardware(manifest.target, None)
+    # Only the child below may start CUDA, which does not survive a fork.
+    preflight.check_hardware(dataclasses.replace(manifest.target, device="cpu"), None)
     report = scratch / "report"
     # In a process of its own, so that a crash gets the advice too.
     status, _ = isolation.run(functools.partial(_write_report, manifest_path, cases, report))

@@ -20,6 +20,7 @@ aten = torch.ops.aten
 _RELATIVE_ERROR = {
     "float64": 2**-50,
     "float32": 2**-21,
+    "tf32": 2**-10,
     "float16": 2**-10,
     "bfloat16": 2**-7,
     "int8": 2**-4,

@@ -7,9 +7,24 @@
 
 #include "torch_artifacts/backends/gpu_state.h"
 #include "torch_artifacts/preflight.h"
+#include "torch_artifacts/recovery.h"
 
 namespace torch_artifacts {
 namespace {
+
+class AotiProgram final : public gpu_state::StateProgram {
+ public:
+  AotiProgram(const Manifest& manifest, const std::filesystem::path& folder,
+              gpu_state::Functions functions)
+      : StateProgram(manifest, folder, std::move(functions)), state_(manifest.signature.state) {}
+
+  std::unique_ptr<Session> new_session() const override {
+    return recoverable(StateProgram::new_session(), state_);
+  }
+
+ private:
+  const std::vector<TensorSpec> state_;
+};
 
 std::unique_ptr<Program> load_program(const Manifest& manifest, const std::filesystem::path& folder,
                                       int /*threads*/) {
@@ -22,7 +37,7 @@ std::unique_ptr<Program> load_program(const Manifest& manifest, const std::files
         /*run_single_threaded=*/false, /*num_runners=*/1, gpu_state::device_of(manifest).index());
     functions[method] = [loader](std::vector<at::Tensor> inputs) { return loader->run(inputs); };
   }
-  return std::make_unique<gpu_state::StateProgram>(manifest, folder, std::move(functions));
+  return std::make_unique<AotiProgram>(manifest, folder, std::move(functions));
 }
 
 const bool kRegistered = register_backend("aoti_cuda", load_program);

@@ -7,10 +7,13 @@
 
 #include <functional>
 #include <map>
+#include <nlohmann/json.hpp>
+#include <set>
 #include <string>
 
 #include "torch_artifacts/backend.h"
 #include "torch_artifacts/backends/libtorch.h"
+#include "torch_artifacts/backends/tf32.h"
 #include "torch_artifacts/files.h"
 #include "torch_artifacts/gpu.h"
 #include "torch_artifacts/safetensors.h"
@@ -18,6 +21,7 @@
 namespace torch_artifacts::gpu_state {
 
 // Takes state and inputs. Gives the outputs, and then the new state unless it updated the old.
+// A method in the manifest's `flags_bad_index` also gives whether an index was out of range.
 using Function = std::function<std::vector<at::Tensor>(std::vector<at::Tensor>)>;
 using Functions = std::map<std::string, Function>;
 
@@ -31,10 +35,13 @@ inline at::Tensor in_layout(const at::Tensor& tensor, Layout layout) {
   return tensor.new_empty_strided(tensor.sizes(), strides).copy_(tensor);
 }
 
-class StateProgram final : public Program {
+class StateProgram : public Program {
  public:
   StateProgram(const Manifest& manifest, const std::filesystem::path& folder, Functions functions)
       : functions_(std::move(functions)) {
+    const auto details = nlohmann::json::parse(manifest.details_json);
+    flags_bad_index_ = details.value("flags_bad_index", flags_bad_index_);
+    uses_tf32_ = details.value("tf32", false);
     const auto stored = Safetensors::parse(read_file(folder / manifest.files.at(1).name)).tensors;
     for (const TensorSpec& spec : manifest.signature.state) {
       const at::Tensor on_host = to_aten(stored.at(spec.name)).clone();
@@ -68,7 +75,7 @@ class StateProgram final : public Program {
       std::vector<at::Tensor> arguments;
       for (const std::string& name : method.state) arguments.push_back(state_.at(name));
       for (const Tensor& input : inputs) arguments.push_back(to_aten(input));
-      const auto results = program_.functions_.at(method.name)(std::move(arguments));
+      const auto results = program_.call(method.name, std::move(arguments));
       std::vector<Tensor> outputs;
       size_t next = 0;
       for (const TensorSpec& spec : method.outputs) {
@@ -86,6 +93,21 @@ class StateProgram final : public Program {
     NamedTensors state_;
   };
 
+  std::vector<at::Tensor> call(const std::string& method, std::vector<at::Tensor> arguments) const {
+    std::vector<at::Tensor> results;
+    try {
+      const Tf32Scope tf32(uses_tf32_);
+      results = functions_.at(method)(std::move(arguments));
+    } catch (const std::exception& error) {
+      throw_if_input_error(method, error.what());
+      throw;
+    }
+    if (!flags_bad_index_.count(method)) return results;
+    if (results.back().item<bool>()) throw InputError(method + ": an index is out of range");
+    results.pop_back();
+    return results;
+  }
+
   struct Piece {
     at::Tensor value;
     Layout layout;
@@ -93,6 +115,8 @@ class StateProgram final : public Program {
 
   const Functions functions_;
   std::map<std::string, Piece> initial_;
+  std::set<std::string> flags_bad_index_;
+  bool uses_tf32_;
 };
 
 }  // namespace torch_artifacts::gpu_state

@@ -25,7 +25,7 @@ constexpr size_t kFewestToSpread = 4;
 
 double default_rtol(const std::string& precision) {
   static const std::map<std::string, double> defaults = {
-      {"float64", 1e-9}, {"float32", 1e-4}, {"float16", 1e-2}, {"bfloat16", 5e-2}};
+      {"float64", 1e-9}, {"float32", 1e-4}, {"tf32", 1e-2}, {"float16", 1e-2}, {"bfloat16", 5e-2}};
   return defaults.at(precision);
 }
 

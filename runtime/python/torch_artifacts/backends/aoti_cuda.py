@@ -9,10 +9,16 @@ from typing import Any
 import torch
 
 from torch_artifacts import preflight
-from torch_artifacts.backends import gpu_state
+from torch_artifacts.backends import Session, gpu_state
+from torch_artifacts.backends.recovery import recoverable
 from torch_artifacts.manifest import Manifest
 
 _Loader: Any = torch._C._aoti.AOTIModelPackageLoader
+
+
+class _Program(gpu_state.Program):
+    def new_session(self) -> Session:
+        return recoverable(super().new_session(), self.signature)
 
 
 def load(manifest: Manifest, folder: Path, threads: int | None) -> gpu_state.Program:
@@ -24,4 +30,4 @@ def load(manifest: Manifest, folder: Path, threads: int | None) -> gpu_state.Pro
         method: _Loader(package, model, False, 1, index).run
         for method, model in manifest.details["models"].items()
     }
-    return gpu_state.Program(manifest, folder, functions)
+    return _Program(manifest, folder, functions)

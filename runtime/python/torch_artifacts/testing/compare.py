@@ -9,8 +9,9 @@ from torch_artifacts.signature import Signature, dtype_name
 from torch_artifacts.testing.cases import Expected
 
 # Reordered sums in a deep network cost float32 about 1e-5. The half types lose a few units in the
-# last place, since eager rounds after each operator and compilers do not.
-DEFAULT_RTOL = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
+# last place, since eager rounds after each operator and compilers do not. TF32 has float16's
+# 10 bits.
+DEFAULT_RTOL = {"float64": 1e-9, "float32": 1e-4, "tf32": 1e-2, "float16": 1e-2, "bfloat16": 5e-2}
 # Rounding to int8 moves single elements a long way, but barely turns the output as a whole.
 QUANTIZED_MIN_COSINE = 0.99
 # A cosine ignores scale, so errors must also be small beside the values. It also ignores the order

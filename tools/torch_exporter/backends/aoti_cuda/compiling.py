@@ -11,31 +11,39 @@ from typing import Any
 import torch
 import torch._inductor
 import torch._inductor.package
+from torch._inductor.utils import clear_caches
 from torch.export.passes import move_to_device_pass
 
+from torch_artifacts.backends import tf32
 from torch_exporter.backends import (
     CompileRequest,
-    build_gpu,
+    gpus,
+    index_checks,
     inductor_corrections,
     inductor_operators,
     precision,
     programs,
     symbols,
 )
-from torch_exporter.backends.aoti_cuda.layout import OPERATORS, PACKAGE, model_name
+from torch_exporter.backends.aoti_cuda.layout import DETAILS, PACKAGE, model_name
 from torch_exporter.capture import guards
 from torch_exporter.errors import ExportError, while_doing
-from torch_exporter.targets import level
+from torch_exporter.targets import Gpus, level
 
 aten = torch.ops.aten
 
 
-def compile(request: CompileRequest) -> None:
-    """Without `cuda_archs` it takes the same steps for the CPU, where they can be tested."""
-    if request.cuda_archs:
-        build_gpu.require_match(request, "AOTInductor for CUDA")
+def compile(request: CompileRequest) -> Gpus | None:
+    """Without --cuda-archs it takes the same steps for the CPU, where they can be tested."""
+    if not request.is_for_gpu:
+        _package(request, "cpu")
+        return None
+    arch = gpus.of_build_machine(request, "AOTInductor for CUDA")
+    gpus.require_precision(request, arch)
+    if "CUDA_HOME" not in os.environ:  # Under Bazel, it never is.
         os.environ |= toolkit(request.compiler, request.scratch)
-    _package(request, "cuda:0" if request.cuda_archs else "cpu")
+    _package(request, "cuda:0")
+    return Gpus([arch])
 
 
 def toolkit(compiler: str, scratch: Path) -> dict[str, str]:
@@ -78,17 +86,20 @@ def _package(request: CompileRequest, device: str) -> None:
     if not request.weights or not request.cpu:
         raise ExportError("AOTInductor for CUDA needs --weights and --cpu.")
     precision.require_an_effect(request)
-    half = request.settings.get("precision")
-    interpreter = precision.interpreter_for(half)
+    half = precision.half_type(request)
     weights = programs.weights_as_traced(graph, request.weights)
     precision.require_fit(request.weights, precision.weights_in_products(graph, half))
     for name, spec in precision.weight_specs(graph, half).items():
         weights[name] = weights[name].to(getattr(torch, spec.dtype))
     options = _options(request, request.cpu)
+    uses_tf32 = request.settings.get("precision") == "tf32"
     files: dict[str, Any] = {}
     operators = {}
     for index, name in enumerate(signature.methods):
-        specs = programs.arguments(signature, name)
+        specs, method = programs.arguments(signature, name), graph.methods[name]
+        interpreter = index_checks.interpreter_for(method, precision.interpreter_for(half))
+        # Inductor keeps each kernel's machine code by a name that the next method will use again.
+        clear_caches()
         module = programs.module_for(
             graph, signature, name, weights, in_place=True, interpreter=interpreter
         )
@@ -99,14 +110,16 @@ def _package(request: CompileRequest, device: str) -> None:
             for each in program.example_inputs[0]:
                 each.zero_()
             arguments = [each.to(device) for each in program.example_inputs[0]]
-            with torch.no_grad(), inductor_corrections.applied():
+            with torch.no_grad(), tf32.allowed(uses_tf32), inductor_corrections.applied():
                 files[model_name(index)] = torch._inductor.aot_compile(
                     program.module(check_guards=False), tuple(arguments), options=dict(options)
                 )
         symbols.require_every_size(program.graph_module, specs, signature.dims, "Inductor")
         extern = (Path(x) for x in files[model_name(index)] if str(x).endswith(".wrapper.json"))
         operators[name] = inductor_operators.count(program, "".join(map(Path.read_text, extern)))
-    (request.code / OPERATORS).write_text(json.dumps(operators))
+    checked = [name for name in signature.methods if index_checks.are_needed(graph.methods[name])]
+    details = {"operators": operators, "flags_bad_index": checked, "tf32": uses_tf32}
+    (request.code / DETAILS).write_text(json.dumps(details))
     torch._inductor.package.package_aoti(str(request.code / PACKAGE), files)
 
 
@@ -123,6 +136,8 @@ def _options(request: CompileRequest, cpu: str) -> Mapping[str, Any]:
         "freezing": bool(request.settings.get("freeze")),
     }
     known = torch._inductor.config.get_config_copy()
+    if "cpp.march" not in known:  # In torch 2.11, the host's code is for the build machine's CPU.
+        del own["cpp.march"]
     for key in request.options:
         if key in own:
             raise ExportError(f"`options`: '{key}' is set by the rule, and cannot be changed.")

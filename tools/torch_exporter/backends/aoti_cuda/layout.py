@@ -1,6 +1,6 @@
 """What compiling hands to linking."""
 
-OPERATORS = "operators.json"
+DETAILS = "details.json"
 PACKAGE = "package.pt2"
 
 

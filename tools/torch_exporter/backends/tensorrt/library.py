@@ -51,8 +51,6 @@ def settings(**fields: Any) -> Any:
         device=torch_tensorrt.Device(gpu_id=0),
         # Left on, it swaps any attention mask for a causal one.
         attn_bias_is_causal=False,
-        # Left off, float32 would mean 10 bits.
-        disable_tf32=True,
         **fields,
     )
     DYNAMO_CONVERTERS.set_compilation_settings(made)

@@ -24,7 +24,8 @@ def link(code: Path, signature: Signature, weights: Weights, outputs: Sequence[P
         method = signature.methods[name]
         state = [f"state[{piece!r}]" for piece in method.state]
         taken = ", ".join([*state, *(spec.name for spec in method.inputs)])
-        given = ", ".join([*(spec.name for spec in method.outputs), *state])
+        flag = ["has_bad_index"] if name in built["details"]["flags_bad_index"] else []
+        given = ", ".join([*(spec.name for spec in method.outputs), *state, *flag])
         if "module" in entry:
             loaded = "torch.jit.load(path, map_location='cuda')"
             calls[name] = (

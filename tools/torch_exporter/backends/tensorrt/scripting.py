@@ -61,8 +61,14 @@ class EngineCall(torch.nn.Module):
         return outputs
 
 
+class _IndexCheck(torch.nn.Module):
+    def forward(self, has_bad_index: torch.Tensor) -> None:
+        if bool(has_bad_index):
+            raise IndexError("an index is out of range")
+
+
 def method_module(
-    split: torch.fx.GraphModule, engines: Mapping[str, torch.nn.Module]
+    split: torch.fx.GraphModule, engines: Mapping[str, torch.nn.Module], flags_bad_index: bool
 ) -> torch.fx.GraphModule:
     """With the torch parts inline, and `engines`, which take and give lists, for the others."""
     graph, root = torch.fx.Graph(), torch.nn.Module()
@@ -126,8 +132,11 @@ def method_module(
     results = inline(
         split, [graph.call_function(operator.getitem, (arguments, n)) for n in range(count)]
     )
-    owned = []
-    for result in pytree.tree_leaves(results):
+    results, owned = pytree.tree_leaves(results), []
+    if flags_bad_index:
+        root.add_module("index_check", _IndexCheck())
+        graph.call_module("index_check", (results.pop(),))
+    for result in results:
         # Any other could be a view of a weight, an input, the state or another result.
         owned.append(result if result in unclaimed else graph.call_function(aten.clone, (result,)))
         unclaimed.discard(result)

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from torch_exporter.backends import CompileRequest
+from torch_exporter.backends.gpus import AMPERE
 from torch_exporter.errors import ExportError
 
 RTX_ARCHS = (75, 80, 86, 89, 120, 121)
-_AMPERE = 80
 _DEFAULT_MIN_BLOCK_SIZE = 5
 _OPTIONS: dict[str, type] = {
     "assume_dynamic_shape_support": bool,
@@ -43,9 +43,9 @@ class Settings:
         settings = cls(**request.settings)
         settings._check_target(request.cuda_archs)
         settings._check_options(request.options, request.precision)
-        if settings.precision not in (None, "float16", "bfloat16"):
+        if settings.precision not in (None, "tf32", "float16", "bfloat16"):
             raise ExportError(
-                f"`precision` is '{settings.precision}', but must be float16, bfloat16 or None."
+                f"`precision` is '{settings.precision}', but must be tf32, float16 or bfloat16."
             )
         for name in ("workspace_size", "min_block_size"):
             value = getattr(settings, name)
@@ -60,22 +60,23 @@ class Settings:
     def smallest_engine(self) -> int:
         return self.min_block_size or _DEFAULT_MIN_BLOCK_SIZE
 
-    def _check_target(self, archs: Sequence[int]) -> None:
-        if not archs:
+    def _check_target(self, archs: Sequence[int] | None) -> None:
+        if archs is None:
             raise ExportError("TensorRT needs --cuda-archs.")
         if self.tensorrt == "rtx":
             if rejected := [arch for arch in archs if arch not in RTX_ARCHS]:
                 raise ExportError(
                     f"`cuda_archs` has {rejected}, but TensorRT for RTX builds only for "
-                    f"{list(RTX_ARCHS)}. {_USE_CLASSIC}"
+                    f"{list(RTX_ARCHS)}. Data-centre GPUs such as the H100 (90) and the B200 "
+                    f"(100) need classic TensorRT. {_USE_CLASSIC}"
                 )
             if self.hardware_compatible:
                 raise ExportError(
                     "TensorRT for RTX would ignore `hardware_compatible`. List each GPU in "
                     f"`cuda_archs`, or: {_USE_CLASSIC}"
                 )
-        elif self.hardware_compatible and min(archs) < _AMPERE:
-            raise ExportError(f"`hardware_compatible` needs `cuda_archs` of {_AMPERE} or more.")
+        elif self.hardware_compatible and any(arch < AMPERE for arch in archs):
+            raise ExportError(f"`hardware_compatible` needs `cuda_archs` of {AMPERE} or more.")
 
     def _check_options(self, options: Mapping[str, Any], precision: str) -> None:
         known = _OPTIONS | ({} if self.tensorrt == "rtx" else _CLASSIC_OPTIONS)

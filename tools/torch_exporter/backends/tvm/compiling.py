@@ -12,25 +12,26 @@ from torch_exporter.backends.tvm.recipe import Recipe
 from torch_exporter.backends.tvm.schedules import Options, Scheduler
 from torch_exporter.backends.tvm.tuning_log import TuningLog, require_pinned_dims
 from torch_exporter.errors import ExportError, while_doing
+from torch_exporter.targets import Gpus
 
 
-def compile(request: CompileRequest) -> None:
+def compile(request: CompileRequest) -> Gpus | None:
     if not request.cpu:
         raise ExportError("TVM needs --cpu.")
-    if request.cuda_archs and (request.options or request.extra_inputs):
+    if request.is_for_gpu and (request.options or request.extra_inputs):
         raise ExportError("`options` and `tuning_log` are for the CPU. On CUDA, leave them out.")
     options, log = Options.parse(request.options, request.settings), _tuning_log(request)
     if log:
         _refuse_stale(request, log.other_target(request.cpu, options))
     tuned = log.schedules() if log else {}
-    scheduler = Scheduler("cuda" if request.cuda_archs else request.cpu, options, tuned)
+    scheduler = Scheduler("cuda" if request.is_for_gpu else request.cpu, options, tuned)
     module, recipe, functions = Library(request.graph, request.signature).translate(scheduler)
     if not request.is_for_debugging:
         _require_narrowed_weights(options, recipe)
     if log and not request.is_for_debugging:
         _refuse_stale(request, log.other_tasks(scheduler.tasks))
     with while_doing("compiling with TVM"):
-        _build(request, module, request.cpu)
+        gpus = _build(request, module, request.cpu)
     (request.debug_files / "module.py").write_text(module.ir.script(), encoding="utf-8")
 
     used = {weight.step for each in functions.values() for weight in each.weights}
@@ -41,6 +42,7 @@ def compile(request: CompileRequest) -> None:
     }
     schedules = {"default": len(scheduler.tasks) - len(tuned), "tuned": len(tuned)}
     (request.code / DETAILS).write_text(json.dumps({"methods": methods, "schedules": schedules}))
+    return gpus
 
 
 def _require_narrowed_weights(options: Options, recipe: Recipe) -> None:
@@ -54,21 +56,21 @@ def _require_narrowed_weights(options: Options, recipe: Recipe) -> None:
             )
 
 
-def _build(request: CompileRequest, module: Module, cpu: str) -> None:
+def _build(request: CompileRequest, module: Module, cpu: str) -> Gpus | None:
     def export(executable: Any) -> None:
         objects = request.scratch / "objects"
         native.export(executable, request.compiler, objects, request.code / LIBRARY)
 
-    if not request.cuda_archs:
+    if not request.is_for_gpu:
         export(module.build(target(cpu)))
-        return
+        return None
     from torch_exporter.backends.tvm import cuda  # Only now, since it needs NVIDIA's wheels.
 
-    source = request.debug_files / "kernels.cu"
-    with cuda.compiled_for(request.cuda_archs, source):
-        export(module.build(cuda.target(target(cpu), request.cuda_archs)))
-    if source.exists():
-        cuda.mark_as_compiled(request.code / LIBRARY)
+    archs = request.cuda_archs or cuda.DEFAULT_ARCHS
+    cuda.load_module_factory(request.compiler, request.scratch)
+    with cuda.compiled_for(archs, request.debug_files / "kernels.cu"):
+        export(module.build(cuda.target(target(cpu), archs)))
+    return Gpus(archs, later=True)
 
 
 def _tuning_log(request: CompileRequest) -> TuningLog | None:

@@ -1,17 +1,17 @@
 """Compiles TVM's CUDA source for each GPU, with NVIDIA's libraries and no GPU.
 
-Left alone, TVM would store the source, and need a compiler each time that it loads the library.
+The result is a fat binary: machine code for each architecture, and PTX, which the driver compiles
+for any later one.
 """
 
 import contextlib
 import ctypes
 import importlib.metadata
 import os
-import re
+import subprocess
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import tvm
 import tvm_ffi
@@ -19,7 +19,10 @@ from cuda.bindings import nvfatbin, nvrtc
 
 from torch_exporter.errors import ExportError
 
-_HOOK = "tvm_callback_cuda_postproc"
+# The T4, A100, A10, L4, H100, B200 and RTX 50. Each also serves the later minor versions.
+DEFAULT_ARCHS = (75, 80, 86, 89, 90, 100, 120)
+_DRIVER = "libcuda.so.1"
+_HOOK = "tvm_callback_cuda_compile"
 # In place of TVM's, which needs headers that only a whole CUDA toolkit has.
 _PREAMBLE = """\
 #include <cuda_fp16.h>
@@ -30,8 +33,6 @@ using uint = unsigned int;
 using uchar = unsigned char;
 
 """
-# In the stored module: its kind, its length, and then its format. Each name follows its length.
-_AS_SOURCE = re.compile(rb"(\x04\x00{7}cuda.{8}\x04\x00{7})cuda", re.DOTALL)
 
 
 def target(host: Any, archs: Sequence[int]) -> Any:
@@ -44,28 +45,39 @@ def target(host: Any, archs: Sequence[int]) -> Any:
     return tvm.target.Target(fields, host=host)
 
 
+def load_module_factory(compiler: str, scratch: Path) -> None:
+    """Loads TVM's CUDA library, without which TVM would store source in place of machine code.
+
+    That library links NVIDIA's driver, but calls it only to run a kernel. So where there is no
+    driver, an empty library of the same name will do.
+    """
+    try:
+        ctypes.CDLL(_DRIVER)
+    except OSError:
+        stub = scratch / _DRIVER
+        flags = ["-shared", "-nostdlib", f"-Wl,-soname,{_DRIVER}", "-xc", os.devnull]
+        subprocess.run([compiler, *flags, "-o", stub], check=True)
+        ctypes.CDLL(str(stub))
+    # ctypes would look up all of the driver's functions at once.
+    library = _file_of("apache-tvm", "libtvm_runtime_cuda.so")
+    if not ctypes.CDLL(None).dlopen(bytes(library), os.RTLD_LAZY):
+        raise ExportError(f"Cannot load {library.name}, which needs torch's wheel for CUDA 13.")
+
+
 @contextlib.contextmanager
 def compiled_for(archs: Sequence[int], source_file: Path) -> Iterator[None]:
-    """A module that is built within holds machine code in place of its source."""
+    """A module that is built within holds a fat binary for these architectures."""
 
-    def replace(source: str, _target: Any) -> bytes:
+    def compile_source(source: str) -> bytes:
         source = _PREAMBLE + source[source.index('extern "C" __global__') :]
         source_file.write_text(source)
-        return _joined({arch: _cubin(source, arch) for arch in archs})
+        return _fat_binary(source, archs)
 
-    tvm_ffi.register_global_func(_HOOK, replace, override=True)
+    tvm_ffi.register_global_func(_HOOK, compile_source, override=True)
     try:
-        with mock.patch.dict(os.environ, TVM_COMPILE_FORCE_FALLBACK="1"):
-            yield
+        yield
     finally:
         tvm_ffi.remove_global_func(_HOOK)
-
-
-def mark_as_compiled(library: Path) -> None:
-    """TVM has no way to set the format. It hands any but `cuda` straight to the driver."""
-    code, count = _AS_SOURCE.subn(rb"\1fatb", library.read_bytes())
-    assert count == 1, "TVM has changed how it stores a CUDA module"
-    library.write_bytes(code)
 
 
 def _file_of(distribution: str, name: str) -> Path:
@@ -73,27 +85,34 @@ def _file_of(distribution: str, name: str) -> Path:
     return Path(file.locate())
 
 
-def _cubin(source: str, arch: int) -> bytes:
+def _compiled(source: str, arch: int) -> tuple[bytes, bytes]:
+    """Returns the machine code and the PTX."""
     headers = _file_of("nvidia-cuda-runtime", "cuda_fp16.h").parent
     # Kernels say where to fuse a product with a sum. Doing so elsewhere would change results.
     flags = [f"--gpu-architecture=sm_{arch}", "--fmad=false", f"--include-path={headers}"]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], [])
-    (failed,) = nvrtc.nvrtcCompileProgram(program, len(flags), [each.encode() for each in flags])
-    kind = "ProgramLog" if failed else "CUBIN"
-    result = bytearray(getattr(nvrtc, f"nvrtcGet{kind}Size")(program)[1])
-    getattr(nvrtc, f"nvrtcGet{kind}")(program, result)
-    nvrtc.nvrtcDestroyProgram(program)
-    if failed:
-        raise RuntimeError(result.decode())
-    return bytes(result)
+
+    def result(kind: str) -> bytes:
+        content = bytearray(getattr(nvrtc, f"nvrtcGet{kind}Size")(program)[1])
+        getattr(nvrtc, f"nvrtcGet{kind}")(program, content)
+        return bytes(content)
+
+    try:
+        if nvrtc.nvrtcCompileProgram(program, len(flags), [each.encode() for each in flags])[0]:
+            raise RuntimeError(result("ProgramLog").decode())
+        return result("CUBIN"), result("PTX")
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
 
 
-def _joined(cubins: dict[int, bytes]) -> bytes:
-    """The driver picks the one for its GPU."""
+def _fat_binary(source: str, archs: Sequence[int]) -> bytes:
     ctypes.CDLL(str(_file_of("nvidia-nvfatbin", "libnvfatbin.so.13")))
     handle = nvfatbin.create([], 0)
-    for arch, cubin in cubins.items():
+    for arch in archs:
+        cubin, ptx = _compiled(source, arch)
         nvfatbin.add_cubin(handle, cubin, len(cubin), str(arch), "kernels")
+        if arch == min(archs):
+            nvfatbin.add_ptx(handle, ptx, len(ptx), str(arch), "kernels", "--fmad=false")
     result = bytearray(nvfatbin.size(handle))
     nvfatbin.get(handle, result)
     nvfatbin.destroy(handle)
