@@ -34,12 +34,12 @@ class Decoder(nn.Module):
         return self._extend(token.reshape(1))[0]
 
     def _extend(self, tokens: torch.Tensor) -> torch.Tensor:
-        positions = self.length + torch.arange(tokens.shape[0])
+        positions = self.length + torch.arange(tokens.shape[0], device=tokens.device)
         queries, keys, values = self.project(self.embed(tokens)).chunk(3, dim=1)
         self.keys.index_copy_(0, positions, keys)
         self.values.index_copy_(0, positions, values)
         self.length.add_(tokens.shape[0])
-        visible = torch.arange(CONTEXT) <= positions[:, None]
+        visible = torch.arange(CONTEXT, device=tokens.device) <= positions[:, None]
         scores = (queries @ self.keys.T / WIDTH**0.5).masked_fill(~visible, -torch.inf)
         logits: torch.Tensor = self.head(scores.softmax(dim=1) @ self.values)
         return logits

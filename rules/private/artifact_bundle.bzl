@@ -8,10 +8,20 @@ load(":model_actions.bzl", "MODEL_ACTION_ATTRS")
 load(":script.bzl", "runfiles_path")
 
 def _binary_contents(ctx):
-    """Laid out as under Bazel, where its search paths for libraries lead."""
-    info = ctx.attr.binary[DefaultInfo]
     if CcInfo not in ctx.attr.binary:
         fail("`binary` must be a cc_binary. For a Python service, bundle only the artifacts, and install the runtime's wheel")
+    return program_contents(ctx, ctx.attr.binary[DefaultInfo])
+
+def program_contents(ctx, info):
+    """Lays a program out as under Bazel, where its search paths for libraries lead.
+
+    Args:
+        ctx: The rule's context.
+        info: The program's DefaultInfo.
+
+    Returns:
+        Pairs of a path in the tar and a File.
+    """
     program, runfiles = info.files_to_run.executable, info.default_runfiles
     root = "bin/{}.runfiles/".format(program.basename)
     return (
@@ -35,10 +45,22 @@ def _artifact_bundle_impl(ctx):
         other = contents.setdefault(paths.normalize(paths.join(folder, path)), file)
         if other != file:
             fail("{} and {} would both be {}. Rename one".format(other.owner, file.owner, path))
+    return write_tar(ctx, contents, ".tar")
 
+def write_tar(ctx, contents, suffix):
+    """Registers the action that writes a tar.
+
+    Args:
+        ctx: The context of a rule with MODEL_ACTION_ATTRS.
+        contents: A File for each path in the tar.
+        suffix: ".tar", or ".tar.xz" to compress it.
+
+    Returns:
+        The rule's DefaultInfo.
+    """
     listing = ctx.actions.declare_file(ctx.label.name + ".contents.json")
     ctx.actions.write(listing, json.encode([(path, file.path) for path, file in contents.items()]))
-    tar = ctx.actions.declare_file(ctx.label.name + ".tar")
+    tar = ctx.actions.declare_file(ctx.label.name + suffix)
     run_exporter(
         ctx,
         exporter = ctx.attr._exporter[DefaultInfo].files_to_run,

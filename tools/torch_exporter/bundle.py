@@ -5,6 +5,7 @@ import posixpath
 import tarfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Literal
 
 _TIME = 946_684_800  # The year 2000. Some tools take 0 to mean that a time is missing.
 
@@ -16,7 +17,8 @@ def write(output: Path, files: Mapping[str, str]) -> None:
     for path, source in files.items():
         first_path.setdefault(source, path)
     folders = {str(parent) for path in files for parent in Path(path).parents[:-1]}
-    with tarfile.open(output, "w", format=tarfile.PAX_FORMAT) as archive:
+    mode: Literal["w", "w:xz"] = "w:xz" if output.suffix == ".xz" else "w"
+    with tarfile.open(output, mode, format=tarfile.PAX_FORMAT) as archive:
         for path in sorted({*folders, *files}):
             entry = tarfile.TarInfo(path)
             entry.mtime, entry.mode = _TIME, 0o755

@@ -14,6 +14,7 @@ _SHELL_SCRIPTS = (
     ".ci/run",
     "tests/drills/run",
     "tools/bazel",
+    "tools/gpu_kit/run",
     "tools/lint",
     "tools/release",
     "tools/update_locks",

@@ -78,6 +78,15 @@ def site_packages(lock: Path) -> Path:
     return _part(lock, fill, PYTHON_LOCK)
 
 
+def site_packages_312(lock: Path) -> Path:
+    """Wheels for Python 3.12, which the GPU kit takes to its host."""
+
+    def fill(folder: Path) -> None:
+        wheels.install(lock, folder, python=python() / "bin" / "python3", python_version="3.12")
+
+    return _part(lock, fill)
+
+
 def _part(lock: Path, fill: Callable[[Path], None], *more_inputs: Path) -> Path:
     return cache.ensure(
         cache.location(f"sdk-{lock.stem}", lock, Path(__file__), *more_inputs), fill
@@ -128,13 +137,11 @@ def _link_or_copy(source: str, destination: str) -> None:
 
 def main(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="provision.py sdk")
-    parser.add_argument("kind", choices=["python", "native", "wheels"])
+    installers = {"native": native, "wheels": site_packages, "wheels_312": site_packages_312}
+    parser.add_argument("kind", choices=["python", *installers])
     parser.add_argument("lock", type=Path)
     parser.add_argument("destination", type=Path)
     options = parser.parse_args(arguments)
-    if options.kind == "python":
-        part = python()
-    else:
-        part = (native if options.kind == "native" else site_packages)(options.lock)
+    part = python() if options.kind == "python" else installers[options.kind](options.lock)
     shutil.copytree(part, options.destination, symlinks=True, copy_function=_link_or_copy)
     print(part.name)

@@ -11,11 +11,19 @@ from torch_provision import bootstrap, cache
 from torch_provision.host import LOCKS, run
 
 
-def install(lock: Path, folder: Path, *, python: Path, architecture: str = "x86_64") -> None:
+def install(
+    lock: Path,
+    folder: Path,
+    *,
+    python: Path,
+    architecture: str = "x86_64",
+    python_version: str = "",
+) -> None:
     _uv(
         [
             "install",
             f"--python={python}",
+            *([f"--python-version={python_version}"] if python_version else []),
             f"--target={folder}",
             "--no-deps",
             "--require-hashes",

@@ -43,7 +43,7 @@ sdk_part = repository_rule(
     implementation = _sdk_part_impl,
     attrs = {
         "build_file": attr.label(mandatory = True),
-        "kind": attr.string(mandatory = True, values = ["native", "python", "wheels"]),
+        "kind": attr.string(mandatory = True, values = ["native", "python", "wheels", "wheels_312"]),
         "lock": attr.label(mandatory = True),
         "own_lock": attr.label(doc = "The consumer's lock of wheels, whose share of the group takes the place of `lock`."),
     },

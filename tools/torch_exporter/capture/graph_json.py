@@ -8,6 +8,7 @@ import dataclasses
 import json
 from collections.abc import Mapping
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._export.serde import serialize as serde
@@ -62,13 +63,9 @@ def _dump(program: torch.export.ExportedProgram) -> Any:
     for module in program.graph_module.modules():
         for node in module.graph.nodes:
             node.meta = {key: node.meta[key] for key in _KEPT_METADATA if key in node.meta}
-    serialized = serde.serialize(
-        program,
-        serialize_state_dict=False,
-        serialize_constants=False,
-        serialize_example_inputs=False,
-    )
-    return json.loads(serialized.exported_program)
+    # It would also pickle the weights. In torch 2.11, it has no argument to leave them out.
+    with mock.patch.object(serde, "serialize_torch_artifact", return_value=b""):
+        return json.loads(serde.serialize(program).exported_program)
 
 
 def _load(program: Mapping[str, Any]) -> torch.export.ExportedProgram:

@@ -1,0 +1,113 @@
+"""The checks that import torch. Each runs as a process, and prints its result last."""
+
+import argparse
+import fcntl
+import functools
+import platform
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.benchmark import Timer
+
+import torch_artifacts
+from torch_artifacts.testing.cases import Case, CaseFile
+from torch_artifacts.testing.compare import Tolerances
+from torch_artifacts.testing.replay import flat_caller, replay
+from torch_exporter.model.spec import ModelSpec
+from torch_exporter.model.user_model import UserModel
+
+_BAD_INDEX = 2**30
+_SECONDS_FOR_A_TIMING = 0.5
+
+
+def describe_host(_: argparse.Namespace) -> None:
+    gpu = "no GPU"
+    if torch.cuda.is_available():
+        gpu = f"{torch.cuda.get_device_name()} {torch.cuda.get_device_capability()}"
+    print(f"{gpu}, Python {platform.python_version()}, torch {torch.__version__}")
+
+
+def replay_cases(options: argparse.Namespace) -> None:
+    artifact, file = torch_artifacts.load(options.manifest), CaseFile.read(options.cases)
+    failures = [f"error: {each}" for each in file.problems]
+    if options.bad_index:  # First, so that the cases show that the state is as it was.
+        failures += _bad_index_failures(artifact, file.cases[0])
+    signature, tolerances = artifact.manifest.signature, Tolerances(artifact.manifest.precision)
+    for case in file.cases:
+        failures += replay(case, signature, flat_caller(artifact), tolerances)
+        artifact.reset()
+    sys.exit("\n".join(failures) or None)
+
+
+def _bad_index_failures(artifact: torch_artifacts.Artifact, case: Case) -> list[str]:
+    """The integer inputs of the kit's models are tokens."""
+    call = case.calls[0]
+    inputs = list((call.inputs or {}).values())
+    if all(each.is_floating_point() for each in inputs):
+        return []
+    inputs = [x if x.is_floating_point() else torch.full_like(x, _BAD_INDEX) for x in inputs]
+    try:
+        flat_caller(artifact)(artifact.manifest.signature.methods[call.method], inputs)
+    except torch_artifacts.InputError:
+        return []
+    return ["error: a bad index raises no InputError"]
+
+
+def time_model(options: argparse.Namespace) -> None:
+    """Times the first method at its typical sizes. Eager PyTorch gets no TF32 either."""
+    model = UserModel(ModelSpec.read(options.model), options.root)
+    method, sizes = model.methods[0], {x: dim.typical for x, dim in model.spec.dims.items()}
+    inputs = [each.to(options.device) for each in model.inputs(method, sizes, 0).args]
+    eager = getattr(model.module.to(options.device), method)
+    candidates: dict[str, Callable[..., Any]] = {"eager": eager, "compile": torch.compile(eager)}
+    for name, _, path in (each.partition("=") for each in options.artifacts):
+        candidates[name] = torch_artifacts.load(path).method(method)
+    calls = {name: functools.partial(each, *inputs) for name, each in candidates.items()}
+    torch.backends.cudnn.allow_tf32 = False
+    with options.lock.open("w") as lock, torch.no_grad():
+        # All models compile at once, and then each has the machine to itself.
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        for call in calls.values():
+            call()
+        fcntl.flock(lock, fcntl.LOCK_UN)
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        seconds = {name: _median_seconds(call) for name, call in calls.items()}
+    eager_time, compiled_time = seconds.pop("eager"), seconds.pop("compile")
+    parts = [f"eager {eager_time * 1e3:.3f} ms, torch.compile {compiled_time * 1e3:.3f} ms"]
+    parts += [
+        f"{name} is {eager_time / each:.2f} and {compiled_time / each:.2f} times as fast"
+        for name, each in seconds.items()
+    ]
+    print("; ".join(parts))
+
+
+def _median_seconds(call: Callable[[], Any]) -> float:
+    """The timer waits for the GPU."""
+    timer = Timer("call()", globals={"call": call}, num_threads=torch.get_num_threads())
+    return float(timer.blocked_autorange(min_run_time=_SECONDS_FOR_A_TIMING).median)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    commands = parser.add_subparsers(required=True)
+    commands.add_parser("host").set_defaults(run=describe_host)
+    command = commands.add_parser("replay")
+    command.add_argument("manifest", type=Path)
+    command.add_argument("cases", type=Path)
+    command.add_argument("--bad-index", action="store_true")
+    command.set_defaults(run=replay_cases)
+    command = commands.add_parser("time")
+    for name in ("--root", "--model", "--lock"):
+        command.add_argument(name, type=Path, required=True)
+    command.add_argument("--device", required=True)
+    command.add_argument("artifacts", nargs="*", metavar="NAME=MANIFEST")
+    command.set_defaults(run=time_model)
+    options = parser.parse_args()
+    options.run(options)
+
+
+if __name__ == "__main__":
+    main()
