@@ -18,10 +18,11 @@ def _operator_artifacts(ctx, device):
     return folder
 
 def _python_contents(ctx):
+    """Puts all Python files under one import root."""
     libraries = [file for each in ctx.attr._libraries for file in each[PyInfo].transitive_sources.to_list()]
     contents = {}
     for file in libraries + ctx.files._wheels:
-        for root in ["/root/", "runtime/python/", "tools/gpu_kit/", "tools/"]:
+        for root in ["root/", "runtime/python/", "tools/gpu_kit/", "tools/"]:
             if root in file.short_path:
                 contents["python/" + file.short_path.partition(root)[2]] = file
                 break
