@@ -35,7 +35,7 @@ _CASES = {
     "mode": (torchscript_module, _MODEL | {"artifacts": {}, "mode": "export"}, '`mode` must be "script" or "trace"'),
     "module_as_model": (tvm_module, {"model": "//models:linear_traced"}, "cannot be compiled again"),
     "options": (torch_aot_library, _ARTIFACT | {"options": ["fast"]}, "`options` must be a dict"),
-    "precision": (torch_aot_library, _ARTIFACT | {"precision": "fp16"}, '`precision` must be "bfloat16", "float16" or None'),
+    "precision": (torch_aot_library, _ARTIFACT | {"precision": "fp16"}, '`precision` must be "bfloat16", "float16", "tf32" or None'),
     "precision_and_quantize": (tvm_module, _ARTIFACT | {"precision": "float16", "quantize": "int8"}, "not both"),
     "quantize": (executorch_program, _ARTIFACT | {"quantize": "int4"}, '`quantize` must be "int8"'),
     "quantize_portable": (executorch_program, _ARTIFACT | {"quantize": "int8", "xnnpack": False}, "`quantize` needs `xnnpack`"),

@@ -150,9 +150,9 @@ class Checks:
 
     def _check_wrapper(self, backend: str, inner: Path, inner_check: str) -> None:
         folder, check = self._folder(backend, "wrapper"), f"{backend}: {_WRAPPED} in TorchScript"
-        files: list[str | Path] = ["--output", folder / "model.pt", "--manifest", folder / _MANIFEST]
-        files += ["--signature", folder / "signature", "--artifact", "inner", inner]
-        script = _exporter("script", *self._model("wrapper"), "--mode", "script", *files)
+        files = "--output", folder / "model.pt", "--manifest", folder / _MANIFEST
+        more = "--signature", folder / "signature", "--artifact", "inner", inner
+        script = _exporter("script", *self._model("wrapper"), "--mode", "script", *files, *more)
         cases = self._cases("wrapper", folder / "signature", folder)
         self._runner.run(f"{check} builds", script, cases, needs=[inner_check])
         self._replay(check, folder / _MANIFEST, folder / _CASES, f"{check} builds")
