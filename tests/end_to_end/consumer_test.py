@@ -197,7 +197,7 @@ def test_workers_are_the_default_and_a_sandbox_gives_the_same_bytes(workspace):
         for factor in "3", "5":  # So that all of it is built again.
             workspace.source.write_text(source.replace("* GAIN", f"* GAIN * {factor}"))
             log = workspace.bazel("build", *flags, "//models:scaler_tvm")
-        assert re.search(rf"processes: 1 internal, 3 \S*{runner}\.", log), log
+        assert re.search(rf"processes: 1 internal, 5 \S*{runner}\.", log), log
         contents.append((built / "scaler_tvm.manifest.json").read_bytes())
     assert contents[0] == contents[1]
 
