@@ -21,6 +21,9 @@ def test_plain_attention_is_still_fused(tmp_path):
     built = build(tmp_path, "(q @ k.mT / 4).softmax(-1) @ v", inputs)
     assert "flash_attention" in (tmp_path / "debug/forward.wrapper.cpp").read_text()
     assert not built.failures()
+    q, k, v = torch.rand(3, 2, 3, 5, 16) + 1
+    q[0, 0, 0, 0], k[0, 1, :, 0], k[0, 2, 1, 0] = (-torch.inf,) * 3
+    torch.testing.assert_close(built.artifact(q, k, v), built.model.module(q, k, v), equal_nan=True)
 
 
 def test_freezing_folds_and_fuses_only_what_it_may(tmp_path):

@@ -16,7 +16,7 @@ from unittest import mock
 import torch
 from torch._inductor import config, pattern_matcher
 from torch._inductor.dependencies import MemoryDep
-from torch._inductor.fx_passes import mkldnn_fusion, post_grad, reinplace
+from torch._inductor.fx_passes import fuse_attention, mkldnn_fusion, post_grad, reinplace
 from torch._inductor.fx_utils import get_node_storage
 from torch._inductor.scheduler import Scheduler
 from torch._inductor.virtualized import V
@@ -44,6 +44,9 @@ def applied() -> Iterator[None]:
             )
         patches.enter_context(mock.patch.dict(reinplace.inplaceable_ops, in_place))
         patches.enter_context(_checking_matches())
+        patches.enter_context(
+            mock.patch.object(fuse_attention, "_scaled_dot_product_attention", _fused_attention)
+        )
         # It computes in float32 whatever the dtype, and checks no index.
         patches.enter_context(config.patch(optimize_scatter_upon_const_tensor=False))
         yield
@@ -134,6 +137,13 @@ def _is_plain_attention(match: pattern_matcher.Match) -> bool:
         return node.target is not aten.expand.default or _same(result.shape, source.shape)
 
     return all(_same(batch, each) for each in others) and all(map(is_as_in_pattern, match.nodes))
+
+
+def _fused_attention(query: torch.Tensor, key: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The kernel gives zeros where all of a query's scores are infinite, and a softmax NaN."""
+    result = aten.scaled_dot_product_attention(query, key, *args, **kwargs)
+    is_bad_query, is_bad_key = (~each.isfinite().all(-1, keepdim=True) for each in (query, key))
+    return torch.where(is_bad_query | is_bad_key.all(-2, keepdim=True), torch.nan, result)
 
 
 def _same(first: Any, second: Any) -> bool:
