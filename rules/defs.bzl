@@ -1,18 +1,18 @@
 """Rules that compile PyTorch models into deployment artifacts, and test them."""
 
-load("//rules/private:artifact_bundle.bzl", _artifact_bundle = "artifact_bundle")
-load("//rules/private:artifact_report.bzl", _artifact_report = "artifact_report")
-load("//rules/private:cc_artifact_library.bzl", _cc_artifact_library = "cc_artifact_library")
-load("//rules/private:cc_artifact_test.bzl", _cc_artifact_test = "cc_artifact_test")
-load("//rules/private:executorch_program.bzl", _executorch_program = "executorch_program")
-load("//rules/private:py_artifact_library.bzl", _py_artifact_library = "py_artifact_library")
-load("//rules/private:py_artifact_test.bzl", _py_artifact_test = "py_artifact_test")
-load("//rules/private:torch_aot_library.bzl", _torch_aot_library = "torch_aot_library")
-load("//rules/private:torch_model.bzl", _torch_model = "torch_model")
-load("//rules/private:torch_package.bzl", _torch_package = "torch_package")
-load("//rules/private:torchscript_module.bzl", _torchscript_module = "torchscript_module")
-load("//rules/private:trt_engine.bzl", _trt_engine = "trt_engine")
-load("//rules/private:tvm_module.bzl", _tvm_module = "tvm_module")
+load("//rules/private/artifact:artifact_report.bzl", _artifact_report = "artifact_report")
+load("//rules/private/artifact:cc_artifact_test.bzl", _cc_artifact_test = "cc_artifact_test")
+load("//rules/private/artifact:py_artifact_test.bzl", _py_artifact_test = "py_artifact_test")
+load("//rules/private/backends:executorch_program.bzl", _executorch_program = "executorch_program")
+load("//rules/private/backends:torch_aot_library.bzl", _torch_aot_library = "torch_aot_library")
+load("//rules/private/backends:torch_package.bzl", _torch_package = "torch_package")
+load("//rules/private/backends:trt_engine.bzl", _trt_engine = "trt_engine")
+load("//rules/private/backends:tvm_module.bzl", _tvm_module = "tvm_module")
+load("//rules/private/deploy:artifact_bundle.bzl", _artifact_bundle = "artifact_bundle")
+load("//rules/private/deploy:cc_artifact_library.bzl", _cc_artifact_library = "cc_artifact_library")
+load("//rules/private/deploy:py_artifact_library.bzl", _py_artifact_library = "py_artifact_library")
+load("//rules/private/deploy:torchscript_module.bzl", _torchscript_module = "torchscript_module")
+load("//rules/private/model:torch_model.bzl", _torch_model = "torch_model")
 
 artifact_bundle = _artifact_bundle
 artifact_report = _artifact_report

@@ -1,13 +1,9 @@
 """The rule that fetches checkpoints, and the set-up for a WORKSPACE file."""
 
-load("//rules/private:huggingface_files.bzl", _huggingface_files = "huggingface_files")
+load("//rules/private/model:huggingface_files.bzl", _huggingface_files = "huggingface_files")
 load("//rules/private/sdk:repositories.bzl", "sdk_repositories")
 
 huggingface_files = _huggingface_files
-
-# Keep MODULE.bazel in step.
-_BACK_ENDS = ["aoti", "aoti_cuda", "executorch", "package", "tensorrt", "tensorrt_classic", "tvm", "tvm_cuda"]
-_FOR_AARCH64 = ["executorch_aarch64", "package_aarch64", "tvm_aarch64"]
 
 # buildifier: disable=unnamed-macro
 def torch_export_repositories(sdk_lock = None, tensorrt_classic_lock = None):
@@ -21,5 +17,4 @@ def torch_export_repositories(sdk_lock = None, tensorrt_classic_lock = None):
         tensorrt_classic_lock: As that of its `tensorrt_classic` tag.
     """
     sdk_repositories(sdk_lock = sdk_lock, tensorrt_classic_lock = tensorrt_classic_lock)
-    native.register_toolchains("@rules_torch_export//rules/platforms:gpu_host")
-    native.register_toolchains(*["@rules_torch_export//rules/toolchains:" + name for name in _BACK_ENDS + _FOR_AARCH64])
+    native.register_toolchains("@rules_torch_export//rules/platforms:gpu_host", "@rules_torch_export//rules/private/backends:all")

@@ -6,6 +6,9 @@ Macros encode them as JSON and rules decode them, so a mistake fails only its ow
 _PUNCTUATION = "\t\n\r !\"#$%&'()*+,-./:;<=>?@[\\]^`{|}~"
 _INHERITED = ["compatible_with", "exec_compatible_with", "tags", "target_compatible_with", "testonly", "visibility"]
 
+LINUX_X86_64 = [Label("@platforms//cpu:x86_64"), Label("@platforms//os:linux")]
+LINUX_AARCH64 = [Label("@platforms//cpu:aarch64"), Label("@platforms//os:linux")]
+
 # A rule with these is incompatible with other platforms, and so is skipped by wildcards.
 X86_RUNTIME = {"_x86_64": attr.label(default = "//rules/private:the_sdk_has_runtimes_only_for_x86_64")}
 

@@ -6,10 +6,13 @@ load(":attributes.bzl", "display_label")
 load(":python.bzl", "PYTHON_ATTRS", "in_sdk", "python_program")
 load(":script.bzl", "runfiles_path")
 
-EXPORTER_ATTRS = {"_verbose": attr.label(default = "//rules/settings:verbose")}
-
 _OFFLINE = {"block-network": "1"}
 _WORKER = {"requires-worker-protocol": "json", "supports-workers": "1", "worker-key-mnemonic": "TorchExporter"}
+
+def exporter_attrs(**programs):
+    """Returns the attributes of a rule that calls `run_exporter`. Each keyword adds a program in //rules/private."""
+    tools = {name: attr.label(default = Label("//rules/private:" + program), cfg = "exec", executable = True) for name, program in programs.items()}
+    return tools | {"_verbose": attr.label(default = Label("//rules/settings:verbose"))}
 
 def compiler_env(ctx, compiler):
     """For `python_program`, given the files of the SDK's compiler."""
@@ -28,15 +31,27 @@ def _exporter_program_impl(ctx):
         files = [depset(ctx.files.compiler)],
     )
 
-exporter_program = rule(
+_exporter_program = rule(
     implementation = _exporter_program_impl,
-    doc = "Runs `python -m torch_exporter` on the SDK's interpreter.",
-    attrs = PYTHON_ATTRS | {
-        "compiler": attr.label(doc = "The SDK's C++ compiler, if the back end needs it."),
-        "libraries": attr.label_list(mandatory = True, providers = [PyInfo], doc = "The exporter with its back ends' modules."),
-    },
+    attrs = PYTHON_ATTRS | {"compiler": attr.label(), "libraries": attr.label_list(providers = [PyInfo])},
     executable = True,
 )
+
+def exporter_program(name, commands, libraries = [], compiler = None, **kwargs):
+    """Declares a program that runs `python -m torch_exporter` on the SDK's interpreter.
+
+    Editing any of a program's code reruns all of its actions, but each program has workers of its
+    own that must import torch. So commands share a program only if they run most of the same code.
+
+    Args:
+        name: The target's name.
+        commands: Names of targets in //tools/torch_exporter/commands.
+        libraries: More `py_library` targets, such as a back end.
+        compiler: The SDK's C++ compiler, if a back end needs it.
+        **kwargs: Common attributes.
+    """
+    own = [Label("//tools/torch_exporter/commands:" + command) for command in commands]
+    _exporter_program(name = name, libraries = own + libraries, compiler = compiler, **kwargs)
 
 def _light_action(_os, _input_count):
     return {"cpu": 1, "memory": 1024}
@@ -45,7 +60,7 @@ def run_exporter(ctx, *, exporter, command, args, resource_set = _light_action, 
     """Registers an action that runs an exporter.
 
     Args:
-        ctx: The context of a rule with EXPORTER_ATTRS.
+        ctx: The context of a rule with `exporter_attrs`.
         exporter: The FilesToRunProvider of an exporter_program.
         command: The exporter's subcommand.
         args: A list of strings and Files for it.

@@ -1,7 +1,7 @@
 """The tests that every back end for the CPU must pass."""
 
 load("@rules_python//python:py_binary.bzl", "py_binary")
-load("//tests:pytest_test.bzl", "pytest_test")
+load("//tests/support:pytest_test.bzl", "pytest_test")
 
 def conformance_suite(name, suffixes, deps, cc_runner = None, operators_in_ci = 3):
     """Declares `<name>_test`, and `<name>_sweep`, which tries every operator and is manual.

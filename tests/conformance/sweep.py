@@ -1,4 +1,4 @@
-"""Tries PyTorch's operators on one back end, and writes its column of docs/operators.md."""
+"""Tries PyTorch's operators on one back end, and writes its column of docs/reference/operators.md."""
 
 from torch_exporter import numerics
 
@@ -68,7 +68,7 @@ def main():
             cells[name] = summary(found) if found else ""
             for fault in (each for each in found if each.is_fault):
                 print(f"{name}: {fault}", flush=True)
-    page = Path(os.environ["BUILD_WORKSPACE_DIRECTORY"], "docs/operators.md")
+    page = Path(os.environ["BUILD_WORKSPACE_DIRECTORY"], "docs/reference/operators.md")
     write_column(page, {name: cell for name, cell in cells.items() if cell})
     print({each: list(cells.values()).count(each) for each in ("yes", "partly", "no", "FAULT")})
     return int("FAULT" in cells.values())

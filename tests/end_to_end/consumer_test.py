@@ -31,7 +31,7 @@ class Consumer(Workspace):
         shutil.copytree(CHECKOUT / "tests/end_to_end/consumer", self.root)
         module = self.root / "MODULE.bazel"
         module.write_text(module.read_text().replace('"../../.."', json.dumps(str(CHECKOUT))))
-        documented = re.findall(r"(?m)^\w+:gpu .*\n", (CHECKOUT / "docs/gpu.md").read_text())
+        documented = re.findall(r"(?m)^\w+:gpu .*\n", (CHECKOUT / "docs/how-to/gpu.md").read_text())
         mount = f"build '--sandbox_add_mount_pair={CHECKOUT}'\n"
         (self.root / ".bazelrc").write_text("".join([mount, *documented]))
 

@@ -2,9 +2,8 @@
 
 load("@rules_python//python:py_info.bzl", "PyInfo")
 load("//rules:providers.bzl", "TorchArtifactInfo", "TorchModelInfo")
-load("//rules/private:artifact_bundle.bzl", "program_contents", "write_tar")  # buildifier: disable=bzl-visibility
-load("//rules/private:model_actions.bzl", "MODEL_ACTION_ATTRS")  # buildifier: disable=bzl-visibility
 load("//rules/private:script.bzl", "runfiles_path")  # buildifier: disable=bzl-visibility
+load("//rules/private/deploy:artifact_bundle.bzl", "TAR_ATTRS", "program_contents", "write_tar")  # buildifier: disable=bzl-visibility
 
 def _operator_artifacts(ctx, device):
     folder = ctx.actions.declare_directory(ctx.label.name + ".operators")
@@ -21,7 +20,7 @@ def _python_contents(ctx):
     """Puts all Python files under one import root."""
     libraries = [file for each in ctx.attr._libraries for file in each[PyInfo].transitive_sources.to_list()]
     contents = {}
-    for file in libraries + ctx.files._wheels:
+    for file in libraries + ctx.files._more_files:
         for root in ["root/", "runtime/python/", "tools/gpu_kit/", "tools/"]:
             if root in file.short_path:
                 contents["python/" + file.short_path.partition(root)[2]] = file
@@ -54,13 +53,13 @@ def _gpu_kit_impl(ctx):
 
 gpu_kit = rule(
     implementation = _gpu_kit_impl,
-    attrs = MODEL_ACTION_ATTRS | {
+    attrs = TAR_ATTRS | {
         "artifacts": attr.label_keyed_string_dict(providers = [TorchArtifactInfo], doc = "TVM's artifacts, with their models' names."),
         "operator_tests": attr.string(doc = "Which of TVM's operator tests to take, as for pytest's -k. By default, all."),
         "wrapper": attr.label(providers = [TorchModelInfo], doc = "A torchscript_module, which the host builds over its own artifact."),
         "_libraries": attr.label_list(default = [":checks"]),
-        "_operator_tests": attr.label(default = "//tests/tvm:keep_artifacts", executable = True, cfg = "target"),
+        "_operator_tests": attr.label(default = "//tests/unit/tvm:keep_artifacts", executable = True, cfg = "target"),
         "_run": attr.label(default = ":run", allow_single_file = True),
-        "_wheels": attr.label_list(default = ["@torch_sdk_wheels_tvm//:python_runtime", "@torch_sdk_wheels_gpu_kit//:python_312_extension"]),
+        "_more_files": attr.label_list(allow_files = True, default = ["//tools/torch_exporter:cpu_levels.bzl", "@torch_sdk_wheels_tvm//:python_runtime", "@torch_sdk_wheels_gpu_kit//:python_312_extension"]),
     },
 )

@@ -1,3 +1,5 @@
+"""Runs one command, or serves Bazel as a persistent worker."""
+
 import gc
 import os
 import sys

@@ -11,7 +11,7 @@ _REPLACED_BY_OWN_LOCK = ["timm", "torch", "transformers"]
 _BUILD_FILES = {"executorch": "executorch", "tensorrt_rtx": "tensorrt", "torch": "torch", "tvm": "tvm"}
 _NO_CLASSIC_LOCK = (
     '`tensorrt = "classic"` needs your own lock of its wheels. In the root MODULE.bazel, call ' +
-    '`torch_export.tensorrt_classic(lock = "//:tensorrt.lock")`. See docs/tensorrt.md of rules_torch_export.'
+    '`torch_export.tensorrt_classic(lock = "//:tensorrt.lock")`. See docs/reference/tensorrt.md of rules_torch_export.'
 )
 
 def _wheel_lock(group):

@@ -1,8 +1,9 @@
 """The interface of a back end's exporter, and the steps that all back ends share.
 
-A back end is a package with the modules `compiling` and `linking`, which are imported apart so that
-linking does not wait for a compiler's imports. Its toolchain names it; nothing here does.
-Either may have a `warm_up()`, for work that is the same for every model.
+A back end is a package with two modules. `compiling.compile` takes a CompileRequest and fills a
+folder with code, and `linking.link` joins that folder and the weights into the artifact. They are
+imported apart, so that linking does not wait for a compiler's imports. Either may have a
+`warm_up()`, for work that is the same for every model. The back end's toolchain names its package.
 """
 
 import dataclasses
@@ -17,8 +18,8 @@ from torch_artifacts.signature import PRECISIONS, Signature
 from torch_artifacts.testing.cases import Case
 from torch_exporter.capture.files import Weights
 from torch_exporter.capture.graph import Graph
+from torch_exporter.hardware import Gpus, cpu_target
 from torch_exporter.model.user_model import UserModel
-from torch_exporter.targets import Gpus, cpu_target
 
 _BUILD_RECORD = "build.json"
 
@@ -78,6 +79,11 @@ class Linking(Protocol):
     def link(
         self, code: Path, signature: Signature, weights: Weights, outputs: Sequence[Path]
     ) -> Linked: ...
+
+
+def warm_up(backend: str, module: str) -> None:
+    """Imports the back end's "compiling" or "linking", and calls its `warm_up` if it has one."""
+    getattr(importlib.import_module(f"{backend}.{module}"), "warm_up", lambda: None)()
 
 
 def compile(backend: str, request: CompileRequest) -> None:

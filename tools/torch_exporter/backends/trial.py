@@ -11,7 +11,8 @@ from torch_artifacts.arguments import in_layout
 from torch_artifacts.signature import TensorSpec
 from torch_artifacts.testing.cases import Expected
 from torch_artifacts.testing.compare import Tolerances, mismatch
-from torch_exporter.backends import CompileRequest, programs
+from torch_exporter.backends import CompileRequest
+from torch_exporter.lowering import programs
 
 # As a share of the largest element: far more than rounding explains.
 _GROSS_ERROR = {"float64": 0.01, "float32": 0.01, "tf32": 0.01, "float16": 0.1, "bfloat16": 0.3}

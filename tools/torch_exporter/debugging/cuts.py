@@ -11,9 +11,9 @@ from torch.fx import Node
 
 from torch_artifacts.nesting import Nest
 from torch_artifacts.signature import MethodSignature, Parameter, Signature
-from torch_exporter.backends import programs
 from torch_exporter.capture.graph import Graph, MethodGraph
 from torch_exporter.capture.tracing import output_specs
+from torch_exporter.lowering import programs
 
 _aten = torch.ops.aten
 VIEWS = (_aten.view.default, _aten._unsafe_view.default)

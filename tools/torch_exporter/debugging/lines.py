@@ -1,7 +1,7 @@
 """Finds the source lines that an operator comes from. The stored graph holds none.
 
 This replaces a private method of torch.fx, which would keep only frames that are named `forward`.
-tests/debugging fails if it moves.
+tests/unit/debugging fails if it moves.
 """
 
 import re

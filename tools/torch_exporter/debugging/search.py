@@ -12,11 +12,11 @@ import torch
 from torch_artifacts import Artifact
 from torch_artifacts.testing.cases import Call, Case, Expected
 from torch_artifacts.testing.compare import mismatch
+from torch_exporter.capture.narrowing import narrow
 from torch_exporter.debugging.cuts import PureMethod
 from torch_exporter.debugging.subject import Subject
 from torch_exporter.debugging.workshop import Failure
 from torch_exporter.errors import ExportError
-from torch_exporter.narrowing import narrow
 
 _Tensors = Sequence[torch.Tensor]
 _ALL = ""  # Stands for every result, when a call gives none.

@@ -17,9 +17,9 @@ from torch_exporter import backends
 from torch_exporter.capture import graph_json
 from torch_exporter.capture.capture import Capture
 from torch_exporter.capture.files import Weights, write_weights
+from torch_exporter.capture.narrowing import narrow
 from torch_exporter.debugging.workshop import Failure, Workshop
 from torch_exporter.model.user_model import UserModel
-from torch_exporter.narrowing import narrow
 from torch_exporter.references import files, samples
 from torch_exporter.validation import cases as validation
 from torch_exporter.validation import checking

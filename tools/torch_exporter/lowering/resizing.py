@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from torch_exporter.backends.strides import layout_of
 from torch_exporter.lowering.constants import computed_now
+from torch_exporter.lowering.strides import layout_of
 
 aten = torch.ops.aten
 _Tap = tuple[torch.Tensor, torch.Tensor]  # For each output pixel, an input pixel and its weight.

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from torch_exporter.backends.origins import NotingOrigins
-from torch_exporter.backends.strides import layout_of
 from torch_exporter.capture.graph import Interpreter
 from torch_exporter.lowering import edge_cases, grid_sampling, resizing
+from torch_exporter.lowering.origins import NotingOrigins
+from torch_exporter.lowering.strides import layout_of
 
 # Takes the captured node and then the operator's arguments. NotImplemented keeps the operator.
 Rewrite = Callable[..., Any]

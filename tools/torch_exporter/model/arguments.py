@@ -11,8 +11,8 @@ from torch_artifacts import limits
 from torch_artifacts.containers import map_tensors, parts_of
 from torch_artifacts.nesting import Nest
 from torch_artifacts.signature import Parameter
-from torch_exporter.budget import Budget
 from torch_exporter.errors import ExportError
+from torch_exporter.model.budget import Budget
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 

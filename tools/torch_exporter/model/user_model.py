@@ -12,10 +12,10 @@ import numpy
 import torch
 
 from torch_artifacts.manifest import File
-from torch_exporter.budget import Budget
 from torch_exporter.errors import ExportError, while_doing
 from torch_exporter.model import checkpoints, sources
 from torch_exporter.model.arguments import Arguments
+from torch_exporter.model.budget import Budget
 from torch_exporter.model.spec import ModelSpec
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from torch_artifacts.signature import Signature
 from torch_artifacts.testing.cases import Call, Case, CaseFile, Expected
 from torch_artifacts.testing.replay import why_outside
-from torch_exporter.budget import Budget
 from torch_exporter.errors import ExportError
+from torch_exporter.model.budget import Budget
 from torch_exporter.model.eager import Eager
 from torch_exporter.model.user_model import UserModel
 from torch_exporter.references import plan, stored

@@ -11,9 +11,9 @@ import torch
 from torch_artifacts.arguments import check_tensors, flatten_arguments
 from torch_artifacts.errors import InputError
 from torch_artifacts.signature import DTYPES, MethodSignature, Signature
-from torch_exporter.budget import Budget
 from torch_exporter.errors import ExportError
 from torch_exporter.model.arguments import Arguments
+from torch_exporter.model.budget import Budget
 from torch_exporter.model.user_model import UserModel
 
 # {"seed", "sizes", "vary"} for the inputs function, or {"seed", "case", "call"} for `cases`.

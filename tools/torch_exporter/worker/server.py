@@ -39,7 +39,7 @@ def _respond(request: dict[str, Any]) -> dict[str, Any]:
     arguments = request["arguments"]
     label = next((x for x in arguments if x.startswith("--label=")), "=error").partition("=")[2]
     # Bazel shows this log if the worker dies, as it may while it imports.
-    if "torch" not in sys.modules:
+    if "torch_exporter.cli" not in sys.modules:
         print(f"{label}: starting. If it ends here, it most likely lacks memory.", file=sys.stderr)
     from torch_exporter import cli
 

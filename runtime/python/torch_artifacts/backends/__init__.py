@@ -1,10 +1,11 @@
 """The interface of a back end's runtime: a module here, named as in manifests, with `load`.
 
+A back end from another workspace names that module `torch_artifacts_<name>`.
 A back end for GPUs uses torch's current one, and its default stream.
 """
 
 import functools
-import importlib
+import importlib.util
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -40,8 +41,9 @@ class Program(Protocol):
 
 
 def load(manifest: Manifest, folder: Path, threads: int | None, device: torch.device) -> Program:
+    ours, theirs = f"{__name__}.{manifest.backend}", f"torch_artifacts_{manifest.backend}"
     try:
-        backend = importlib.import_module(f"{__name__}.{manifest.backend}")
+        backend = importlib.import_module(theirs if importlib.util.find_spec(theirs) else ours)
     except ImportError as error:
         raise LoadError(
             f"The runtime of back end '{manifest.backend}' is not installed ({error}). "

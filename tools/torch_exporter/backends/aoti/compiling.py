@@ -5,12 +5,13 @@ import json
 import math
 from typing import Any
 
-from torch_exporter.backends import CompileRequest, inductor_operators, precision, programs, symbols
-from torch_exporter.backends.aoti import convolutions, inductor, native
+from torch_exporter.backends import CompileRequest
+from torch_exporter.backends.aoti import convolutions, inductor, inductor_operators, native
 from torch_exporter.backends.aoti.layout import BLOB_END, CONSTANTS, LAYOUT, aligned, library_name
 from torch_exporter.errors import ExportError, while_doing
+from torch_exporter.hardware import cpu_level
+from torch_exporter.lowering import precision, programs, symbols
 from torch_exporter.lowering.padding import pad_before_convolutions
-from torch_exporter.targets import architecture, level
 
 warm_up = inductor.warm_up
 
@@ -20,10 +21,13 @@ def compile(request: CompileRequest) -> None:
     freeze = bool(request.settings.get("freeze"))
     if freeze and not request.weights:
         raise ExportError("`freeze` needs --weights.")
-    if not request.cpu or architecture(request.cpu) != "x86_64":
+    if not request.cpu or cpu_level(request.cpu).architecture != "x86_64":
         raise ExportError("AOTInductor needs --cpu, with a level of x86-64.")
     generator = inductor.Generator(
-        cpu=level(request.cpu), compiler=request.compiler, freeze=freeze, options=request.options
+        cpu=cpu_level(request.cpu),
+        compiler=request.compiler,
+        freeze=freeze,
+        options=request.options,
     )
     precision.require_an_effect(request)
     half = request.settings.get("precision")

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from torch_exporter.backends.strides import layout_of
 from torch_exporter.capture.graph import Graph, WeightSpec
+from torch_exporter.lowering.strides import layout_of
 
 _aten = torch.ops.aten
 _CONVOLUTIONS = (_aten.conv2d.default, _aten.conv2d.padding, _aten.convolution.default)

@@ -2,7 +2,7 @@
 
 All use of Inductor's private API is here, in filters.py and in inductor_corrections.py. Its public
 entry point probes the host's CPU, compiles with the host's g++, and gives each method its own blob
-of weights. tests/aoti fails if an upgrade moves any of this.
+of weights. tests/unit/aoti fails if an upgrade moves any of this.
 """
 
 import contextlib
@@ -24,12 +24,12 @@ from torch._inductor.fx_passes import joint_graph
 from torch._inductor.graph import GraphLowering
 from torch.utils._python_dispatch import _disable_current_modes
 
-from torch_exporter.backends import inductor_corrections
-from torch_exporter.backends.aoti import filters, parallel_checks
+from torch_exporter.backends.aoti import filters, inductor_corrections, parallel_checks
 from torch_exporter.capture import guards
 from torch_exporter.errors import ExportError
+from torch_exporter.hardware import CpuLevel
 
-_VECTOR_ISAS = {"x86-64-v3": cpu_vec_isa.VecAVX2, "x86-64-v4": cpu_vec_isa.VecAVX512}
+_VECTOR_ISAS = {8: cpu_vec_isa.VecAVX2, 16: cpu_vec_isa.VecAVX512}  # By float32 lanes.
 _FIXED = {
     # Otherwise small weights are written into the code, where linking cannot replace them.
     "always_keep_tensor_constants": True,
@@ -83,19 +83,19 @@ class Generator:
     """
 
     def __init__(
-        self, *, cpu: str, compiler: str, freeze: bool, options: Mapping[str, Any]
+        self, *, cpu: CpuLevel, compiler: str, freeze: bool, options: Mapping[str, Any]
     ) -> None:
         # By name. A weight keeps its attribute's; the compiler's own constants are numbered.
         self.constants: dict[str, torch.Tensor] = {}
         self._by_content: dict[str, str] = {}
         # Never test an ISA for truth outside of _targeting_our_cpu: that probes the host.
-        self._isas = [_VECTOR_ISAS[cpu]()] if cpu in _VECTOR_ISAS else []
+        self._isas = [_VECTOR_ISAS[cpu.lanes]()] if cpu.lanes in _VECTOR_ISAS else []
         own = _FIXED | {
             "freezing": freeze,
             # It would write the values of one-element weights into the code.
             "joint_graph_constant_folding": freeze,
             "cpp.cxx": (shlex.quote(compiler),),
-            "cpp.march": cpu,
+            "cpp.march": cpu.march,
             "cpp.simdlen": self._isas[0].bit_width() if self._isas else 0,
         }
         known = config.get_config_copy()

@@ -12,10 +12,10 @@ import torch
 from torch_artifacts.signature import Signature, dtype_name
 from torch_exporter.backends import Linked
 from torch_exporter.backends.aoti.layout import BLOB_END, CONSTANTS, LAYOUT, aligned, library_name
-from torch_exporter.backends.precision import require_fit
 from torch_exporter.capture.files import Weights
 from torch_exporter.capture.graph import WeightSpec
 from torch_exporter.errors import ExportError
+from torch_exporter.lowering.precision import require_fit
 
 _ROOT = "model"
 # The stock loader unpacks this folder for each model, and takes a blob in it as the weights.

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 from torch_exporter.backends.aoti.inductor import Source
-from torch_exporter.backends.sdk_cache import SdkCache
+from torch_exporter.backends.aoti.sdk_cache import SdkCache
 from torch_exporter.errors import ExportError
 
 _TORCH = Path(torch.__file__).parent

@@ -15,20 +15,13 @@ from torch._inductor.utils import clear_caches
 from torch.export.passes import move_to_device_pass
 
 from torch_artifacts.backends import tf32
-from torch_exporter.backends import (
-    CompileRequest,
-    gpus,
-    index_checks,
-    inductor_corrections,
-    inductor_operators,
-    precision,
-    programs,
-    symbols,
-)
+from torch_exporter.backends import CompileRequest, gpus
+from torch_exporter.backends.aoti import inductor_corrections, inductor_operators
 from torch_exporter.backends.aoti_cuda.layout import DETAILS, PACKAGE, model_name
 from torch_exporter.capture import guards
 from torch_exporter.errors import ExportError, while_doing
-from torch_exporter.targets import Gpus, level
+from torch_exporter.hardware import Gpus, cpu_level
+from torch_exporter.lowering import index_checks, precision, programs, symbols
 
 aten = torch.ops.aten
 
@@ -129,7 +122,7 @@ def _options(request: CompileRequest, cpu: str) -> Mapping[str, Any]:
         "aot_inductor.precompile_headers": False,
         "compile_threads": 1,
         "cpp.cxx": (shlex.quote(request.compiler),),
-        "cpp.march": level(cpu),
+        "cpp.march": cpu_level(cpu).march,
         # No vector code for the host, whose CPU Inductor would otherwise probe.
         "cpp.simdlen": 0,
         "cpp.vec_isa_ok": False,

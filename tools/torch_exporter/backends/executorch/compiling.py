@@ -5,7 +5,7 @@ import json
 import torch
 
 from torch_artifacts.signature import Signature
-from torch_exporter.backends import CompileRequest, programs
+from torch_exporter.backends import CompileRequest
 from torch_exporter.backends.executorch import (
     lowering,
     quantizing,
@@ -16,6 +16,7 @@ from torch_exporter.backends.executorch import (
 )
 from torch_exporter.backends.executorch.layout import DETAILS, PROGRAM, WEIGHTS
 from torch_exporter.errors import ExportError, while_doing
+from torch_exporter.lowering import programs
 
 warm_up = xnnpack.warm_up
 

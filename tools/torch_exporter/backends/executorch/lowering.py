@@ -17,9 +17,9 @@ from torch_artifacts.signature import Signature
 from torch_exporter.backends.executorch import branches, decompositions, kernels
 from torch_exporter.backends.executorch.layout import PROGRAM, WEIGHTS
 from torch_exporter.backends.executorch.xnnpack import partitioner
-from torch_exporter.backends.programs import arguments
 from torch_exporter.capture import guards
 from torch_exporter.errors import ExportError, while_doing
+from torch_exporter.lowering.programs import arguments
 
 # The other fields of ExecutorchBackendConfig hold passes, or change how the program is called.
 _OPTIONS = (

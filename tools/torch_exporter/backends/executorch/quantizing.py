@@ -12,9 +12,10 @@ from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import (
 )
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
-from torch_exporter.backends import CompileRequest, programs
+from torch_exporter.backends import CompileRequest
 from torch_exporter.backends.executorch import attention, rewrites, row_major
 from torch_exporter.errors import ExportError, while_doing
+from torch_exporter.lowering import programs
 
 _aten = torch.ops.aten
 _WITH_NUMBER = {_aten.add.Tensor: _aten.add.Scalar, _aten.mul.Tensor: _aten.mul.Scalar}

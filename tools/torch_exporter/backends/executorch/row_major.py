@@ -12,13 +12,13 @@ import torch
 from torch.utils import _pytree as pytree
 
 from torch_artifacts.signature import Signature
-from torch_exporter.backends import programs
 from torch_exporter.backends.executorch import attention
-from torch_exporter.backends.strides import reads_hidden_strides
 from torch_exporter.capture.graph import Graph
 from torch_exporter.errors import ExportError
+from torch_exporter.lowering import programs
 from torch_exporter.lowering.constants import computed_now
 from torch_exporter.lowering.rewriting import Rewrite, Rewriting
+from torch_exporter.lowering.strides import reads_hidden_strides
 
 _aten = torch.ops.aten
 _VIEWS = (_aten.view.default, _aten._unsafe_view.default)

@@ -5,8 +5,8 @@ import operator
 import torch
 from torch.fx import Node
 
-from torch_exporter.backends.strides import is_row_major
 from torch_exporter.capture.graph import Graph, WeightSpec
+from torch_exporter.lowering.strides import is_row_major
 
 _aten = torch.ops.aten
 _CONVOLUTIONS = (_aten.conv2d.default, _aten.conv2d.padding)

@@ -6,8 +6,8 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from torch_exporter.backends.strides import is_row_major
 from torch_exporter.capture.graph import Graph
+from torch_exporter.lowering.strides import is_row_major
 
 _aten = torch.ops.aten
 _IN_PLACE = {

@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 
 from torch_artifacts.signature import MethodSignature, Signature, TensorSpec
 from torch_exporter.backends.package import in_place
-from torch_exporter.backends.programs import memory_format
 from torch_exporter.capture import graph_source
 from torch_exporter.capture.graph import Graph
+from torch_exporter.lowering.programs import memory_format
 
 _CLASS = """\
 class Model(torch.nn.Module):

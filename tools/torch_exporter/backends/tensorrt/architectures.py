@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator
 import torch
 
 from torch_exporter.backends import CompileRequest, gpus
-from torch_exporter.backends.origins import origin_of
 from torch_exporter.backends.tensorrt.partitioning import operators_in
 from torch_exporter.backends.tensorrt.settings import RTX_ARCHS
 from torch_exporter.errors import ExportError
-from torch_exporter.targets import Gpus
+from torch_exporter.hardware import Gpus
+from torch_exporter.lowering.origins import origin_of
 
 _TURING = 75
 # Parts of the names of operators that become matmul layers.

@@ -9,14 +9,7 @@ import torch
 
 from torch_artifacts.signature import Dim
 from torch_exporter import torchscript_files
-from torch_exporter.backends import (
-    CompileRequest,
-    index_checks,
-    precision,
-    programs,
-    symbols,
-    trial,
-)
+from torch_exporter.backends import CompileRequest, trial
 from torch_exporter.backends.tensorrt import (
     architectures,
     engines,
@@ -28,9 +21,9 @@ from torch_exporter.backends.tensorrt.layout import ARTIFACT, DETAILS
 from torch_exporter.backends.tensorrt.settings import Settings
 from torch_exporter.capture import guards
 from torch_exporter.errors import ExportError, while_doing
-from torch_exporter.lowering import resizing
+from torch_exporter.hardware import Gpus
+from torch_exporter.lowering import index_checks, precision, programs, resizing, symbols
 from torch_exporter.lowering.rewriting import Rewriting
-from torch_exporter.targets import Gpus
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Imports whichever TensorRT is installed, with or without a GPU.
 
 All use of torch_tensorrt's private API is here. Its `compile` needs a GPU even with RTX, since it
-loads each engine that it builds. tests/tensorrt fails if an upgrade moves any of this.
+loads each engine that it builds. tests/unit/tensorrt fails if an upgrade moves any of this.
 """
 
 import contextlib
@@ -15,9 +15,9 @@ from unittest import mock
 
 import torch
 
-from torch_exporter.backends.origins import origin_of
 from torch_exporter.backends.tensorrt.decompositions import mended
 from torch_exporter.errors import ExportError
+from torch_exporter.lowering.origins import origin_of
 
 IS_RTX = importlib.util.find_spec("tensorrt_rtx_bindings") is not None
 NAME = "tensorrt_rtx" if IS_RTX else "tensorrt"

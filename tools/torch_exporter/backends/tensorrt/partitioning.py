@@ -9,11 +9,11 @@ import torch
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
-from torch_exporter.backends.origins import origin_of
 from torch_exporter.backends.tensorrt import library
 from torch_exporter.backends.tensorrt.engines import DTYPES
 from torch_exporter.backends.tensorrt.settings import Settings
 from torch_exporter.errors import ExportError
+from torch_exporter.lowering.origins import origin_of
 
 _MOST_LISTED = 8
 

@@ -7,11 +7,11 @@ from typing import Any, Optional
 import torch
 from torch.utils import _pytree as pytree
 
-from torch_exporter.backends.origins import origin_of
-from torch_exporter.backends.strides import reads_hidden_strides
 from torch_exporter.backends.tensorrt import library
 from torch_exporter.backends.tensorrt.engines import Engine, examples_of
 from torch_exporter.errors import ExportError
+from torch_exporter.lowering.origins import origin_of
+from torch_exporter.lowering.strides import reads_hidden_strides
 
 aten = torch.ops.aten
 # What TorchScript knows these as.

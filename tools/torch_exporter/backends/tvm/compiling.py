@@ -12,7 +12,7 @@ from torch_exporter.backends.tvm.recipe import Recipe
 from torch_exporter.backends.tvm.schedules import Options, Scheduler
 from torch_exporter.backends.tvm.tuning_log import TuningLog, require_pinned_dims
 from torch_exporter.errors import ExportError, while_doing
-from torch_exporter.targets import Gpus
+from torch_exporter.hardware import Gpus
 
 
 def compile(request: CompileRequest) -> Gpus | None:

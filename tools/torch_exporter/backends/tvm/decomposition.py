@@ -11,10 +11,10 @@ import torch
 from torch._decomp import decomposition_table
 
 from torch_artifacts.signature import Signature
-from torch_exporter.backends import programs, symbols
 from torch_exporter.backends.tvm.operators.registry import aten, lowering_of
 from torch_exporter.capture import guards
 from torch_exporter.capture.graph import Graph
+from torch_exporter.lowering import programs, symbols
 from torch_exporter.lowering.rewriting import Rewriting
 
 

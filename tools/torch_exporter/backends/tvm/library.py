@@ -7,7 +7,6 @@ import torch
 from torch.export.graph_signature import InputKind
 
 from torch_artifacts.signature import DTYPES, Signature, TensorSpec
-from torch_exporter.backends import programs, symbols
 from torch_exporter.backends.tvm import decomposition, packing, translation
 from torch_exporter.backends.tvm.codegen.kernel import Buffer
 from torch_exporter.backends.tvm.codegen.method import Method, is_dense
@@ -18,6 +17,7 @@ from torch_exporter.backends.tvm.recipe import Recipe, Step
 from torch_exporter.backends.tvm.schedules import Scheduler
 from torch_exporter.capture.graph import Graph
 from torch_exporter.errors import while_doing
+from torch_exporter.lowering import programs, symbols
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from torch_exporter.backends.precision import narrowed_weight
+from torch_exporter.lowering.precision import narrowed_weight
 
 # x86 adds two products of bytes in 16 bits, and saturates. 2 * 255 * 64 still fits.
 _LARGEST_INT8 = 64

@@ -12,8 +12,6 @@ from torch.utils import _pytree as pytree
 
 import torch_exporter.backends.tvm.operators  # noqa: F401 - fills the registry
 from torch_artifacts.signature import DTYPES
-from torch_exporter.backends.origins import origin_of
-from torch_exporter.backends.strides import reads_hidden_strides
 from torch_exporter.backends.tvm.codegen.elements import Element
 from torch_exporter.backends.tvm.codegen.method import Method
 from torch_exporter.backends.tvm.codegen.sizes import Size, is_fixed, plain
@@ -23,6 +21,8 @@ from torch_exporter.backends.tvm.operators.views import reshape
 from torch_exporter.backends.tvm.recipe import Step
 from torch_exporter.backends.tvm.schedules import Task
 from torch_exporter.errors import ExportError
+from torch_exporter.lowering.origins import origin_of
+from torch_exporter.lowering.strides import reads_hidden_strides
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 

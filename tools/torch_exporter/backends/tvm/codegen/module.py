@@ -16,7 +16,7 @@ from torch_exporter.backends.tvm.codegen.sizes import Size, is_fixed, to_tir
 from torch_exporter.backends.tvm.codegen.values import Weight
 from torch_exporter.backends.tvm.layout import stored_as
 from torch_exporter.errors import ExportError
-from torch_exporter.targets import architecture, level
+from torch_exporter.hardware import cpu_level
 
 Tensor = tuple[Buffer, Sequence[Size]]  # At a function's boundary, where tensors are row-major.
 _TIR_PIPELINE = "torch_exporter"
@@ -117,11 +117,11 @@ class Module:
 
 
 def target(cpu: str) -> Any:
-    triple = f"{architecture(cpu)}-linux-gnu"
-    details = {
-        "armv8-a": {"mcpu": "generic", "mattr": ["+neon"]},
-        "x86-64-v4-vnni": {"mcpu": level(cpu), "mattr": ["+avx512vnni"]},
-    }.get(cpu, {"mcpu": cpu})
+    level = cpu_level(cpu)
+    triple = f"{level.architecture}-linux-gnu"
+    details = {"mcpu": level.march} | (
+        {"mattr": level.llvm_attributes} if level.llvm_attributes else {}
+    )
     return tvm.target.Target({"kind": "llvm", "mtriple": triple, **details})
 
 

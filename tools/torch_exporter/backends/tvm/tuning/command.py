@@ -24,12 +24,12 @@ from torch_exporter.backends.tvm.library import Library
 from torch_exporter.backends.tvm.schedules import Options, Scheduler, Task
 from torch_exporter.backends.tvm.tuning import tuner
 from torch_exporter.backends.tvm.tuning.bench import Bench
+from torch_exporter.backends.tvm.tuning.timing import median_seconds
 from torch_exporter.backends.tvm.tuning_log import Entry, TuningLog, require_pinned_dims
 from torch_exporter.capture import graph_json
 from torch_exporter.capture.files import Weights, read_signature
-from torch_exporter.narrowing import narrow
-from torch_exporter.targets import cpu_target
-from torch_exporter.timing import median_seconds
+from torch_exporter.capture.narrowing import narrow
+from torch_exporter.hardware import cpu_target
 
 _BACKEND = "torch_exporter.backends.tvm"
 _INTERRUPTED = 130

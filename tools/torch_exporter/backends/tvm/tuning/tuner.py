@@ -7,8 +7,8 @@ from torch_exporter.backends.tvm.codegen.module import target
 from torch_exporter.backends.tvm.schedules import Schedule, Task
 from torch_exporter.backends.tvm.tuning import search
 from torch_exporter.backends.tvm.tuning.bench import Bench, Run, require_same_result
+from torch_exporter.backends.tvm.tuning.timing import median_seconds
 from torch_exporter.backends.tvm.tuning_log import Entry, TuningLog
-from torch_exporter.timing import median_seconds
 
 LEAST_SPEEDUP = 1.03  # Less is within the noise of a measurement.
 _SECONDS_PER_TURN = 0.004

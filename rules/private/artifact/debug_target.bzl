@@ -1,0 +1,62 @@
+"""The `.debug` target of an artifact."""
+
+load("//rules:providers.bzl", "TorchArtifactInfo")
+load("//rules/private:attributes.bzl", "display_label", "inherited")
+load("//rules/private:exporter.bzl", "compiler_env")
+load("//rules/private:python.bzl", "PYTHON_ATTRS", "python_program")
+load("//rules/private:script.bzl", "failing_script")
+load(":validation.bzl", "without_validation")
+
+CompilingInfo = provider(
+    doc = "How an artifact is compiled, so that `.debug` can do the same to parts of it.",
+    fields = {
+        "arguments": "list of str and File: for the exporter. None if it holds no compiled code.",
+        "attributes": "dict: those of its macro that decide what it computes.",
+        "backend": "ToolchainInfo: its back end.",
+    },
+)
+
+def _debug_impl(ctx):
+    (target,) = ctx.attr.artifact
+    compiling, artifact = target[CompilingInfo], target[TorchArtifactInfo]
+    if compiling.arguments == None:
+        return failing_script(ctx, "Nothing is compiled: the archive holds the model's own code. Look at what `mock` and `extern` leave out.")
+    model, label = artifact.model, target.label
+    arguments = ["-m", "torch_exporter", "debug", "--label", display_label(label), "--root", "..", "--model", model.spec]
+    arguments += ["--rule", ctx.attr.macro, "--attributes", json.encode(compiling.attributes | json.decode(ctx.attr.attributes))]
+    arguments += ["--output", label.name.replace("/", "_") + "_repro"] + compiling.arguments
+    if model.references_path:
+        arguments += ["--references", model.references or model.references_path]
+    compiler = compiling.backend.compiler
+
+    # It compiles by itself, and so also works for an artifact that fails to build.
+    return python_program(
+        ctx,
+        libraries = [compiling.backend.library, ctx.attr._debugger] + artifact.py_runtime,
+        arguments = arguments,
+        env = compiler_env(ctx, compiler),
+        files = [depset([word for word in arguments if type(word) == "File"] + compiler), model.sources] +
+                [folder.files for folder in model.sdk_folders],
+    )
+
+_debug = rule(
+    implementation = _debug_impl,
+    attrs = PYTHON_ATTRS | {
+        "artifact": attr.label(providers = [CompilingInfo], cfg = without_validation),
+        "attributes": attr.string(),
+        "macro": attr.string(),
+        "_debugger": attr.label(default = "//tools/torch_exporter/commands:debug"),
+    },
+    executable = True,
+)
+
+def debug_target(name, macro, common, **attributes):
+    """Declares `<name>.debug`.
+
+    Args:
+        name: The artifact's name.
+        macro: The name of the artifact's macro.
+        common: That macro's common attributes.
+        **attributes: Those that a repro needs, besides the back end's settings and the hardware. None drops a setting.
+    """
+    _debug(name = name + ".debug", artifact = name, attributes = json.encode(attributes), macro = macro, **inherited(common, manual = True))

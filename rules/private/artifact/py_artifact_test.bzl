@@ -1,0 +1,52 @@
+"""py_artifact_test"""
+
+load("//rules:providers.bzl", "TorchArtifactInfo")
+load("//rules/private:python.bzl", "PYTHON_ATTRS", "import_roots", "library_files")
+load(":gpu.bzl", "GPU_EXEC_GROUPS", "test_placement")
+load(":test_settings.bzl", "ARTIFACT_TEST_ATTRS", "artifact_test_inputs", "pytest_program")
+
+def _py_artifact_test_impl(ctx):
+    artifact = ctx.attr.artifact[TorchArtifactInfo]
+
+    # A model's libraries may have more roots than PYTHONPATH can hold.
+    roots = import_roots(artifact.py_runtime)
+    settings, files = artifact_test_inputs(ctx, imports = roots)
+    program = pytest_program(
+        ctx,
+        module = "artifact_test",
+        libraries = [artifact.py_test_runner],
+        roots = roots,
+        settings = settings,
+        files = [files] + [library_files(library) for library in artifact.py_runtime],
+    )
+    return [program] + test_placement(artifact)
+
+_py_artifact_test = rule(
+    implementation = _py_artifact_test_impl,
+    attrs = ARTIFACT_TEST_ATTRS | PYTHON_ATTRS,
+    exec_groups = GPU_EXEC_GROUPS,
+    test = True,
+)
+
+def py_artifact_test(name, artifact, rtol = None, atol = None, min_cosine = None, **kwargs):
+    """Checks an artifact from Python, on the stored cases and on cases computed in this build.
+
+    It runs under pytest, and writes JUnit XML with an entry for each case.
+
+    Args:
+        name: The target's name.
+        artifact: Any artifact target.
+        rtol: The relative tolerance: one number, or a dict by output name.
+        atol: The absolute tolerance, likewise.
+        min_cosine: Judges an output by its cosine similarity to the reference instead, likewise.
+        **kwargs: Common attributes of tests, such as `size` and `tags`.
+    """
+    _py_artifact_test(
+        name = name,
+        artifact = artifact,
+        runnable = artifact,
+        rtol = json.encode(rtol),
+        atol = json.encode(atol),
+        min_cosine = json.encode(min_cosine),
+        **kwargs
+    )

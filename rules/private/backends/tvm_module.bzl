@@ -1,0 +1,138 @@
+"""tvm_module, and its `.tune` target."""
+
+load("@bazel_skylib//lib:paths.bzl", "paths")
+load("@bazel_skylib//rules:common_settings.bzl", "BuildSettingInfo")
+load("//rules:providers.bzl", "TorchArtifactInfo", "TorchModelInfo")
+load("//rules/private:attributes.bzl", "decode_dict", "display_label", "inherited")
+load("//rules/private:exporter.bzl", "compiler_env")
+load("//rules/private:python.bzl", "PYTHON_ATTRS", "python_program")
+load("//rules/private:script.bzl", "failing_script")
+load("//rules/private:source_file.bzl", "if_present", "is_local_file")
+load("//rules/private/artifact:build_artifact.bzl", "ARTIFACT_ATTRS", "build_artifact", "narrowing_args")
+load("//rules/private/artifact:debug_target.bzl", "debug_target")
+load("//rules/private/artifact:gpu.bzl", "gpu_compatibility")
+load("//rules/private/artifact:hardware.bzl", "CPU_ATTRS", "DEVICE_ATTRS", "device_archs", "is_x86_64", "target_cpu")
+load("//rules/private/artifact:precision.bzl", "number_attrs", "number_settings")
+load("//rules/private/model:actions.bzl", "declare_samples")
+
+_CPU_TYPE = Label(":tvm_type")
+_CUDA_TYPE = Label(":tvm_cuda_type")
+_NO_GPU_TUNING = 'Tuning is for the CPU. With `device = "cuda"`, leave out `tuning_log`.'
+_ATTRS = ARTIFACT_ATTRS | DEVICE_ATTRS | CPU_ATTRS | number_attrs("precision", "quantize") | {"tuning_log_name": attr.string()}
+
+def _log_path(ctx):
+    name = json.decode(ctx.attr.tuning_log_name)
+    if name == None:
+        return ""
+    if not is_local_file(name) or not name.endswith(".json"):
+        fail("`tuning_log` must name a .json file in this package, got {}".format(repr(name)))
+    return paths.join(ctx.label.package, name.removeprefix(":"))
+
+def _tune_command(ctx, label):
+    """With the flag that chose the CPU, since a log is for one CPU."""
+    is_from_flag = ctx.attr._cpu[BuildSettingInfo].value and not ctx.attr.cpu
+    flag = " --@rules_torch_export//rules/settings:cpu=" + target_cpu(ctx) if is_from_flag else ""
+    return "bazel run{} {}".format(flag, label)
+
+def _tvm_module_impl(ctx):
+    path, archs = _log_path(ctx), device_archs(ctx)
+    if path and archs != None:
+        fail(_NO_GPU_TUNING)
+
+    # A log is for the x86-64 CPU that tuned it.
+    path = path if is_x86_64(ctx) else ""
+    command = _tune_command(ctx, display_label(ctx.label) + ".tune")
+    if path and not ctx.files.tuning_log:
+        # buildifier: disable=print
+        print("{} does not exist yet, so the module is not tuned. To write it: {}".format(path, command))
+    return build_artifact(
+        ctx,
+        toolchain_type = _CPU_TYPE if archs == None else _CUDA_TYPE,
+        cpu = target_cpu(ctx),
+        cuda_archs = archs,
+        settings = number_settings(ctx) | ({"tune_command": command} if path else {}),
+        extra_inputs = {"tuning_log": file for file in ctx.files.tuning_log if path},
+    )
+
+_RULE = dict(
+    implementation = _tvm_module_impl,
+    attrs = _ATTRS | {"tuning_log": attr.label_list(allow_files = True)},
+    provides = [TorchArtifactInfo],
+)
+_tvm_module = rule(toolchains = [_CPU_TYPE], **_RULE)
+_tvm_cuda_module = rule(toolchains = [_CUDA_TYPE], **_RULE)
+
+def _tune_impl(ctx):
+    path = _log_path(ctx)
+    if device_archs(ctx) != None:
+        return failing_script(ctx, _NO_GPU_TUNING)
+    if not path:
+        name = ctx.label.name.removesuffix(".tune")
+        return failing_script(ctx, 'First give the module `tuning_log = "{}.tuning.json"`.'.format(name))
+    if ctx.label.workspace_name:
+        return failing_script(ctx, "The module belongs to another repository. Tune it there.")
+    model, narrowing = ctx.attr.model[TorchModelInfo], narrowing_args(ctx)
+    files = {
+        "--examples": declare_samples(ctx, model, "examples", narrowing),
+        "--graph": model.graph,
+        "--signature": model.signature,
+        "--weights": model.weights,
+    }
+    settings = ["--cpu", target_cpu(ctx), "--options", json.encode(decode_dict(ctx, "options")), "--log", path]
+    settings += ["--settings", json.encode(number_settings(ctx))]
+    return python_program(
+        ctx,
+        libraries = [ctx.attr._tuner],
+        arguments = ["-m", "torch_exporter.backends.tvm.tuning"] + narrowing + settings + [word for pair in files.items() for word in pair],
+        env = compiler_env(ctx, ctx.files._compiler),
+        files = [depset(files.values() + ctx.files._compiler)],
+    )
+
+# It does not depend on the module, which a stale log keeps from building.
+_tune = rule(
+    implementation = _tune_impl,
+    attrs = _ATTRS | PYTHON_ATTRS | {
+        "_compiler": attr.label(default = "@torch_sdk_compiler//:folder"),
+        "_tuner": attr.label(default = "//tools/torch_exporter/backends/tvm:tuner"),
+    },
+    executable = True,
+)
+
+def tvm_module(name, model, dims = {}, methods = [], cpu = None, tuning_log = None, options = {}, device = "cpu", cuda_archs = None, precision = None, quantize = None, validate = True, **kwargs):
+    """Compiles a model with TVM, into `<name>.so`, `<name>.weights.safetensors` and `<name>.manifest.json`.
+
+    `bazel run :<name>.tune -- --trials N` writes `tuning_log`. The output group `debug_files` holds
+    the Relax module and its kernels.
+
+    Args:
+        name: The target's name.
+        model: A `torch_model`.
+        dims: Narrower ranges for the model's dims. One size pins a dim. Schedules are chosen for the typical sizes.
+        methods: Those of the model's methods to keep. By default, all.
+        cpu: `x86-64`, `x86-64-v2`, `x86-64-v3`, `x86-64-v4`, which doubles the width of vectors, or `x86-64-v4-vnni`, which also speeds up `quantize`; for aarch64, `armv8-a`. It overrides `--@rules_torch_export//rules/settings:cpu`.
+        tuning_log: The `.json` file in this package that holds tuned schedules. It need not exist yet. Every dim must be pinned.
+        options: `{"winograd": N}` sets the largest output tile of 3x3 float32 convolutions. It is 2 by default; 4 is faster, and loses about a digit; 0 turns the method off.
+        device: `cpu` or `cuda`. Neither needs a GPU to build.
+        cuda_archs: The GPUs' compute capabilities, such as `[80, 90]`. By default, every current one. Later GPUs run it too. It overrides `--@rules_torch_export//rules/settings:cuda_archs`.
+        precision: `bfloat16` or `float16` for storing the weights of products and convolutions, which halves what a call reads. Arithmetic stays float32.
+        quantize: `"int8"` computes those in integers, with ranges found in each call, so it needs no calibration. For `x86-64-v3` and higher levels.
+        validate: Whether the build [checks the artifact against eager PyTorch](testing.md#validation).
+        **kwargs: Common attributes, such as `visibility` and `tags`.
+    """
+    shared = dict(
+        model = model,
+        dims = json.encode(dims),
+        methods = methods,
+        cpu = cpu,
+        precision = precision,
+        quantize = quantize,
+        device = json.encode(device),
+        cuda_archs = json.encode(cuda_archs),
+        options = json.encode(options),
+        validate = validate,
+        tuning_log_name = json.encode(tuning_log),
+    )
+    module, common = (_tvm_cuda_module, gpu_compatibility(kwargs, to_build = False)) if device == "cuda" else (_tvm_module, kwargs)
+    module(name = name, tuning_log = if_present(tuning_log), **(shared | common))
+    _tune(name = name + ".tune", **(shared | inherited(kwargs, manual = True)))
+    debug_target(name, "tvm_module", kwargs, device = device, tune_command = None)

@@ -1,0 +1,54 @@
+"""py_artifact_library"""
+
+load("@rules_python//python:py_info.bzl", "PyInfo")
+load("@rules_python//python:py_library.bzl", "py_library")
+load("//rules:providers.bzl", "TorchArtifactInfo")
+load("//rules/private:attributes.bzl", "X86_RUNTIME", "inherited", "is_identifier")
+load(":interface.bzl", "INTERFACE_ATTRS", "write_interface")
+
+def _artifact_module_impl(ctx):
+    if not is_identifier(ctx.attr.module):
+        fail("`name` must be usable as the name of a Python module, got {}".format(repr(ctx.attr.module)))
+    artifact = ctx.attr.artifact[TorchArtifactInfo]
+    module = ctx.actions.declare_file(ctx.attr.module + ".py")
+
+    # Both are short paths, so going up to the runfiles' root first works across repositories.
+    depth = module.short_path.removeprefix("../").count("/") + (0 if ctx.label.workspace_name else 1)
+    manifest = "../" * depth + ctx.workspace_name + "/" + artifact.manifest.short_path
+    write_interface(ctx, artifact, module, manifest)
+    runfiles = ctx.runfiles(transitive_files = artifact.files).merge_all([each[DefaultInfo].default_runfiles for each in artifact.py_runtime])
+    runtime = PyInfo(
+        transitive_sources = depset(transitive = [each[PyInfo].transitive_sources for each in artifact.py_runtime]),
+        imports = depset(transitive = [each[PyInfo].imports for each in artifact.py_runtime]),
+    )
+    return [DefaultInfo(files = depset([module]), runfiles = runfiles), runtime]
+
+# Its file is the module, and as a dependency it stands for the back end's runtime.
+_artifact_module = rule(
+    implementation = _artifact_module_impl,
+    attrs = INTERFACE_ATTRS | X86_RUNTIME | {
+        "artifact": attr.label(mandatory = True, providers = [TorchArtifactInfo]),
+        "module": attr.string(mandatory = True),
+    },
+    provides = [PyInfo],
+)
+
+def py_artifact_library(name, artifact, **kwargs):
+    """A `py_library` with the module `<name>`, whose `load()` gives the artifact with typed methods.
+
+    `load` takes the keywords of `torch_artifacts.load`. The library brings the artifact, its back
+    end's runtime and the SDK's torch, which needs a Python 3.11 toolchain.
+
+    Args:
+        name: The name of the target and of the module.
+        artifact: Any artifact target.
+        **kwargs: Passed to `py_library`: `imports`, `visibility` and so on.
+    """
+    module = name + ".module"
+    _artifact_module(
+        name = module,
+        artifact = artifact,
+        module = name,
+        **(inherited(kwargs, manual = True) | {"visibility": ["//visibility:private"]})
+    )
+    py_library(name = name, srcs = [module], deps = [module], **kwargs)

@@ -1,0 +1,120 @@
+"""Registers the actions that run the user's code."""
+
+load("//rules/private:exporter.bzl", "exporter_attrs", "run_exporter")
+
+MODEL_ACTION_ATTRS = exporter_attrs(_exporter = "model_exporter")
+
+_TORCH = Label("@torch_sdk_wheels_torch//:folder").workspace_name
+
+def _staging_line(file):
+    return "{}\t{}".format(file.short_path, file.path)
+
+def _folder_staging_lines(folder):
+    files = [file for file in folder.files.to_list() if file.is_source]
+    runfiles = folder.tool.executable.path + ".runfiles/"
+
+    # The second place is where Bazel 7 puts it on a remote worker.
+    return ["\t".join([file.short_path, runfiles + file.short_path.removeprefix("../"), file.path]) for file in files]
+
+def _model_resources(_os, _input_count):
+    return {"cpu": 1, "memory": 2048}
+
+def _other_than_torch(sdk_folders):
+    """The exporter has that already."""
+    return [folder for folder in sdk_folders if folder.tool.executable.owner.workspace_name != _TORCH]
+
+def write_listing(ctx, sources, sdk_folders, suffix = ".files.txt"):
+    """Writes the file that tells the exporter where a model's files lie, and where they belong.
+
+    Args:
+        ctx: The rule's context.
+        sources: As in TorchModelInfo.
+        sdk_folders: Likewise.
+        suffix: Follows the target's name in the file's.
+
+    Returns:
+        The file.
+    """
+    lines = ctx.actions.args().set_param_file_format("multiline")
+    lines.add_all(sources, map_each = _staging_line, format_each = ctx.workspace_name + "/%s", expand_directories = False)
+    lines.add_all(_other_than_torch(sdk_folders), map_each = _folder_staging_lines, format_each = ctx.workspace_name + "/%s")
+    listing = ctx.actions.declare_file(ctx.label.name + suffix)
+    ctx.actions.write(listing, lines)
+    return listing
+
+def run_model(ctx, model, *, args, inputs = [], exporter = None, resource_set = _model_resources, **kwargs):
+    """Runs an exporter command on a model.
+
+    The model's files are inputs and not part of the tool, so that one exporter serves all models.
+
+    Args:
+        ctx: The context of a rule with MODEL_ACTION_ATTRS.
+        model: A struct with TorchModelInfo's spec, listing, sources and sdk_folders.
+        args: A list of the command's own arguments.
+        inputs: A list of more inputs.
+        exporter: A back end's exporter, in place of the one for models.
+        resource_set: The function that gives its CPUs and memory.
+        **kwargs: Passed to run_exporter.
+    """
+    run_exporter(
+        ctx,
+        exporter = exporter or ctx.attr._exporter[DefaultInfo].files_to_run,
+        tools = [folder.tool for folder in _other_than_torch(model.sdk_folders)],
+        args = args + ["--model", model.spec, "--files", model.listing],
+        inputs = depset([model.spec, model.listing] + inputs, transitive = [model.sources]),
+        resource_set = resource_set,
+        **kwargs
+    )
+
+def declare_cases(ctx, model, narrowing = []):
+    """Declares the cases that tests read.
+
+    Args:
+        ctx: The context of a rule with MODEL_ACTION_ATTRS.
+        model: A struct with TorchModelInfo's fields that `run_model` and this read.
+        narrowing: An artifact's --dims and --methods.
+
+    Returns:
+        The file.
+    """
+    cases = ctx.actions.declare_file(ctx.label.name + ".cases.safetensors")
+    args = narrowing + ["--signature", model.signature, "--output", cases]
+    if model.references_path:
+        # A missing file is for the tests to report, with the command that writes it.
+        args += ["--references", model.references or model.references_path]
+    run_model(
+        ctx,
+        model,
+        command = "cases",
+        args = args,
+        inputs = [model.signature] + ([model.references] if model.references else []),
+        outputs = [cases],
+        mnemonic = "TorchReference",
+        progress_message = "Computing test cases for %{label}",
+    )
+    return cases
+
+def declare_samples(ctx, model, kind, narrowing = []):
+    """Declares inputs for a compiler, or cases for validation.
+
+    Args:
+        ctx: The context of a rule with MODEL_ACTION_ATTRS.
+        model: A struct with TorchModelInfo's fields that `run_model` and this read.
+        kind: "examples", "calibration" or "validation-cases".
+        narrowing: An artifact's --dims and --methods, and for validation any --narrowed-to.
+
+    Returns:
+        The file.
+    """
+    samples = ctx.actions.declare_file("{}.{}.safetensors".format(ctx.label.name, kind))
+    run_model(
+        ctx,
+        model,
+        command = kind,
+        args = narrowing + ["--signature", model.signature, "--output", samples],
+        inputs = [model.signature],
+        outputs = [samples],
+        mnemonic = "TorchReference",
+        progress_message = "Making " + kind + " for %{label}",
+    )
+    return samples

@@ -1,0 +1,95 @@
+"""torch_model"""
+
+load("//rules:providers.bzl", "TorchModelInfo")
+load(":actions.bzl", "run_model")
+load(":declaration.bzl", "MODEL_ATTRS", "declare_model", "describe_model", "model_info")
+
+def _torch_model_impl(ctx):
+    model = describe_model(ctx)
+    graph, weights = [ctx.actions.declare_file(ctx.label.name + suffix) for suffix in [".graph.json", ".captured.safetensors"]]
+    run_model(
+        ctx,
+        model,
+        command = "capture",
+        args = ["--graph", graph, "--weights", weights, "--signature", model.signature],
+        outputs = [graph, weights, model.signature],
+        mnemonic = "TorchCapture",
+        progress_message = "Capturing %{label}",
+    )
+    info = model_info(ctx, model, graph = graph, weights = weights)
+    return [DefaultInfo(files = depset([graph, weights, model.signature])), OutputGroupInfo(cases = depset([info.cases])), info]
+
+_torch_model = rule(implementation = _torch_model_impl, attrs = MODEL_ATTRS, provides = [TorchModelInfo])
+
+def torch_model(
+        name,
+        srcs,
+        factory,
+        main = None,
+        deps = [],
+        data = [],
+        factory_args = {},
+        inputs = "get_inputs",
+        dims = {},
+        methods = [],
+        weights = [],
+        seed = None,
+        references = None,
+        cases = None,
+        calibration = None,
+        strict = False,
+        rename_keys = {},
+        ignore_keys = [],
+        allow_narrowing = False,
+        **kwargs):
+    """Declares a PyTorch model, and captures it once for all back ends.
+
+    `bazel run :<name>.update` writes `references`. If that is set, `:<name>.test` checks eager
+    PyTorch against it. The output group `cases` holds all that artifact tests replay, for
+    `torch-artifacts verify --references`.
+
+    Args:
+        name: The target's name.
+        srcs: The model's Python files.
+        factory: The class or function in `main` that makes the `nn.Module`. That gets its checkpoint, and then `eval()`.
+        main: The file to import. By default the only one in `srcs`, or else `<name>.py`.
+        deps: Any `py_library` targets that the code imports. torch, numpy and safetensors are always there.
+        data: Files that the code reads. They lie where they would in a `py_binary`'s runfiles.
+        factory_args: Keyword arguments for `factory`: numbers, strings, None, lists, tuples and dicts.
+        inputs: The function in `main`, or method of the model, that makes example inputs; or a dict of them by method.
+        dims: The sizes that may vary, each `(min, max)`, `(min, typical, max)` or one size. The default `typical` is the geometric mean.
+        methods: What to export. By default `get_methods_to_export()` if the model has it, else `forward`.
+        weights: The checkpoint's files.
+        seed: Accepts random initial values, made from this seed.
+        references: The `.safetensors` file in this package that holds inputs and eager outputs. It need not exist yet.
+        cases: A function that yields `(name, [(method, inputs), ...])`: more cases to store and test.
+        calibration: A function that yields data to quantize on: inputs, or lists of `(method, inputs)`.
+        strict: Whether to trace with TorchDynamo, as in `torch.export`.
+        rename_keys: Dotted parts of the checkpoint's keys, and what the model calls them. They are replaced in order: `{"attention.query": "q_proj"}`. `{"model": ""}` drops a part.
+        ignore_keys: Patterns, such as `head.*`, of keys that may be missing, extra or of another shape. Keys that fit still load. Without `seed`, the exported methods must not use one that was left out.
+        allow_narrowing: Whether the checkpoint's floats may be rounded to the model's narrower dtype. A value that would overflow still fails.
+        **kwargs: Common attributes, such as `visibility` and `tags`.
+    """
+    declare_model(
+        _torch_model,
+        name = name,
+        srcs = srcs,
+        factory = factory,
+        main = main,
+        deps = deps,
+        data = data,
+        factory_args = factory_args,
+        inputs = inputs,
+        dims = dims,
+        methods = methods,
+        weights = weights,
+        seed = seed,
+        references = references,
+        cases = cases,
+        calibration = calibration,
+        strict = strict,
+        rename_keys = rename_keys,
+        ignore_keys = ignore_keys,
+        allow_narrowing = allow_narrowing,
+        **kwargs
+    )

@@ -1,0 +1,106 @@
+"""Builds and checks artifacts in the test's own process, which spares each one the imports."""
+
+import functools
+import json
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+from scratch_models import load
+
+import torch_artifacts
+from torch_artifacts.manifest import Manifest
+from torch_artifacts.testing.compare import Tolerances
+from torch_artifacts.testing.replay import flat_caller, replay
+from torch_exporter import backends
+from torch_exporter.capture import graph_json
+from torch_exporter.capture.capture import capture
+from torch_exporter.capture.files import Weights
+from torch_exporter.capture.narrowing import narrow
+from torch_exporter.references import files, samples
+from torch_exporter.validation import cases, checking
+
+# As in a worker, builds share AOTInductor's precompiled headers.
+_CACHE = tempfile.TemporaryDirectory(prefix="sdk_cache_")
+
+
+def compiler():
+    (sdk,) = [each for each in os.environ["COMPILER_FILES"].split() if each.endswith("/root")]
+    return str(Path(sdk, "bin/x86_64-conda-linux-gnu-g++").absolute())
+
+
+class Built:
+    def __init__(
+        self, folder, source, backend, outputs, *, request=None, narrowed=None, **attributes
+    ):
+        self.folder = folder
+        self.path = folder / outputs[0]
+        self.model = load(folder, source, **attributes)
+        captured = capture(self.model)
+        captured.write(folder / "graph", folder / "weights", folder / "signature")
+        self._signatures = whole, narrower = (
+            captured.signature,
+            narrow(captured.signature, narrowed or {}, []),
+        )
+        weights, module = Weights(folder / "weights"), f"torch_exporter.backends.{backend}"
+        fields = {
+            "weights": weights,
+            "examples": samples.examples(self.model, whole, narrower).cases,
+            "calibration": samples.calibration(self.model, whole).cases,
+            "model": self.model,
+            "cache": Path(_CACHE.name),
+        }
+        folders = folder / "code", folder / "debug", folder
+        graph = graph_json.loads((folder / "graph").read_text())
+        fields |= request or {}
+        self.request = backends.CompileRequest(graph, narrower, whole, *folders, **fields)
+        backends.compile(module, self.request)
+        paths = [folder / name for name in outputs]
+        backends.link(
+            module, folder / "code", weights, paths, self.path.with_suffix(".manifest.json")
+        )
+        self.manifest = Manifest.read(self.path.with_suffix(".manifest.json"))
+
+    @functools.cached_property
+    def artifact(self):
+        return torch_artifacts.load(self.path)
+
+    def cases(self):
+        return files.to_test(self.model, *self._signatures, None)
+
+    def failures(self):
+        """As py_artifact_test would report them."""
+        manifest, lines = self.artifact.manifest, []
+        tolerances = Tolerances(manifest.precision, is_quantized=bool(manifest.quantize))
+        for case in self.cases().cases:
+            self.artifact.reset()
+            lines += replay(case, manifest.signature, flat_caller(self.artifact), tolerances)
+        return lines
+
+    def validation_failures(self):
+        """As the build would report them."""
+        narrowed_to = self.manifest.quantize or self.request.settings.get("precision")
+        file = cases.make(self.model, *self._signatures, narrowed_to)
+        assert file.cases
+        return list(checking.failures(self.artifact, file.cases))
+
+    def failures_from_cc(self, runner, env=None):
+        """As cc_artifact_test would report them."""
+        self.cases().write(self.folder / "cases")
+        manifest = self.path.with_suffix(".manifest.json")
+        return run_cases(runner, manifest, self.folder / "cases", self.folder, env)
+
+
+def run_cases(runner, manifest, cases, folder, env=None):
+    """What one of //runtime/cc's test runners prints, if it fails."""
+    settings = {
+        "cases": str(cases),
+        "manifest": str(manifest),
+        "tolerances": dict.fromkeys(["atol", "min_cosine", "rtol"]),
+        "update_command": "",
+    }
+    (folder / "settings.json").write_text(json.dumps(settings))
+    command = [f"runtime/cc/{runner}_test_runner", folder / "settings.json"]
+    result = subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True)
+    return f"{result.stdout}status {result.returncode}" if result.returncode else ""

@@ -1,0 +1,86 @@
+"""Builds TensorRT artifacts in the test's own process, and runs all but their engines."""
+
+import dataclasses
+from pathlib import Path
+
+import torch
+from scratch_artifacts import Built
+
+from torch_artifacts.arguments import in_layout
+from torch_artifacts.backends import gpu_state, tensorrt
+from torch_artifacts.testing.compare import Tolerances
+from torch_artifacts.testing.replay import replay
+from torch_exporter.backends.tensorrt import compiling, engines, library, scripting
+from torch_exporter.backends.tensorrt.settings import Settings
+from torch_exporter.hardware import cpu_target
+
+SPLIT = {"require_full_compilation": False, "min_block_size": 1}
+
+
+def example(name):
+    return "\n" + Path(f"models/{name}.py").read_text()
+
+
+def build(folder, source, *, archs=(86,), options=None, settings=None, **fields):
+    folder.mkdir(exist_ok=True)
+    request = {"cuda_archs": list(archs), "settings": settings or {}, "options": options or {}}
+    suffix = ".engine" if request["settings"].get("require_full_compilation", True) else ".pt"
+    outputs = [f"model{suffix}", "model.state.safetensors"]
+    return Built(folder, source, "tensorrt", outputs, request=request, **{"seed": 0} | fields)
+
+
+def engines_of(built, method="forward"):
+    return built.manifest.details["methods"][method]["engines"]
+
+
+def _as_engine(part):
+    """Runs the graph that an engine was made from, and is as strict about its tensors."""
+    taken, _ = engines.examples_of(part)
+
+    def run(inputs):
+        assert all(each.storage_offset() == 0 for each in inputs)
+        arguments = [
+            each.contiguous() if isinstance(example, torch.Tensor) else int(each)
+            for each, example in zip(inputs, taken, strict=True)
+        ]
+        results = map(torch.as_tensor, torch.utils._pytree.tree_leaves(part(*arguments)))
+        return [each.clone(memory_format=torch.contiguous_format) for each in results]
+
+    class Engine(torch.nn.Module):
+        @torch.jit.ignore
+        def forward(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+            return run(inputs)
+
+    return Engine()
+
+
+def failures_on_cpu(built, cases=None):
+    """Of the lowered graph, split and scripted as in the artifact, under the runtime's state."""
+    request, manifest = built.request, built.manifest
+    methods = compiling.lower(request, Settings.of(request), library.settings(**request.options))
+    functions = {}
+    for name, each in methods.items():
+        if each.engine_parts:
+            parts = {x: _as_engine(each.module.get_submodule(x)) for x in each.engine_parts}
+            method = scripting.method_module(each.module, parts, each.flags_bad_index)
+            script = scripting.script([method])
+            functions[name] = tensorrt.scripted(script.method0)
+        else:
+            functions[name] = _as_engine(each.module).forward
+    on_cpu = dataclasses.replace(manifest, target=cpu_target(None))
+    session = gpu_state.Program(on_cpu, built.folder, functions).new_session()
+
+    def call(method, inputs):
+        laid_out = [each.clone() for each in map(in_layout, method.inputs, inputs)]
+        outputs = session.run(method.name, laid_out)
+        results = [each.clone() for each in outputs]
+        for each in outputs:
+            each.zero_()  # They are the caller's.
+        return results
+
+    lines = []
+    for case in (cases or built.cases()).cases:
+        session.reset()
+        with torch.no_grad():
+            lines += replay(case, manifest.signature, call, Tolerances(manifest.precision))
+    return lines

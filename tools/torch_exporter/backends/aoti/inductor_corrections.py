@@ -1,0 +1,221 @@
+"""Adds the conditions that Inductor's own rewrites do not check.
+
+A pattern matches any number in place of the one that it was written with, and ignores keyword
+arguments that it does not name. Some passes also overlook that a buffer is overwritten later.
+All of this is private to Inductor. tests/conformance and tests/unit/aoti/rewrites_test.py have a model
+for each correction.
+"""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._inductor import config, pattern_matcher
+from torch._inductor.dependencies import MemoryDep
+from torch._inductor.fx_passes import fuse_attention, mkldnn_fusion, post_grad, reinplace
+from torch._inductor.fx_utils import get_node_storage
+from torch._inductor.scheduler import Scheduler
+from torch._inductor.virtualized import V
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+aten = torch.ops.aten
+
+
+@contextlib.contextmanager
+def applied() -> Iterator[None]:
+    in_place = {
+        operator: dataclasses.replace(how, extra_check=_both(how.extra_check, _may_overwrite))
+        for operator, how in reinplace.inplaceable_ops.items()
+    }
+    wrapped: list[tuple[Any, str, Callable[..., bool]]] = [
+        (post_grad, "same_meta", _copy_is_needless),
+        (Scheduler, "fusable_weak_dep", _reads_only_what_it_writes),
+        (mkldnn_fusion, "_can_be_inplace", _is_not_aliased),
+    ]
+    with contextlib.ExitStack() as patches:
+        for owner, name, condition in wrapped:
+            patches.enter_context(
+                mock.patch.object(owner, name, _both(getattr(owner, name), condition))
+            )
+        patches.enter_context(mock.patch.dict(reinplace.inplaceable_ops, in_place))
+        patches.enter_context(_checking_matches())
+        patches.enter_context(
+            mock.patch.object(fuse_attention, "_scaled_dot_product_attention", _fused_attention)
+        )
+        # It computes in float32 whatever the dtype, and checks no index.
+        patches.enter_context(config.patch(optimize_scatter_upon_const_tensor=False))
+        yield
+
+
+def _both(first: Callable[..., bool], second: Callable[..., bool]) -> Callable[..., bool]:
+    return lambda *arguments: first(*arguments) and second(*arguments)
+
+
+def _checking_matches() -> contextlib.AbstractContextManager[Any]:
+    """Passes register their patterns as they first run, so each is corrected only then."""
+    apply = pattern_matcher.PatternMatcherPass.apply
+
+    def apply_checked(self: Any, graph: Any) -> int:
+        entries = {id(each): each for group in self.patterns.values() for each in group}.values()
+        originals = [(each, each.extra_check) for each in entries]
+        for entry, check in originals:
+            entry.extra_check = _both(functools.partial(_is_exact, entry), check)
+        try:
+            return apply(self, graph)
+        finally:
+            for entry, check in originals:
+                entry.extra_check = check
+
+    return mock.patch.object(pattern_matcher.PatternMatcherPass, "apply", apply_checked)
+
+
+def _is_exact(entry: Any, match: pattern_matcher.Match) -> bool:
+    """Whether the rewrite gives what the matched operators do."""
+    if any(x.kwargs.get("alpha", 1) != 1 or x.kwargs.get("rounding_mode") for x in match.nodes):
+        return False
+    if (getattr(entry, "pattern_name", None) or "").startswith("_sfdp"):
+        return _is_plain_attention(match)
+    match getattr(getattr(entry, "handler", None), "__name__", ""):
+        case "mul_softmax_pattern" | "div_softmax_pattern":
+            # It subtracts the maximum before it scales, and integers would wrap around.
+            scores = match.kwargs["inp"]
+            return isinstance(scores, Node) and scores.meta["val"].is_floating_point()
+        case "cat_splitwithsizes_replace" | "splitwithsizes_cat_replace":
+            # These return their operands, which must then not be promoted or overwritten.
+            operands = torch.utils._pytree.tree_leaves(match.kwargs["input_"])
+            storages = map(get_node_storage, operands)
+            has_one_dtype = len({each.meta["val"].dtype for each in operands}) == 1
+            return has_one_dtype and _overwritten(operands[0].graph).keys().isdisjoint(storages)
+        case "folded_op":
+            return _folds_along_channels(match.output_node())
+    return not _loses_nan(match)
+
+
+def _loses_nan(match: pattern_matcher.Match) -> bool:
+    """oneDNN's fused ReLU and clamps turn NaN into a number."""
+    targets = {node.target for node in match.nodes}
+    is_onednn = any(getattr(each, "namespace", "") == "mkldnn" for each in targets)
+    clamps = (aten.relu.default, aten.clamp_min.default, aten.clamp_max.default)
+    return is_onednn and not targets.isdisjoint(clamps)
+
+
+def _is_plain_attention(match: pattern_matcher.Match) -> bool:
+    """Whether it is softmax(q @ k.mT * scale, -1) @ v.
+
+    Under a mask, the fused kernel gives zeros for a row that sees no key, where this gives NaN.
+    """
+    tensors = {name for name, each in match.kwargs.items() if isinstance(each, Node)}
+    if tensors != {"query", "key", "value"}:
+        return False
+    operands = [match.kwargs[name] for name in ("query", "key", "value")]
+    query = operands[0].meta["val"]
+    # Some patterns take the heads after the sequence, and swap the two.
+    swaps_heads = sum(node.target is aten.permute.default for node in match.nodes) > 1
+    shapes = (each.meta["val"].shape for each in operands)
+    batch, *others = ((x[0], *x[2:-1]) if swaps_heads else x[:-2] for x in shapes)
+
+    def is_as_in_pattern(node: Any) -> bool:
+        result, rank = node.meta["val"], node.meta["val"].dim()
+        if result.dtype not in (query.dtype, torch.float32):
+            return False
+        if node.target in (aten.amax.default, aten.sum.dim_IntList):
+            return [axis % rank for axis in node.args[1]] == [rank - 1]
+        if node.target is aten.permute.default:
+            is_swap = swaps_heads and node.args[0] in operands
+            wanted = [0, 2, 1, 3] if is_swap else [*range(rank - 2), rank - 1, rank - 2]
+            return [axis % rank for axis in node.args[1]] == wanted
+        source = node.all_input_nodes[0].meta["val"]
+        if node.target in (aten.view.default, aten._unsafe_view.default, aten.reshape.default):
+            is_for_bmm = all(user.target is aten.bmm.default for user in node.users)
+            keeps_batch = is_for_bmm or _same(result.shape[:-2], batch)
+            return keeps_batch and _same(result.shape[-2:], source.shape[-2:])
+        return node.target is not aten.expand.default or _same(result.shape, source.shape)
+
+    return all(_same(batch, each) for each in others) and all(map(is_as_in_pattern, match.nodes))
+
+
+def _fused_attention(query: torch.Tensor, key: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The kernel gives zeros where all of a query's scores are infinite, and a softmax NaN."""
+    result = aten.scaled_dot_product_attention(query, key, *args, **kwargs)
+    is_bad_query, is_bad_key = (~each.isfinite().all(-1, keepdim=True) for each in (query, key))
+    return torch.where(is_bad_query | is_bad_key.all(-2, keepdim=True), torch.nan, result)
+
+
+def _same(first: Any, second: Any) -> bool:
+    return len(first) == len(second) and statically_known_true(sym_eq(tuple(first), tuple(second)))
+
+
+def _folds_along_channels(binary: Any) -> bool:
+    """Whether freezing may fold this operator's constant into the convolution before it."""
+    convolution = next((x for x in binary.all_input_nodes if x.op == "call_function"), None)
+    if not convolution or convolution.target is not aten.convolution.default:
+        return False
+    # Inductor keeps all plain numbers under one name, and aligns a tensor from its first axis.
+    others = [each.meta["val"] for each in binary.all_input_nodes if each is not convolution]
+    rank, is_transposed = convolution.meta["val"].dim(), convolution.args[6]
+    return not is_transposed and any(x.numel() == 1 or x.dim() >= rank - 1 for x in others)
+
+
+def _overwritten(graph: torch.fx.Graph) -> dict[Any, Any]:
+    """Returns the storage of each piece of state that is written, with that of its new value."""
+    writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    return {get_node_storage(each.args[0]): get_node_storage(each.args[1]) for each in writes}
+
+
+def _copy_is_needless(copy: Node, source: Node) -> bool:
+    """A copy of state outlives the write to it, and as_strided counts from a storage's start."""
+    if get_node_storage(copy) == get_node_storage(source):
+        return True
+    offsets = (each.meta["val"].storage_offset() for each in (copy, source))
+    is_strided = any(user.target is aten.as_strided.default for user in copy.users)
+    if is_strided and not statically_known_true(sym_eq(*offsets)):
+        return False
+    return get_node_storage(source) not in _overwritten(copy.graph)
+
+
+def _may_overwrite(scatter: Any) -> bool:
+    """Whether a scatter may write into its first operand, and not into a copy."""
+    storage = get_node_storage(scatter.args[0])
+    others = torch.utils._pytree.tree_leaves(scatter.args[1:])
+    if any(isinstance(each, Node) and get_node_storage(each) == storage for each in others):
+        return False
+    final = _overwritten(scatter.graph).get(storage)
+    # Its result lives in the state then. The last write must not replace what is still wanted.
+    return final is None or _leads_only_to(scatter, final)
+
+
+def _leads_only_to(node: Node, storage: Any) -> bool:
+    """Whether that storage holds the node's value, or that of further scatters into it."""
+    return get_node_storage(node) == storage or any(
+        user.target in reinplace.inplaceable_ops
+        and user.args[0] is node
+        and _leads_only_to(user, storage)
+        for user in node.users
+    )
+
+
+def _is_not_aliased(addend: Any) -> bool:
+    """Whether a convolution may add its result into this tensor, which no other may then see."""
+    operands = V.graph.current_node.all_input_nodes
+    related = (each for operand in operands for each in (operand, *operand.users))
+    has_views = any(getattr(each.target, "is_view", False) for each in related)
+    return addend.get_name() not in V.graph.constants and not has_views
+
+
+def _reads_only_what_it_writes(scheduler: Any, dependency: Any, reader: Any, writer: Any) -> bool:
+    """Whether one loop may both read a buffer and overwrite it.
+
+    Inductor asks this too, but overlooks reads under the new name that an earlier write gave it.
+    """
+    original = scheduler.mutation_real_name
+    (write,) = (x for x in writer.read_writes.writes if x.name == dependency.mutating_buf)
+    return all(
+        isinstance(read, MemoryDep) and (read.index, read.size) == (write.index, write.size)
+        for read in reader.read_writes.reads
+        if original.get(read.name, read.name) == original[dependency.mutating_buf]
+    )

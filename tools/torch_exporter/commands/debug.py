@@ -1,0 +1,37 @@
+"""Finds the operator at which an artifact departs from eager PyTorch, and writes a repro."""
+
+import argparse
+import json
+import os
+from pathlib import Path
+
+from torch_exporter.commands import add_paths, compile
+from torch_exporter.commands._model import add_model, load_model
+from torch_exporter.debugging.investigation import Investigation
+from torch_exporter.debugging.subject import Setup
+from torch_exporter.debugging.workshop import Workshop
+
+warm_up = compile.warm_up
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    compile.add_rule_attributes(parser)
+    add_paths(parser, output="the folder to write the repro to")
+    parser.add_argument("--case", help="the one case to look at")
+    for name in ("--rtol", "--atol", "--min-cosine"):
+        parser.add_argument(name, type=float, help="as for py_artifact_test")
+    parser.add_argument("--references", type=Path, help="the committed cases")
+    parser.add_argument("--suffixes", nargs="+", required=True, help="of the artifact's files")
+    parser.add_argument("--rule", required=True, help="for the repro's BUILD file")
+    parser.add_argument("--attributes", type=json.loads, default={}, help="JSON: likewise")
+
+
+def run(options: argparse.Namespace) -> None:
+    workshop = Workshop(options.backend, options.suffixes, options.scratch)
+    tolerances = {name: getattr(options, name) for name in ("atol", "min_cosine", "rtol")}
+    output = Path(os.environ.get("BUILD_WORKING_DIRECTORY", ""), options.output)
+    setup = Setup(workshop, compile.partial_request(options), tolerances)
+    investigation = Investigation(setup, options.rule, options.attributes, output, options.say)
+    model, narrowing = load_model(options), (options.dims, options.methods)
+    investigation.run(model, options.root, narrowing, options.references, options.case)

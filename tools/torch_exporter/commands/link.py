@@ -1,0 +1,23 @@
+"""Joins compiled code and weights into an artifact, and writes its manifest."""
+
+import argparse
+from pathlib import Path
+
+from torch_exporter import backends
+from torch_exporter.capture.files import Weights
+from torch_exporter.commands import add_paths
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--backend", required=True, help="the back end's Python package")
+    add_paths(parser, code="from compile", weights="from capture", manifest="to write")
+    parser.add_argument("--outputs", type=Path, nargs="+", required=True, help="artifact first")
+
+
+def warm_up(options: argparse.Namespace) -> None:
+    backends.warm_up(options.backend, "linking")
+
+
+def run(options: argparse.Namespace) -> None:
+    weights = Weights(options.weights)
+    backends.link(options.backend, options.code, weights, options.outputs, options.manifest)

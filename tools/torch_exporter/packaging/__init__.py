@@ -1,0 +1,1 @@
+"""Wraps finished artifacts for a service: in a tar, a typed class or a TorchScript module."""

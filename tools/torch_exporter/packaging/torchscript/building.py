@@ -1,0 +1,128 @@
+"""The TorchScriptCompile action."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torch_artifacts.arguments import in_layout
+from torch_artifacts.backends.torchscript import ScriptSession
+from torch_artifacts.manifest import File, Manifest
+from torch_artifacts.signature import PRECISIONS, MethodSignature, Signature, TensorSpec
+from torch_artifacts.testing.compare import Tolerances
+from torch_artifacts.testing.replay import replay
+from torch_exporter import hardware, torchscript_files
+from torch_exporter.capture.input_shapes import spec_of
+from torch_exporter.errors import ExportError, while_doing
+from torch_exporter.model import random_weights
+from torch_exporter.model.user_model import UserModel
+from torch_exporter.packaging.torchscript import converting, signatures, wrappers
+from torch_exporter.packaging.torchscript.handles import Handle
+from torch_exporter.references import files as references
+
+
+def build(model: UserModel, paths: Mapping[str, Path], mode: str, output: Path) -> Manifest:
+    """`paths` has each artifact's manifest, by the factory's keyword."""
+    held = {name: Manifest.read(path) for name, path in paths.items()}
+    places = _places(model)
+    random_weights.refuse(model, random_weights.find(model), None)
+    inner_state = [
+        dataclasses.replace(spec, name=f"{places[name]}.{spec.name}")
+        for name, each in held.items()
+        for spec in each.signature.state
+    ]
+    submodules = {}
+    for name, each in held.items():
+        handle = torch.jit.script(Handle(paths[name], each, model.submodels[name]).eval())
+        submodules[name] = wrappers.wrapper(each.signature, handle)
+    module = model.rebuilt_over(submodules)
+    buffers = [spec_of(name, each, tuple(each.shape)) for name, each in module.named_buffers()]
+    signature, dtypes = signatures.infer(model, [*inner_state, *buffers])
+
+    if mode == "script":
+        script = converting.scripted(module, signature)
+    else:
+        script = converting.traced(module, model, signature)
+    changes_buffers = converting.changes_its_buffers(script, signature)
+    torchscript_files.save(script, output)
+
+    on_cpu = [each.target for each in held.values() if each.target.device == "cpu"]
+    dtypes |= {each.precision for each in held.values()}
+    manifest = Manifest(
+        backend="torchscript",
+        versions={"torch": str(torch.__version__)},
+        # It needs what the most demanding of its artifacts does.
+        target=max([hardware.cpu_target(None), *on_cpu], key=lambda each: len(each.cpu_features)),
+        precision=next((name for name in PRECISIONS if name in dtypes), "float32"),
+        quantize=next((each.quantize for each in held.values() if each.quantize), None),
+        weights=model.weights_source(),
+        files=(File.of(output),),
+        signature=signature,
+        stock_loader={
+            name: f"import torch_artifacts.torchscript; torch.jit.load(path).{name}(...)"
+            for name in signature.methods
+        },
+        details={
+            "artifacts": {name: _summary(each) for name, each in held.items()},
+            "buffers": [spec.name for spec in buffers],
+            "handles": [f"{place}.{wrappers.HANDLE}" for place in places.values()],
+            "methods": {name: _nests(script, each) for name, each in signature.methods.items()},
+        },
+    )
+    # With every buffer as state, which shows any change that a trace has lost.
+    _check_against_eager(model, script, manifest, mode)
+    return dataclasses.replace(
+        manifest,
+        signature=_with_state(signature, signature.state if changes_buffers else inner_state),
+        details={**manifest.details, **({} if changes_buffers else {"buffers": []})},
+    )
+
+
+def _places(model: UserModel) -> dict[str, str]:
+    """Where the module keeps each artifact."""
+    paths = {id(module): path for path, module in model.module.named_modules()}
+    for name, each in model.submodels.items():
+        if not paths.get(id(each.module)):
+            raise ExportError(f"`factory` must keep '{name}' as a submodule, as `self.{name}`.")
+    return {name: paths[id(each.module)] for name, each in model.submodels.items()}
+
+
+def _with_state(signature: Signature, state: Sequence[TensorSpec]) -> Signature:
+    names = tuple(spec.name for spec in state)
+    methods = {name: dataclasses.replace(x, state=names) for name, x in signature.methods.items()}
+    return Signature(signature.dims, tuple(state), methods)
+
+
+def _summary(manifest: Manifest) -> dict[str, Any]:
+    return {"backend": manifest.backend, "target": dataclasses.asdict(manifest.target)}
+
+
+def _nests(script: Any, method: MethodSignature) -> dict[str, Any]:
+    pairs = zip(converting.parameter_names(script, method), method.parameters, strict=True)
+    parameters = [{"name": name, "nest": each.nest.to_json()} for name, each in pairs]
+    return {"parameters": parameters, "result": method.result.to_json()}
+
+
+def _check_against_eager(model: UserModel, script: Any, manifest: Manifest, mode: str) -> None:
+    """Both sides run the artifacts' eager models, so any difference is TorchScript's doing."""
+    signature, session = manifest.signature, ScriptSession(manifest, script, None)
+
+    def call(method: MethodSignature, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        given = [each.clone() for each in map(in_layout, method.inputs, inputs)]
+        outputs = session.run(method.name, given)
+        for spec, each in zip(method.inputs, given, strict=True):
+            if each._version:
+                raise ExportError(f"'{method.name}' changes its input '{spec.name}'. Clone it.")
+        return outputs
+
+    session.reset()
+    for case in references.to_test(model, signature, signature, None).cases:
+        with while_doing(f"running the TorchScript on case '{case.name}'"):
+            session.reset()
+            failures = replay(case, signature, call, Tolerances(manifest.precision))
+        if failures:
+            advice = 'A trace keeps sizes and loses assignments. Use `mode = "script"`.'
+            lines = ["the TorchScript differs from eager PyTorch:", failures[0]]
+            raise ExportError("\n".join(lines + [advice] * (mode == "trace")))
