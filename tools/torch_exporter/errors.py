@@ -1,4 +1,4 @@
-"""Failures as users should see them: their own file and line, the cause, and what to try."""
+"""Formats failures for users: their own file and line, the cause, and what to try."""
 
 import contextlib
 import linecache
@@ -7,8 +7,9 @@ import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-_MOST_FRAMES = 6
-_MOST_LINES = 12
+_MAX_FRAMES = 6
+_MAX_LINES = 12
+# The keys are patterns that are searched for in an error's type and message.
 _ADVICE = {
     "data-dependent|DataDependentOutput|PendingUnbacked": "The code branches on, or takes a size "
     "from, a tensor's values. Use torch.where or torch.cond, or state what holds with "
@@ -22,12 +23,12 @@ _ADVICE = {
     "ModuleNotFoundError": "Add the file to `srcs`, or its library to `deps`.",
     "FileNotFoundError": "Add the file to `data`, and find it relative to __file__.",
 }
-# Lines in torch's messages that are meant for its own developers.
+# These lines of torch's messages are meant for its own developers.
 _NOISE = re.compile(r"TORCH_LOGS|TORCHDYNAMO_|draft_export|^(User|Framework) stack")
-# From here on, they hold a stack of C++ frames or a dump of the graph.
+# After one of these, a message holds only C++ frames or a dump of the graph.
 _DUMP = re.compile(r"Exception raised from|While executing %|Here is the node|Traceback \(most")
 _OPERATOR = re.compile(r"(?:While executing %.*target=torch\.ops\.|^\s*target: )([\w.]+)", re.M)
-_OURS = re.compile(r"/(torch|torch_exporter|torch_artifacts)/")
+_LIBRARY_PATH = re.compile(r"/(torch|torch_exporter|torch_artifacts)/")
 
 
 class ExportError(Exception):
@@ -36,7 +37,7 @@ class ExportError(Exception):
 
 @contextlib.contextmanager
 def while_doing(activity: str) -> Iterator[None]:
-    """Says what was going on when the user's code, or torch, raises."""
+    """Turns any error of the user's code or of torch into an ExportError naming the activity."""
     try:
         yield
     except ExportError:
@@ -46,24 +47,26 @@ def while_doing(activity: str) -> Iterator[None]:
 
 
 def listing(title: str, items: Iterable[str]) -> str:
+    """Returns the title followed by the sorted items, one to a line, truncated if they are many."""
     lines = sorted(items)
-    if len(lines) > _MOST_LINES:
-        lines[_MOST_LINES:] = [f"and {len(lines) - _MOST_LINES} more"]
+    if len(lines) > _MAX_LINES:
+        lines[_MAX_LINES:] = [f"and {len(lines) - _MAX_LINES} more"]
     return "\n  ".join([f"{title}:", *lines])
 
 
 def explain(error: BaseException, source_root: Path | None) -> str:
-    """A short account of the error, with no frames but those of files under `source_root`."""
+    """Returns a short report of the error, showing only the frames under `source_root`."""
     cause = error.__cause__ if isinstance(error, ExportError) else error
-    ours = _DUMP.split(str(error))[0].rstrip()  # torch.fx adds to an error that passes through it.
-    lines = [ours if isinstance(error, ExportError) else "the exporter failed"]
+    # torch.fx appends a dump to any error that passes through it.
+    message = _DUMP.split(str(error))[0].rstrip()
+    lines = [message if isinstance(error, ExportError) else "the exporter failed"]
     if cause is None:
         return lines[0]
     summary = f"{type(cause).__name__}: {cause}"
     summary = re.sub(r"https://\S+", "PyTorch's documentation", summary)
     head = _DUMP.split(summary)[0]
     details = [line for line in head.splitlines() if line.strip() and not _NOISE.search(line)]
-    details = details[:_MOST_LINES] or [type(cause).__name__]
+    details = details[:_MAX_LINES] or [type(cause).__name__]
     if source_root:
         lines += source_lines(_user_frames(cause, source_root))
     lines += details
@@ -73,14 +76,15 @@ def explain(error: BaseException, source_root: Path | None) -> str:
 
 
 def advice_on(error: BaseException) -> list[str]:
-    """Returns what to change, or at which operator, as far as a library's error tells."""
+    """Returns lines that name the failing operator and the fix, if the error reveals them."""
     summary = f"{type(error).__name__}: {error}"
-    advice = [text for sign, text in _ADVICE.items() if re.search(sign, summary, re.IGNORECASE)]
+    advice = [text for regex, text in _ADVICE.items() if re.search(regex, summary, re.IGNORECASE)]
     return [*(f"The operator is {name}." for name in _OPERATOR.findall(summary)[:1]), *advice]
 
 
 def source_lines(places: Sequence[tuple[str, int]]) -> Iterator[str]:
-    for filename, line in places[-_MOST_FRAMES:]:
+    """Yields `file:line` and that line's text, for the innermost few of the places."""
+    for filename, line in places[-_MAX_FRAMES:]:
         yield f"  {filename}:{line}"
         yield f"    {linecache.getline(filename, line).strip()}"
 
@@ -90,8 +94,9 @@ def relative_to(source_root: Path, text: str) -> str:
 
 
 def is_users(filename: str, source_root: Path) -> bool:
+    """Returns whether a file is the user's own, and not part of torch or of these rules."""
     inner = filename.removeprefix(str(source_root))
-    return filename.startswith(f"{source_root}/") and not _OURS.search(inner)
+    return filename.startswith(f"{source_root}/") and not _LIBRARY_PATH.search(inner)
 
 
 def _user_frames(error: BaseException, root: Path) -> list[tuple[str, int]]:

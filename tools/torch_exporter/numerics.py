@@ -6,7 +6,7 @@ _SETTINGS = {
     "ATEN_CPU_CAPABILITY": "avx2",
     "ONEDNN_MAX_CPU_ISA": "AVX2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
-    # The one mode in which MKL takes the same code path on Intel and AMD processors.
+    # This is the only mode in which MKL takes the same code path on Intel and AMD processors.
     "MKL_CBWR": "COMPATIBLE",
     "MKL_NUM_THREADS": "1",
     "OMP_NUM_THREADS": "1",
@@ -15,5 +15,5 @@ _SETTINGS = {
 
 
 def pin(*, hide_gpus: bool = True) -> None:
-    """Must run before torch is imported."""
+    """Pins the instruction set and the thread count. It must run before torch is imported."""
     os.environ.update(_SETTINGS | ({"CUDA_VISIBLE_DEVICES": ""} if hide_gpus else {}))

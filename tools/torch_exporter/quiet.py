@@ -1,4 +1,4 @@
-"""Holds back what torch and its compilers print, so that a successful action prints nothing."""
+"""Silences torch and its compilers, so that a successful action prints nothing."""
 
 import contextlib
 import faulthandler
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def output_discarded() -> Iterator[None]:
-    """Covers child processes and native code too. A crash is still reported."""
+    """Discards stdout and stderr, even of subprocesses and native code. A crash still shows."""
     originals = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
     faulthandler.enable(originals[2])
     try:

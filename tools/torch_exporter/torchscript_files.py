@@ -8,7 +8,7 @@ import torch
 
 
 def save(module: torch.jit.ScriptModule, path: Path) -> None:
-    """Without the debug records, which quote source files by their paths."""
+    """Saves the module without its debug records, which hold the paths of source files."""
     stored = io.BytesIO()
     torch.jit.save(module, stored)
     with zipfile.ZipFile(stored) as source, zipfile.ZipFile(path, "w") as archive:

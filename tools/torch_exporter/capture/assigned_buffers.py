@@ -1,6 +1,6 @@
-"""Traces `self.total = self.total + x` as a change in place.
+"""Traces an assignment to a buffer, `self.total = self.total + x`, as an in-place update.
 
-torch.export follows an assignment to a buffer only in the root module, and drops any other.
+torch.export follows such an assignment only in the root module, and drops any other.
 """
 
 import contextlib
@@ -16,8 +16,8 @@ from torch_exporter.errors import ExportError
 _Snapshot = list[tuple[torch.nn.Module, str, torch.Tensor | None]]
 
 
-def kept_apart() -> contextlib.AbstractContextManager[Any]:
-    """Lets two buffers be given the same value.
+def keep_buffers_distinct() -> contextlib.AbstractContextManager[Any]:
+    """Keeps two buffers distinct while exporting, even if both are assigned the same value.
 
     A private pass of torch's drops the copy into each buffer, and then counts such buffers as one.
     """
@@ -52,7 +52,7 @@ def write_back(before: _Snapshot, outputs: Sequence[torch.Tensor]) -> tuple[torc
             continue
         module._buffers[name] = old
         if old is None:
-            continue  # A cache, which the graph fills anew on each call.
+            continue  # It is a lazily filled cache, which the graph recomputes on each call.
         if new is None or (new.dtype, new.shape) != (old.dtype, old.shape):
             raise ExportError(
                 f"the buffer '{name}' of {type(module).__name__} is given another dtype or shape, "
@@ -61,7 +61,7 @@ def write_back(before: _Snapshot, outputs: Sequence[torch.Tensor]) -> tuple[torc
         assigned.append((old, new.clone()))
     if not assigned:
         return tuple(outputs)
-    # Copies come first, since any of these may be a view of an old value.
+    # The outputs are cloned first, since any of them may be a view of an old value.
     results = tuple(output.clone() for output in outputs)
     for old, value in assigned:
         old.copy_(value)

@@ -1,4 +1,4 @@
-"""Turns a tensor that a branch of `torch.cond` makes from a literal into one of its operands.
+"""Lifts the constant tensors in the branches of `torch.cond` to inputs of the program.
 
 torch.export leaves such a tensor inside the branch, where no later step can handle it.
 """
@@ -12,7 +12,7 @@ _Constant = tuple[Node, torch.Tensor]
 
 
 def lift(program: ExportedProgram) -> ExportedProgram:
-    """Makes them constants of the program, which is changed in place."""
+    """Makes the branches' constants inputs of the program, in place, and returns the program."""
     for node, value in _hoist(program.graph_module):
         _replace(node, add_constant(program, "branch", value, node))
     program.graph_module.recompile()
@@ -56,7 +56,7 @@ def _hoist(module: GraphModule) -> list[_Constant]:
 
 
 def _add_operand(branch: GraphModule, constant: Node) -> None:
-    """Both branches take the same operands, whichever of them reads this one."""
+    """Appends a placeholder for the constant. Both branches need it, even if only one reads it."""
     count = len(branch.graph.find_nodes(op="placeholder"))
     placeholder = _placeholder(branch, count, f"constant_{count}", constant)
     if constant.graph is branch.graph:
@@ -67,7 +67,7 @@ def _add_operand(branch: GraphModule, constant: Node) -> None:
 def _placeholder(module: GraphModule, position: int, name: str, like: Node) -> Node:
     with module.graph.inserting_before(list(module.graph.nodes)[position]):
         placeholder: Node = module.graph.placeholder(name)
-    # A tensor of its own, since the operands of a branch must not share memory.
+    # The value is cloned, since the operands of a branch must not share memory.
     placeholder.meta["val"] = like.meta["val"].clone()
     return placeholder
 

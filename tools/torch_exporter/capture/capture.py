@@ -1,4 +1,4 @@
-"""The TorchCapture action."""
+"""The TorchCapture action: traces every method of a model, and checks the result."""
 
 import dataclasses
 import json
@@ -10,10 +10,10 @@ import torch
 
 from torch_artifacts.signature import PRECISIONS, Signature, dtype_name
 from torch_exporter.capture import graph_json
-from torch_exporter.capture.faithfulness import check_against_eager
+from torch_exporter.capture.eager_check import check_against_eager
 from torch_exporter.capture.files import write_weights
-from torch_exporter.capture.graph import Graph, MethodGraph, WeightSpec
-from torch_exporter.capture.input_shapes import followed_dims, spec_of
+from torch_exporter.capture.graph import Graph, MethodGraph, WeightSpec, all_nodes
+from torch_exporter.capture.input_shapes import spec_of, used_dims
 from torch_exporter.capture.tracing import Traced, trace
 from torch_exporter.model import random_weights
 from torch_exporter.model.user_model import UserModel
@@ -27,17 +27,18 @@ class Capture:
     weights_source: Mapping[str, Any]
 
     def write(self, graph: Path, weights: Path, signature: Path) -> None:
-        """Three files, so that each action sees only what it needs."""
+        """Writes three separate files, so that each later action depends only on what it needs."""
         graph.write_text(graph_json.dumps(self.graph))
         signature.write_text(json.dumps(self.signature.to_json(), indent=2) + "\n")
         write_weights(weights, self.tensors, self.weights_source)
 
 
 def capture(model: UserModel) -> Capture:
+    """Returns the model's graph, signature and weights, or raises ExportError."""
     random_names = random_weights.find(model)
     traces = [trace(model, method) for method in model.methods]
     tensors, methods = _share_tensors(model.module, traces)
-    random_weights.refuse(model, random_names, tensors.values())
+    random_weights.reject(model, random_names, tensors.values())
 
     state = list(dict.fromkeys(name for method in methods.values() for name in method.writes))
     signatures = {
@@ -47,7 +48,7 @@ def capture(model: UserModel) -> Capture:
         for name, each in zip(model.methods, traces, strict=True)
     }
     signature = Signature(
-        dims=followed_dims(model, signatures.values()),
+        dims=used_dims(model, signatures.values()),
         state=tuple(spec_of(name, tensors[name], tuple(tensors[name].shape)) for name in state),
         methods=signatures,
     )
@@ -63,7 +64,7 @@ def capture(model: UserModel) -> Capture:
 def _share_tensors(
     model: torch.nn.Module, traces: list[Traced]
 ) -> tuple[dict[str, torch.Tensor], dict[str, MethodGraph]]:
-    """Gives each tensor one name in all methods, however many paths lead to it."""
+    """Returns the tensors in use and the methods' graphs, with one name for each tied tensor."""
 
     def identity(tensor: torch.Tensor) -> object:
         return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
@@ -94,13 +95,13 @@ def _share_tensors(
 
 
 def _dense_strides(tensor: torch.Tensor) -> list[int]:
-    """The graph's views were traced for these strides, so they travel with it."""
+    """Returns the strides to store with the graph, whose views were traced for them."""
     return list(torch.empty_like(tensor, device="meta").stride())
 
 
 def _precision(programs: Iterable[torch.export.ExportedProgram]) -> str:
-    modules = (module for program in programs for module in program.graph_module.modules())
-    nodes = (node for module in modules for node in module.graph.nodes)
+    """Returns the least precise float dtype that any operator returns."""
+    nodes = (node for program in programs for node in all_nodes(program))
     values = (node.meta.get("val") for node in nodes if node.op == "call_function")
     used = {dtype_name(value.dtype) for value in values if isinstance(value, torch.Tensor)}
     return next((name for name in PRECISIONS if name in used), "float32")

@@ -1,23 +1,23 @@
-"""Operators that the model's own code defines, and that no back end has heard of."""
+"""Finds the custom operators that a model calls, and inlines them, since no back end has them."""
 
 import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._library.custom_ops import _maybe_get_opdef  # Nothing public gives the function back.
+from torch._library.custom_ops import _maybe_get_opdef  # No public API returns the function.
 from torch.export import ExportedProgram
 
-from torch_exporter.capture.graph import submodule_of
+from torch_exporter.capture.graph import all_nodes, submodule_of
 
 _BUILT_IN = ("aten", "prims")
 
 
 def used_in(program: ExportedProgram) -> dict[Any, str]:
-    """Each operator, with the submodule that first calls it."""
+    """Returns each custom operator of the program, with the submodule that first calls it."""
     found: dict[Any, str] = {}
-    for node in _nodes(program):
-        # One that writes to an argument has become the argument of another.
+    for node in all_nodes(program):
+        # Functionalization wraps a mutating operator, which is then the wrapper's first argument.
         for target in (node.target, *node.args[:1]):
             if isinstance(target, torch._ops.OpOverload) and target.namespace not in _BUILT_IN:
                 found.setdefault(target, submodule_of(node))
@@ -27,25 +27,26 @@ def used_in(program: ExportedProgram) -> dict[Any, str]:
 def export_inlined(
     export: Callable[[], ExportedProgram], check: Callable[[ExportedProgram], None]
 ) -> ExportedProgram:
-    """Gives a functional graph, with the operators' Python in their place where `check` allows.
+    """Returns a functional graph, with each custom operator inlined if `check` then passes.
 
-    Each trial starts afresh, since tracing a body may leave assumptions about sizes behind.
+    Each attempt exports again, since tracing an operator's body may leave guards behind.
     """
     program, inlined, tried = _inline(export(), set()), set[Any](), set[Any]()
     while candidates := [each for each in used_in(program) if each not in tried]:
         tried.add(operator := candidates[0])
         if _body(operator):
             with contextlib.suppress(Exception):
-                check(trial := _inline(export(), {*inlined, operator}))
-                program = trial
+                check(attempt := _inline(export(), {*inlined, operator}))
+                program = attempt
                 inlined.add(operator)
     return program
 
 
 def _inline(program: ExportedProgram, operators: set[Any]) -> ExportedProgram:
+    """Returns the program with the given operators, and all composite ones, inlined."""
     while True:
-        # A table of decompositions would not reach one that writes to an argument.
-        for node in _nodes(program):
+        # A decomposition table would not reach a mutating operator.
+        for node in all_nodes(program):
             if node.target in operators:
                 node.target = _body(node.target) or node.target
                 assert node.graph.owning_module
@@ -53,18 +54,15 @@ def _inline(program: ExportedProgram, operators: set[Any]) -> ExportedProgram:
         composite = [each for each in used_in(program) if each._can_decompose()]
         table = torch.export.default_decompositions() if composite else {}
         program = program.run_decompositions({x: table[x] for x in composite if x in table})
-        # A body may call more of them.
-        targets = {node.target for node in _nodes(program)}
+        # An inlined body may call further custom operators.
+        targets = {node.target for node in all_nodes(program)}
         called = [each for each in used_in(program) if each in targets]
         if not any(x in operators or (x._can_decompose() and x not in composite) for x in called):
             return program
 
 
-def _nodes(program: ExportedProgram) -> list[torch.fx.Node]:
-    return [node for module in program.graph_module.modules() for node in module.graph.nodes]
-
-
 def _body(operator: Any) -> Callable[..., Any] | None:
+    """Returns the Python function behind a `torch.library.custom_op`, or None."""
     if definition := _maybe_get_opdef(operator):
         functions = definition._backend_fns
         return functions.get("cpu") or functions.get(None)

@@ -1,4 +1,4 @@
-"""Replaces the operators that torch would misrepresent as it makes the graph functional."""
+"""Decomposes the few operators whose results functionalization would change."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +11,7 @@ _MEAN = 1
 
 
 def apply(program: ExportedProgram) -> ExportedProgram:
-    """Changes the program in place. The next trace of it records what the replacements do."""
+    """Swaps the nodes' targets in place. The next trace records what the replacements do."""
     for module in program.graph_module.modules():
         for node in module.graph.nodes:
             is_update = node.target is aten.instance_norm.default and node.args[3] and node.args[5]
@@ -21,7 +21,7 @@ def apply(program: ExportedProgram) -> ExportedProgram:
 
 
 def _instance_norm(x: torch.Tensor, *arguments: Any) -> Any:
-    """Its schema hides that it updates the running statistics."""
+    """Updates the running statistics explicitly, since the operator's schema omits that write."""
     weight, bias, running_mean, running_variance, _, momentum, *rest = arguments
     variance, mean = torch.var_mean(x, list(range(2, x.dim())))
     for running, new in ((running_mean, mean), (running_variance, variance)):
@@ -30,7 +30,7 @@ def _instance_norm(x: torch.Tensor, *arguments: Any) -> Any:
 
 
 def _hinge(terms: torch.Tensor, is_counted: torch.Tensor) -> torch.Tensor:
-    """The kernels leave out a term that is NaN, where torch's decompositions keep it."""
+    """Clamps at 0 and drops NaN terms, as eager's kernels do and torch's decompositions do not."""
     return torch.where(is_counted & (terms > 0), terms, 0)
 
 
@@ -61,9 +61,9 @@ def _multilabel_margin(
     scores, labels = torch.atleast_2d(x), torch.atleast_2d(target)
     is_listed = (labels < 0).cumsum(1) == 0  # A row's labels end at its first -1.
     is_label = ((labels[..., None] == torch.arange(scores.shape[1])) & is_listed[..., None]).any(1)
-    of_labels = scores.gather(1, torch.where(is_listed, labels, 0))
+    label_scores = scores.gather(1, torch.where(is_listed, labels, 0))
     is_counted = is_listed[..., None] & ~is_label[:, None]
-    terms = _hinge(1 - of_labels[..., None] + scores[:, None], is_counted)
+    terms = _hinge(1 - label_scores[..., None] + scores[:, None], is_counted)
     return _reduced(terms.sum(1).mean(1), reduction, x.dim() > 1)
 
 

@@ -1,4 +1,4 @@
-"""A capture's weights and signature. Its graph is apart, in a module that is slow to import."""
+"""Reads and writes a capture's weights and signature, without the slow import of `graph_json`."""
 
 import collections
 import json
@@ -13,7 +13,7 @@ import torch
 from torch_artifacts.signature import Signature
 
 _SOURCE_KEY = "source"
-_BYTES_A_MAPPING = 32 * 2**20
+_MAX_BYTES_PER_MAPPING = 32 * 2**20
 
 
 def write_weights(
@@ -23,22 +23,22 @@ def write_weights(
 
 
 class Weights:
-    """Reads one tensor at a time. Memory holds little more than those that are still in use."""
+    """Reads tensors on demand from an mmap, so that only those in use stay in memory."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._map_again()
+        self._remap()
         self.source: dict[str, Any] = json.loads(self._file.metadata()[_SOURCE_KEY])
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        # What was read of a mapping stays resident until all of its tensors are gone.
-        if self._bytes_read > _BYTES_A_MAPPING:
-            self._map_again()
+        # The pages of a mapping stay resident until all of its tensors are freed.
+        if self._bytes_read > _MAX_BYTES_PER_MAPPING:
+            self._remap()
         tensor: torch.Tensor = self._file.get_tensor(name)
         self._bytes_read += tensor.nbytes
         return tensor
 
-    def _map_again(self) -> None:
+    def _remap(self) -> None:
         self._file = safetensors.safe_open(self._path, "pt")
         self._bytes_read = 0
 
@@ -48,7 +48,7 @@ def read_signature(path: Path) -> Signature:
 
 
 def _unshared(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """safetensors refuses tensors that share memory. The others are not copied."""
+    """Returns the tensors with those that share memory cloned, since safetensors rejects them."""
     users = collections.Counter(each.untyped_storage().data_ptr() for each in tensors.values())
     return {
         name: each.contiguous()

@@ -10,7 +10,7 @@ from torch_exporter.capture import branch_constants, guards
 
 
 def empty(spec: TensorSpec, sizes: Mapping[str, int]) -> torch.Tensor:
-    """An example input. Tracing never reads its values."""
+    """Returns an uninitialized example input. Tracing never reads its values."""
     shape = spec.shape_at(sizes)
     return torch.empty_strided(shape, spec.strides(shape), dtype=DTYPES[spec.dtype])
 
@@ -22,10 +22,10 @@ def export_flat(
     *,
     strict: bool = False,
 ) -> torch.export.ExportedProgram:
-    """`module.forward(*tensors)` is traced on tensors of its own, so none is given twice."""
+    """Exports `module.forward(*tensors)` on new tensors, so that no two inputs alias."""
     sizes = _tracing_sizes(specs, dims)
     symbols = {
-        # Sizes 0 and 1 are left out of its reasoning, so it would take 1 to 2 to mean just 2.
+        # torch.export ignores sizes 0 and 1, so it would specialize a range of 1 to 2 to just 2.
         name: torch.export.Dim(name, min=dim.min, max=max(dim.max, 3))
         for name, dim in dims.items()
         if dim.min < dim.max
@@ -39,7 +39,7 @@ def export_flat(
                 axes[index] = scaled + axis.offset if axis.offset else scaled
         return axes
 
-    with torch.no_grad(), guards.judged_here(specs, dims):
+    with torch.no_grad(), guards.checked_during_export(specs, dims):
         program = torch.export.export(
             module,
             tuple(empty(spec, sizes) for spec in specs),
@@ -50,7 +50,7 @@ def export_flat(
 
 
 def _tracing_sizes(specs: Sequence[TensorSpec], dims: Mapping[str, Dim]) -> dict[str, int]:
-    """Typical sizes, raised where need be: torch.export takes a length of 0 or 1 to be fixed."""
+    """Returns the typical sizes, raised if need be: torch.export specializes on 0 and 1."""
     sizes = {name: max(dim.typical, min(2, dim.max)) for name, dim in dims.items()}
     for axis in (axis for spec in specs for axis in spec.shape if isinstance(axis, Axis)):
         while axis.length(sizes[axis.dim]) < 2 and sizes[axis.dim] < dims[axis.dim].max:

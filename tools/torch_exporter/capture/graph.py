@@ -14,6 +14,7 @@ class WeightSpec:
     strides: list[int]
 
     def empty(self) -> torch.Tensor:
+        """Returns an uninitialized tensor with this dtype, shape and strides."""
         return torch.empty_strided(self.shape, self.strides, dtype=getattr(torch, self.dtype))
 
     def channels_last(self) -> "WeightSpec":
@@ -22,12 +23,12 @@ class WeightSpec:
 
 
 class Interpreter(torch.fx.Interpreter):
-    """Runs the branches of a `torch.cond` as it runs the graph around them."""
+    """An FX interpreter whose overrides also apply inside the branches of a `torch.cond`."""
 
     is_branch = False
 
     def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
-        module = super().get_attr(target, args, kwargs)  # A branch, since tensors are inputs.
+        module = super().get_attr(target, args, kwargs)  # Only branches are attributes.
 
         def run(*operands: Any) -> tuple[Any, ...]:
             branch = type(self)(module)
@@ -51,10 +52,10 @@ class MethodGraph:
         inputs: Sequence[torch.Tensor],
         interpreter: type[torch.fx.Interpreter] = torch.fx.Interpreter,
     ) -> tuple[dict[str, torch.Tensor], list[torch.Tensor]]:
-        """The new state, and the outputs."""
-        held = [tensors[name] if name else None for name in self.reads]
+        """Runs the graph, and returns the new state and the outputs."""
+        weights = [tensors[name] if name else None for name in self.reads]
         results = interpreter(self.program.graph_module).run(
-            *held, *inputs, enable_io_processing=False
+            *weights, *inputs, enable_io_processing=False
         )
         return dict(zip(self.writes, results, strict=False)), list(results[len(self.writes) :])
 
@@ -63,10 +64,10 @@ class MethodGraph:
 class Graph:
     methods: Mapping[str, MethodGraph]
     weights: Mapping[str, WeightSpec]  # The initial state is among them.
-    precision: str  # The coarsest float type that any operator gives.
+    precision: str  # The least precise float dtype that any operator returns.
 
     def uses_of_constants(self) -> dict[str, list[tuple[torch.fx.Node, torch.fx.Node]]]:
-        """For each weight that is read and never written: its placeholders, each with a user."""
+        """Returns the (placeholder, user) pairs of each weight that no method writes."""
         written = {name for method in self.methods.values() for name in method.writes}
         uses: dict[str, list[tuple[torch.fx.Node, torch.fx.Node]]] = {}
         for method in self.methods.values():
@@ -77,7 +78,12 @@ class Graph:
         return uses
 
 
+def all_nodes(program: torch.export.ExportedProgram) -> list[torch.fx.Node]:
+    """Returns the program's nodes, including those in the branches of a `torch.cond`."""
+    return [node for module in program.graph_module.modules() for node in module.graph.nodes]
+
+
 def submodule_of(node: torch.fx.Node) -> str:
-    """Where in the model a node of the graph comes from."""
+    """Returns the path of the model's submodule that a node comes from, or "" for the root."""
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
     return str(paths[-1].partition(".")[2]) if paths else ""

@@ -1,4 +1,4 @@
-"""The graph as canonical JSON: the same bytes whatever the weights, comments or paths.
+"""Serializes the graph as JSON whose bytes do not depend on weights, comments or paths.
 
 This uses `torch._export.serde`, which is private. torch.export.save would store a copy of the
 weights, and an identifier that differs on each run.
@@ -14,7 +14,7 @@ import torch
 from torch._export.serde import serialize as serde
 
 from torch_exporter.capture import custom_operators
-from torch_exporter.capture.graph import Graph, MethodGraph, WeightSpec
+from torch_exporter.capture.graph import Graph, MethodGraph, WeightSpec, all_nodes
 from torch_exporter.errors import ExportError
 
 # The rest of a node's metadata holds source lines and memory addresses.
@@ -40,7 +40,7 @@ def dumps(graph: Graph) -> str:
 
 
 def loads(text: str, *, with_model: bool = False) -> Graph:
-    """`with_model` says that the model's code is imported, and will be in the artifact."""
+    """Parses a graph. Custom operators are an error unless the artifact comes `with_model` code."""
     content = json.loads(text)
     for name, submodule in () if with_model else content["custom_operators"].items():
         raise ExportError(
@@ -60,23 +60,22 @@ def loads(text: str, *, with_model: bool = False) -> Graph:
 
 
 def _dump(program: torch.export.ExportedProgram) -> Any:
-    for module in program.graph_module.modules():
-        for node in module.graph.nodes:
-            node.meta = {key: node.meta[key] for key in _KEPT_METADATA if key in node.meta}
-    # It would also pickle the weights. In torch 2.11, it has no argument to leave them out.
+    for node in all_nodes(program):
+        node.meta = {key: node.meta[key] for key in _KEPT_METADATA if key in node.meta}
+    # serialize() also pickles the weights, and in torch 2.11 has no argument to leave them out.
     with mock.patch.object(serde, "serialize_torch_artifact", return_value=b""):
         return json.loads(serde.serialize(program).exported_program)
 
 
 def _load(program: Mapping[str, Any]) -> torch.export.ExportedProgram:
     # torch insists on a value for each weight, though only the graph is ever called.
-    absent = torch.nn.Parameter(torch.empty(0))
+    dummy = torch.nn.Parameter(torch.empty(0))
     state_dict: Any = {}
     constants: Any = {}
     for spec in program["graph_module"]["signature"]["input_specs"]:
         ((kind, fields),) = spec.items()
         if kind != "user_input":
             is_saved = kind == "parameter" or fields.get("persistent")
-            (state_dict if is_saved else constants)[fields[f"{kind}_name"]] = absent
+            (state_dict if is_saved else constants)[fields[f"{kind}_name"]] = dummy
     encoded = json.dumps(program).encode()
     return serde.deserialize(serde.SerializedArtifact(encoded, state_dict, constants, b""))

@@ -1,4 +1,4 @@
-"""Writes a graph as Python functions that need only PyTorch, and hold none of the model's names."""
+"""Prints a graph as Python source that needs only PyTorch and holds none of the model's names."""
 
 import math
 from collections.abc import Mapping
@@ -12,8 +12,8 @@ from torch_exporter.errors import ExportError
 IMPORTS = "import math\nimport operator\n\nimport torch\n"
 _aten = torch.ops.aten
 _PYTHON_MODULES = {"_operator": "operator", "math": "math", "torch": "torch"}
-# The text of a check may quote the user's names.
-_CHECKS = (_aten._assert_scalar.default, _aten._assert_async.msg)
+# The message of an assertion may quote the user's names, so it is replaced.
+_ASSERTS = (_aten._assert_scalar.default, _aten._assert_async.msg)
 
 
 def add_function(module: torch.fx.GraphModule, functions: list[str]) -> str:
@@ -41,7 +41,7 @@ def add_function(module: torch.fx.GraphModule, functions: list[str]) -> str:
 
 
 def _call(node: Node, names: Mapping[Node, str]) -> str:
-    args = (node.args[0], "a check of the model failed") if node.target in _CHECKS else node.args
+    args = (node.args[0], "a check of the model failed") if node.target in _ASSERTS else node.args
     arguments = [_literal(each, names) for each in args]
     arguments += [f"{key}={_literal(each, names)}" for key, each in node.kwargs.items()]
     return f"{_literal(node.target, names)}({', '.join(arguments)})"

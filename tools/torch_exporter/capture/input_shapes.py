@@ -1,4 +1,4 @@
-"""Finds which axes follow which dim, by calling the inputs function at several sizes."""
+"""Infers which axes depend on which dim, by calling the inputs function at several sizes."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping
@@ -22,6 +22,7 @@ from torch_exporter.model.user_model import UserModel
 def infer_inputs(
     model: UserModel, method: str
 ) -> tuple[tuple[Parameter, ...], tuple[TensorSpec, ...]]:
+    """Returns the method's parameters, and a spec for each tensor in them."""
     dims = {name: model.spec.dims[name] for name in model.dims_of(method)}
 
     def probe(sizes: Mapping[str, int]) -> tuple[tuple[Parameter, ...], dict[str, torch.Tensor]]:
@@ -30,13 +31,13 @@ def infer_inputs(
     smallest = {name: dim.min for name, dim in dims.items()}
     parameters, base = probe(smallest)
 
-    def comparable(sizes: Mapping[str, int]) -> dict[str, torch.Tensor]:
+    def probe_alike(sizes: Mapping[str, int]) -> dict[str, torch.Tensor]:
         found, tensors = probe(sizes)
         kinds = [[(t.dtype, t.dim()) for t in each.values()] for each in (base, tensors)]
         if found != parameters or kinds[0] != kinds[1]:
             raise ExportError(
                 f"the inputs of '{method}' differ between {smallest} and {dict(sizes)} in their "
-                "nesting, constants, dtypes or ranks. Only the lengths of axes may follow `dims`."
+                "structure, constants, dtypes or ranks. Only the lengths of axes may follow `dims`."
             )
         return tensors
 
@@ -44,7 +45,7 @@ def infer_inputs(
     for dim_name, dim in dims.items():
         if dim.min == dim.max:
             continue
-        for name, tensor in comparable(smallest | {dim_name: dim.min + 1}).items():
+        for name, tensor in probe_alike(smallest | {dim_name: dim.min + 1}).items():
             for index, (low, high) in enumerate(zip(base[name].shape, tensor.shape, strict=True)):
                 if high > low:
                     scale = high - low
@@ -53,10 +54,10 @@ def infer_inputs(
     # Layouts cannot be told apart while axes have length 1, so these tensors are larger.
     larger = {name: max(dim.typical, min(dim.min + 1, dim.max)) for name, dim in dims.items()}
     specs = tuple(
-        spec_of(name, tensor, tuple(shapes[name])) for name, tensor in comparable(larger).items()
+        spec_of(name, tensor, tuple(shapes[name])) for name, tensor in probe_alike(larger).items()
     )
     for sizes in (larger, *(smallest | {name: dim.max} for name, dim in dims.items())):
-        for spec, tensor in zip(specs, comparable(sizes).values(), strict=True):
+        for spec, tensor in zip(specs, probe_alike(sizes).values(), strict=True):
             if spec.shape_at(sizes) != list(tensor.shape):
                 raise ExportError(
                     f"input '{spec.name}' of '{method}' has shape {list(base[spec.name].shape)} at "
@@ -66,25 +67,27 @@ def infer_inputs(
     return parameters, specs
 
 
-def followed_dims(model: UserModel, methods: Iterable[MethodSignature]) -> dict[str, Dim]:
-    followed = {name for method in methods for name in method.dim_names()}
+def used_dims(model: UserModel, methods: Iterable[MethodSignature]) -> dict[str, Dim]:
+    """Returns the dims that the inputs use. Raises ExportError if a dynamic one is unused."""
+    used = {name for method in methods for name in method.dim_names()}
     for name, dim in model.spec.dims.items():
-        if name not in followed and dim.min < dim.max:
+        if name not in used and dim.min < dim.max:
             raise ExportError(
                 f"no input's shape follows dim '{name}'. Make it a parameter of the inputs "
                 "function and use it in a shape, or remove it from `dims`."
             )
-    return {name: dim for name, dim in model.spec.dims.items() if name in followed}
+    return {name: dim for name, dim in model.spec.dims.items() if name in used}
 
 
 def spec_of(name: str, tensor: torch.Tensor, shape: tuple[int | Axis | None, ...]) -> TensorSpec:
+    """Returns the spec of a tensor, with its layout inferred from its strides."""
     if tensor.dtype not in DTYPES.values() or tensor.layout is not torch.strided:
         raise ExportError(
             f"'{name}' is {dtype_name(tensor.dtype)} with layout {tensor.layout}. Inputs, outputs "
             f"and state must be dense tensors of {', '.join(DTYPES)}."
         )
     spec = TensorSpec(name, dtype_name(tensor.dtype), shape)
-    lengths, strides = ([_example(n) for n in each] for each in (tensor.shape, tensor.stride()))
+    lengths, strides = ([_size_hint(n) for n in each] for each in (tensor.shape, tensor.stride()))
 
     def fits(candidate: TensorSpec) -> bool:
         pairs = zip(lengths, strides, candidate.strides(lengths), strict=True)
@@ -96,6 +99,6 @@ def spec_of(name: str, tensor: torch.Tensor, shape: tuple[int | Axis | None, ...
     )
 
 
-def _example(size: int | torch.SymInt) -> int:
-    """A size that depends on a tensor's values has no example, and any above 1 will do."""
+def _size_hint(size: int | torch.SymInt) -> int:
+    """Returns a size's value in the traced example, or 2 if it is data-dependent and has none."""
     return size if isinstance(size, int) else int(size.node.hint or 2)

@@ -9,7 +9,7 @@ from torch_exporter.errors import ExportError
 def narrow(
     signature: Signature, dims: Mapping[str, Sequence[int]], methods: Sequence[str]
 ) -> Signature:
-    """`dims` holds (min, typical, max) within the model's ranges. No `methods` means all."""
+    """Returns the signature with `dims` as (min, typical, max), and only `methods`, if given."""
     for name in methods:
         if name not in signature.methods:
             raise ExportError(
@@ -19,7 +19,7 @@ def narrow(
         dim = signature.dims.get(name)
         # The signature leaves out a dim that the model has pinned already.
         if (low < dim.min or high > dim.max) if dim else low < high:
-            raise ExportError(f"`dims` can only narrow the model's, which '{name}' does not.")
+            raise ExportError(f"`dims` can only narrow the model's ranges, but widens '{name}'.")
     kept = {name: each for name, each in signature.methods.items() if name in (methods or [name])}
     used_dims = {name for method in kept.values() for name in method.dim_names()}
     used_state = {name for method in kept.values() for name in method.state}

@@ -1,4 +1,4 @@
-"""Traces one method into a graph without side effects."""
+"""Traces one method into a functional graph, which takes its state and returns the new state."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
@@ -24,12 +24,12 @@ class Traced:
 
     signature: MethodSignature
     program: torch.export.ExportedProgram
-    reads: Mapping[str, torch.Tensor]  # By their path in the model.
+    reads: Mapping[str, torch.Tensor]  # The keys are paths in the model.
     writes: tuple[str, ...]
 
 
 class _FlatMethod(torch.nn.Module):
-    """Holds the model as a child: around a bound method, export would lose the buffers."""
+    """Calls a method on flat tensors. The model is a child, so that export sees its buffers."""
 
     def __init__(
         self,
@@ -53,9 +53,10 @@ class _FlatMethod(torch.nn.Module):
 
 
 def trace(model: UserModel, method: str) -> Traced:
+    """Returns the method's graph and signature, valid for every size of each dim."""
     parameters, inputs = infer_inputs(model, method)
     dims = model.spec.dims
-    template = model.inputs(method, {name: dim.min for name, dim in dims.items()}, 0)
+    template = model.inputs(method, model.smallest_sizes, 0)
     result = Nest("constant")
     names: list[str] = []
 
@@ -78,7 +79,7 @@ def trace(model: UserModel, method: str) -> Traced:
     def require_whole_range(program: torch.export.ExportedProgram) -> None:
         guards.require_whole_range(program.graph_module, inputs, dims, "the model's code")
 
-    with while_doing(f"tracing '{method}'"), assigned_buffers.kept_apart():
+    with while_doing(f"tracing '{method}'"), assigned_buffers.keep_buffers_distinct():
         program = custom_operators.export_inlined(export, require_whole_range)
     require_whole_range(program)
     if not names:
@@ -93,9 +94,9 @@ def trace(model: UserModel, method: str) -> Traced:
     )
 
 
-def _leaves(nest: Nest, value: Any) -> list[Any]:
+def _leaves(tree: Nest, value: Any) -> list[Any]:
     leaves: list[Any] = []
-    nest.flatten(value, "output", leaves)
+    tree.flatten(value, "output", leaves)
     return leaves
 
 
@@ -111,6 +112,7 @@ def _as_tensor(leaf: Any) -> torch.Tensor:
 def _reads_and_writes(
     program: torch.export.ExportedProgram, method: str, inputs: tuple[TensorSpec, ...]
 ) -> tuple[dict[str, torch.Tensor], tuple[str, ...]]:
+    """Returns the model's tensors that the graph takes, and the paths of those that it updates."""
     graph = program.graph_signature
     tensors = {**program.state_dict, **program.constants}
     reads = {}
@@ -138,7 +140,7 @@ def _reads_and_writes(
 def output_specs(
     graph: torch.fx.Graph, inputs: tuple[TensorSpec, ...], names: list[str]
 ) -> tuple[TensorSpec, ...]:
-    """For the graph's last results, given the specs of its last arguments."""
+    """Returns specs for the graph's last `len(names)` results. `inputs` are its last arguments."""
     placeholders = graph.find_nodes(op="placeholder")
     in_dims: dict[sympy.Expr, sympy.Expr] = {}
     for spec, node in zip(inputs, placeholders[len(placeholders) - len(inputs) :], strict=True):

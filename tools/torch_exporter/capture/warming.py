@@ -1,7 +1,7 @@
-"""Readies torch for tracing and decomposing.
+"""Does the slow, one-time setup of torch.export, so that a worker's actions can share it.
 
-For each namespace of operators, `run_decompositions` looks up the composite operators of all
-namespaces again. This replaces that private function. Should it move, every capture fails.
+`run_decompositions` looks up all composite operators again for each namespace. This replaces that
+private function with a cached one. If the function moves, every capture fails.
 """
 
 import importlib

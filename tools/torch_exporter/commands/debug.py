@@ -1,4 +1,4 @@
-"""Finds the operator at which an artifact departs from eager PyTorch, and writes a repro."""
+"""Finds the operator at which an artifact diverges from eager PyTorch, and writes a repro."""
 
 import argparse
 import json
@@ -7,9 +7,9 @@ from pathlib import Path
 
 from torch_exporter.commands import add_paths, compile
 from torch_exporter.commands._model import add_model, load_model
-from torch_exporter.debugging.investigation import Investigation
-from torch_exporter.debugging.subject import Setup
-from torch_exporter.debugging.workshop import Workshop
+from torch_exporter.debugging.debugged_model import Settings
+from torch_exporter.debugging.debugger import Debugger
+from torch_exporter.debugging.runner import Runner
 
 warm_up = compile.warm_up
 
@@ -24,14 +24,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--references", type=Path, help="the committed cases")
     parser.add_argument("--suffixes", nargs="+", required=True, help="of the artifact's files")
     parser.add_argument("--rule", required=True, help="for the repro's BUILD file")
-    parser.add_argument("--attributes", type=json.loads, default={}, help="JSON: likewise")
+    parser.add_argument("--attributes", type=json.loads, default={}, help="the rule's, as JSON")
 
 
 def run(options: argparse.Namespace) -> None:
-    workshop = Workshop(options.backend, options.suffixes, options.scratch)
+    runner = Runner(options.backend, options.suffixes, options.scratch)
     tolerances = {name: getattr(options, name) for name in ("atol", "min_cosine", "rtol")}
     output = Path(os.environ.get("BUILD_WORKING_DIRECTORY", ""), options.output)
-    setup = Setup(workshop, compile.partial_request(options), tolerances)
-    investigation = Investigation(setup, options.rule, options.attributes, output, options.say)
+    settings = Settings(runner, compile.partial_request(options), tolerances)
+    debugger = Debugger(settings, options.rule, options.attributes, output, options.say)
     model, narrowing = load_model(options), (options.dims, options.methods)
-    investigation.run(model, options.root, narrowing, options.references, options.case)
+    debugger.run(model, options.root, narrowing, options.references, options.case)

@@ -1,4 +1,4 @@
-"""Writes a part of a method as a model of its own, with the values on which it went wrong."""
+"""Writes a subgraph as a standalone model, with the weights and inputs on which it fails."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from torch_artifacts.signature import Axis, Dim
+from torch_artifacts.signature import Axis
 from torch_exporter.capture import graph_source
 from torch_exporter.capture.files import write_weights
-from torch_exporter.debugging import cuts
-from torch_exporter.debugging.search import Fault
+from torch_exporter.debugging import prefixes
+from torch_exporter.debugging.bisection import Fault
+from torch_exporter.debugging.debugged_model import DebuggedModel
 from torch_exporter.model.spec import ModelSpec
 
-_FEW = 4
+_NEIGHBOURHOOD = 4  # How many operators the second-smallest repro holds.
 _SOURCE = '''\
 """Compiled, this model differs from eager PyTorch. It needs only torch and safetensors."""
 
@@ -88,34 +89,39 @@ py_artifact_test(
 
 
 @dataclasses.dataclass(frozen=True)
-class Part:
+class Subgraph:
     description: str
     nodes: set[Node]
     results: Sequence[Node]
     has_dims: bool  # Otherwise its sizes are those of the failing call.
 
 
-def parts(fault: Fault) -> Iterator[Part]:
-    """From the smallest to the whole: a fault may need its neighbours, or dims, to show."""
+def subgraphs(fault: Fault) -> Iterator[Subgraph]:
+    """Yields ever larger subgraphs, since a fault may need its neighbours, or dims, to show."""
     graph, last = fault.method.module.graph, fault.suspects[-1]
-    results = [last] if cuts.is_tensor(last) else [x for x in last.users if cuts.is_tensor(x)]
-    varying = set(fault.method.places)
+    results = (
+        [last] if prefixes.is_tensor(last) else [x for x in last.users if prefixes.is_tensor(x)]
+    )
+    varying = set(fault.method.positions)
     for node in graph.nodes:
         if not varying.isdisjoint(node.all_input_nodes):
             varying.add(node)
     needed = _ancestors(results, set())
     before = [x for x in fault.method.operators if x in needed and (x in varying or x is last)]
-    for count in dict.fromkeys(min(each, len(before)) for each in (1, _FEW)):
+    for count in dict.fromkeys(min(each, len(before)) for each in (1, _NEIGHBOURHOOD)):
         chosen = set(before[-count:])
-        inside = {*chosen, *(x for each in chosen for x in each.users if cuts.is_part(x))}
+        inside = {*chosen, *(x for each in chosen for x in each.users if prefixes.is_getitem(x))}
         nodes = _ancestors(results, varying - inside)
-        yield Part("the operator" if count == 1 else f"{count} operators", nodes, results, False)
-    yield Part("all that leads to the operator", needed, results, True)
+        yield Subgraph(
+            "the operator" if count == 1 else f"{count} operators", nodes, results, False
+        )
+    yield Subgraph("all that leads to the operator", needed, results, True)
     everything = {node for node in graph.nodes if node.op in ("call_function", "get_attr")}
-    yield Part("the whole method", everything, graph.output_node().args[0], True)
+    yield Subgraph("the whole method", everything, graph.output_node().args[0], True)
 
 
 def _ancestors(nodes: Sequence[Node], boundary: set[Node]) -> set[Node]:
+    """Returns the nodes and all that they depend on, short of `boundary` and the placeholders."""
     found, waiting = set(), list(nodes)
     while waiting:
         node = waiting.pop()
@@ -125,33 +131,29 @@ def _ancestors(nodes: Sequence[Node], boundary: set[Node]) -> set[Node]:
     return found
 
 
-def write_model(
-    folder: Path,
-    fault: Fault,
-    part: Part,
-    tensors: Mapping[str, torch.Tensor],
-    dims: Mapping[str, Dim],
-) -> ModelSpec:
-    method = fault.method
-    used = {x for node in part.nodes for x in node.all_input_nodes} | set(part.results)
-    used |= set(method.places) if part.has_dims else set()
-    taken = [node for node in method.module.graph.nodes if node in used - part.nodes]
-    _, values = method.run(tensors, fault.arguments, keep=set(taken))
+def write_model(folder: Path, fault: Fault, subgraph: Subgraph, model: DebuggedModel) -> ModelSpec:
+    """Writes repro.py and repro.safetensors, and returns the attributes of their torch_model."""
+    method, dims = fault.method, model.request.signature.dims
+    used = {x for node in subgraph.nodes for x in node.all_input_nodes} | set(subgraph.results)
+    used |= set(method.positions) if subgraph.has_dims else set()
+    taken = [node for node in method.module.graph.nodes if node in used - subgraph.nodes]
+    _, values = method.run(model.tensors, fault.arguments, keep=set(taken))
     weights = [node for node in taken if node in method.weights]
-    inputs = [node for node in taken if cuts.is_tensor(node) and node not in method.weights]
+    inputs = [node for node in taken if prefixes.is_tensor(node) and node not in method.weights]
 
     graph = torch.fx.Graph()
     copies: dict[Node, Any] = values | {x: graph.placeholder(x.name) for x in (*weights, *inputs)}
-    for node in (each for each in method.module.graph.nodes if each in part.nodes):
+    for node in (each for each in method.module.graph.nodes if each in subgraph.nodes):
         copies[node] = graph.node_copy(node, copies.__getitem__)
-        if node.target in cuts.VIEWS:  # The saved tensors have other strides than were traced.
+        if node.target in prefixes.VIEWS:  # Saved tensors lack the strides that were traced.
             copies[node].target = torch.ops.aten.reshape.default
-    graph.output(tuple(copies[node] for node in part.results))
+    graph.output(tuple(copies[node] for node in subgraph.results))
     functions: list[str] = []
     function = graph_source.add_function(torch.fx.GraphModule(method.module, graph), functions)
 
     shapes = [
-        method.specs[method.places[x]].shape if part.has_dims else values[x].shape for x in inputs
+        method.specs[method.positions[x]].shape if subgraph.has_dims else values[x].shape
+        for x in inputs
     ]
     dims = {x.dim: dims[x.dim] for shape in shapes for x in shape if isinstance(x, Axis)}
     source = _SOURCE.format(
@@ -183,7 +185,7 @@ def write_build_file(
     text = _BUILD.format(
         rule=rule,
         dims={name: dataclasses.astuple(dim) for name, dim in spec.dims.items()},
-        attributes=lines({**attributes, "validate": False}),  # So that the test shows the fault.
+        attributes=lines({**attributes, "validate": False}),  # The test is to fail, not the build.
         tolerances=lines(tolerances),
     )
     (folder / "BUILD.bazel").write_text(text, encoding="utf-8")

@@ -1,4 +1,4 @@
-"""Nested values in the model's own classes: describing them, and swapping their tensors."""
+"""Describes the pytrees that a model takes and returns, and replaces the tensors in them."""
 
 import dataclasses
 import inspect
@@ -12,7 +12,7 @@ from torch_artifacts.containers import map_tensors, parts_of
 from torch_artifacts.nesting import Nest
 from torch_artifacts.signature import Parameter
 from torch_exporter.errors import ExportError
-from torch_exporter.model.budget import Budget
+from torch_exporter.model.case_limits import CaseLimits
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -26,7 +26,7 @@ class Arguments:
 
     @classmethod
     def of(cls, inputs: Any) -> Self:
-        """Reads what an inputs function returns."""
+        """Converts what an inputs function returns: a tensor, a tuple or a dict."""
         if isinstance(inputs, torch.Tensor):
             return cls((inputs,), {})
         if isinstance(inputs, Mapping):
@@ -41,7 +41,7 @@ class Arguments:
     def describe(
         self, method: Callable[..., Any]
     ) -> tuple[tuple[Parameter, ...], dict[str, torch.Tensor]]:
-        """The parameters that these arguments fill, and their tensors by name."""
+        """Returns the parameters that these arguments fill, and their tensors by name."""
         declared = inspect.signature(method).parameters.values()
         named = [each for each in declared if each.kind <= each.POSITIONAL_OR_KEYWORD]
         positions = {each.name: index for index, each in enumerate(named)}
@@ -57,23 +57,21 @@ class Arguments:
         return parameters, tensors
 
     def with_tensors(self, tensors: Iterable[torch.Tensor]) -> "Arguments":
+        """Returns the same pytrees with their tensors replaced, in order."""
         replacements = iter(tensors)
-        return self._mapped(lambda _: next(replacements))
+        return Arguments(*map_tensors((self.args, self.kwargs), lambda _: next(replacements)))
 
-    def copy(self, budget: Budget) -> "Arguments":
+    def copy(self, case_limits: CaseLimits) -> "Arguments":
         leaves: dict[str, Any] = {}
         for name, value in (*enumerate(self.args), *self.kwargs.items()):
             describe(value, str(name), leaves)
         tensors = leaves.values()
-        budget.spend(sum(each.nbytes for each in tensors))
+        case_limits.count_call(sum(each.nbytes for each in tensors))
         return self.with_tensors(each.detach().clone() for each in tensors)
-
-    def _mapped(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Arguments":
-        return Arguments(map_tensors(self.args, change), map_tensors(self.kwargs, change))
 
 
 def describe(value: Any, path: str, leaves: dict[str, Any], depth: int = 0) -> Nest:
-    """The value's nesting. Its tensors and symbolic numbers are added to `leaves` by path."""
+    """Returns a pytree's structure, and adds its tensors and symbolic numbers to `leaves`."""
     if isinstance(value, (torch.Tensor, *_SYMBOLIC)):
         if path in leaves:
             raise ExportError(f"two tensors would both be named '{path}'. Rename a key.")

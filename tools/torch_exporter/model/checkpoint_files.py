@@ -1,4 +1,4 @@
-"""Reads a checkpoint's tensors, from files as people save them. They are mapped, not copied."""
+"""Reads checkpoints: safetensors, torch.save files and shards. Tensors are memory-mapped."""
 
 import argparse
 import json
@@ -16,8 +16,8 @@ from torch_exporter.errors import ExportError, listing, while_doing
 
 _CONTAINER_KEYS = ("state_dict", "model", "model_state_dict")
 _MAKE_SCALAR = numpy.float64().__reduce__()[0]
-# Plain data that training scripts save beside the weights: their flags, and their best score.
-_HARMLESS: list[Any] = [
+# Training scripts often save their flags and best score beside the weights. These run no code.
+_SAFE_GLOBALS: list[Any] = [
     argparse.Namespace,
     numpy.dtype,
     *(type(numpy.dtype(name)) for name in ("float32", "float64", "int64")),
@@ -27,7 +27,7 @@ _HARMLESS: list[Any] = [
 
 
 def read(files: Sequence[Path]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The state dict, and what torch.save has noted about each module, such as its version."""
+    """Returns the merged state dict, and torch.save's metadata, such as each module's version."""
     tensors: dict[str, Any] = {}
     metadata: dict[str, Any] = {}
     for path in files:
@@ -50,15 +50,15 @@ def read(files: Sequence[Path]) -> tuple[dict[str, Any], dict[str, Any]]:
 def _check_shards(index: Path, files: Sequence[Path]) -> None:
     content = json.loads(index.read_bytes())
     if "weight_map" not in content:
-        raise ExportError(f"{index.name} is no index of shards. Move it from `weights` to `data`.")
+        raise ExportError(f"{index.name} is not a shard index. Move it from `weights` to `data`.")
     if absent := set(content["weight_map"].values()) - {path.name for path in files}:
         raise ExportError(f"Add the shards of {index.name} to `weights`: {sorted(absent)}")
 
 
 def _read_pickle(path: Path) -> Mapping[str, Any]:
     try:
-        with torch.serialization.safe_globals(_HARMLESS):
-            # Files from before torch 1.6 are no archives, and cannot be mapped.
+        with torch.serialization.safe_globals(_SAFE_GLOBALS):
+            # Files from before torch 1.6 are not zip archives, and cannot be memory-mapped.
             content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError:
         raise ExportError(

@@ -6,14 +6,14 @@ from typing import Any
 
 from torch_exporter.errors import ExportError, listing
 
-# What DataParallel, DistributedDataParallel and torch.compile call the module that they wrap.
+# DataParallel, DistributedDataParallel and torch.compile keep the wrapped module under these names.
 _WRAPPERS = ("module", "_orig_mod")
 
 
 def model_names(
     saved: Iterable[str], wanted: Collection[str], renames: Mapping[str, str]
 ) -> dict[str, str]:
-    """By the checkpoint's key. One that has no counterpart keeps its name."""
+    """Maps each key of the checkpoint to the model's name for it, or else leaves it as it is."""
     names = {key: key for key in saved}
     for old, new in renames.items():
         if not any(f".{old}." in f".{name}." for name in names.values()):
@@ -27,8 +27,8 @@ def model_names(
 def by_module(
     metadata: Mapping[str, Any], modules: Iterable[str], renames: Mapping[str, str]
 ) -> dict[str, Any]:
-    """What the checkpoint says of its modules, under the model's names for them."""
-    # The longest name comes last, and wins: that of a module, not of its wrapper.
+    """Returns the checkpoint's metadata for each module, under the model's name for it."""
+    # The longest name comes last and wins, so a module's metadata overrides its wrapper's.
     bare = {_unwrapped(f"{_renamed(x, renames)}."): metadata[x] for x in sorted(metadata, key=len)}
     return {name: bare[key] for name in modules if (key := _unwrapped(f"{name}.")) in bare}
 
@@ -40,7 +40,7 @@ def _renamed(name: str, renames: Mapping[str, str]) -> str:
 
 
 def _without_common_wrappers(names: dict[str, str], wanted: Collection[str]) -> dict[str, str]:
-    """Whether or not each key then fits, since the model's own hooks may rename some."""
+    """Strips wrappers that prefix every key, even if some then differ: hooks may rename those."""
     bare = names
     while bare and not any(name in wanted for name in bare.values()):
         first, *others = {name.partition(".")[0] for name in bare.values()}
@@ -51,7 +51,7 @@ def _without_common_wrappers(names: dict[str, str], wanted: Collection[str]) -> 
 
 
 def _matched(names: dict[str, str], wanted: Collection[str]) -> dict[str, str]:
-    """Any part of either model may be wrapped. Only a match of one to one counts."""
+    """Pairs names that differ only in wrappers, at any depth, where the pairing is unambiguous."""
     ours = _grouped({name: _unwrapped(name) for name in wanted})
     theirs = _grouped({key: _unwrapped(name) for key, name in names.items()})
     return names | {
@@ -67,6 +67,7 @@ def _unwrapped(name: str) -> str:
 
 
 def _grouped(pairs: Mapping[str, str]) -> dict[str, list[str]]:
+    """Returns the keys that have each value."""
     keys = collections.defaultdict(list)
     for key, value in pairs.items():
         keys[value].append(key)

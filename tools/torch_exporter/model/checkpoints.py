@@ -1,4 +1,4 @@
-"""Loads checkpoints strictly. No later check could catch a fault here: eager would share it."""
+"""Loads checkpoints strictly. No later test could catch wrong weights, as eager has them too."""
 
 import collections
 import contextlib
@@ -25,15 +25,16 @@ class Loaded:
 
 
 def load_into(model: torch.nn.Module, files: Sequence[Path], spec: ModelSpec) -> Loaded:
+    """Loads the files into the model, or raises an ExportError that lists every mismatch."""
     saved = _state_dict_for(model, files, spec)
     for pattern in spec.ignore_keys:
         if not fnmatch.filter([*saved, *model.state_dict()], pattern):
             raise ExportError(f"`ignore_keys`: '{pattern}' matches no key.")
 
-    def counted(keys: Iterable[str]) -> list[str]:
+    def not_ignored(keys: Iterable[str]) -> list[str]:
         return [k for k in keys if not any(fnmatch.fnmatchcase(k, x) for x in spec.ignore_keys)]
 
-    with while_doing("loading `weights`"), _watching(model) as (given, misshapen):
+    with while_doing("loading `weights`"), _recording_loads(model) as (given, bad_shapes):
         result = model.load_state_dict(saved, strict=False)
     wanted = model.state_dict(keep_vars=True)
     given = {key: tensor for key, tensor in given.items() if key in wanted}
@@ -42,17 +43,17 @@ def load_into(model: torch.nn.Module, files: Sequence[Path], spec: ModelSpec) ->
     missing = [key for key in result.missing_keys if id(wanted.get(key)) not in found]
     problems = {
         "has another shape": [
-            f"{key}: {misshapen[key]}, model {list(wanted[key].shape)}"
-            for key in counted(misshapen)
+            f"{key}: {bad_shapes[key]}, model {list(wanted[key].shape)}"
+            for key in not_ignored(bad_shapes)
         ],
         **_dtype_problems(given, wanted, spec.allow_narrowing),
-        "lacks": [key for key in counted(missing) if key not in misshapen],
-        "has keys that the model lacks": counted(result.unexpected_keys),
-        "has different values for weights that the model ties": _conflicts(given, wanted),
+        "lacks": [key for key in not_ignored(missing) if key not in bad_shapes],
+        "has keys that the model lacks": not_ignored(result.unexpected_keys),
+        "has different values for weights that the model ties": _tie_conflicts(given, wanted),
     }
     if any(problems.values()):
         lines = [listing(f"The checkpoint {what}", keys) for what, keys in problems.items() if keys]
-        advice = [_KEY_ADVICE] if counted([*missing, *result.unexpected_keys]) else []
+        advice = [_KEY_ADVICE] if not_ignored([*missing, *result.unexpected_keys]) else []
         raise ExportError("\n".join(["`weights` does not fit the model.", *lines, *advice]))
     return Loaded([each for key, each in wanted.items() if key not in missing], missing)
 
@@ -60,13 +61,14 @@ def load_into(model: torch.nn.Module, files: Sequence[Path], spec: ModelSpec) ->
 def _state_dict_for(
     model: torch.nn.Module, files: Sequence[Path], spec: ModelSpec
 ) -> dict[str, Any]:
+    """Returns the checkpoint's state dict, with the model's names as its keys."""
     wanted = model.state_dict()
     tensors, metadata = checkpoint_files.read(files)
     names = checkpoint_keys.model_names(tensors, wanted, spec.rename_keys)
     saved = collections.OrderedDict((names[key], tensor) for key, tensor in tensors.items())
     modules = [name for name, _ in model.named_modules(remove_duplicate=False)]
     vars(saved)["_metadata"] = checkpoint_keys.by_module(metadata, modules, spec.rename_keys)
-    # Older transformers saved buffers that are now computed. Equal values lose nothing.
+    # Older transformers saved buffers that are now computed. An equal copy is safe to drop.
     for key, buffer in model.named_buffers(remove_duplicate=False):
         if key in saved and key not in wanted and torch.equal(saved[key], buffer):
             del saved[key]
@@ -74,27 +76,27 @@ def _state_dict_for(
 
 
 @contextlib.contextmanager
-def _watching(
+def _recording_loads(
     model: torch.nn.Module,
 ) -> Iterator[tuple[dict[str, torch.Tensor], dict[str, list[int]]]]:
-    """Collects what is copied in after the model's own hooks, and the shapes that are held back."""
+    """Yields the tensors that get loaded after the model's hooks, and the shapes that mismatch."""
     given: dict[str, torch.Tensor] = {}
-    misshapen: dict[str, list[int]] = {}
+    bad_shapes: dict[str, list[int]] = {}
 
-    def watch(module: torch.nn.Module, saved: dict[str, Any], prefix: str, *_: object) -> None:
+    def record(module: torch.nn.Module, saved: dict[str, Any], prefix: str, *_: object) -> None:
         for name, own in (module._parameters | module._buffers).items():
             key, is_saved = prefix + name, name not in module._non_persistent_buffers_set
             if own is not None and is_saved and isinstance(saved.get(key), torch.Tensor):
                 if saved[key].shape == own.shape:
                     given[key] = saved[key]
                 else:
-                    misshapen[key] = list(saved.pop(key).shape)
+                    bad_shapes[key] = list(saved.pop(key).shape)
 
     with contextlib.ExitStack() as hooks:
         for module in model.modules():
-            # Not the public method, which TorchScript modules refuse.
-            hooks.enter_context(module._register_load_state_dict_pre_hook(watch, True))
-        yield given, misshapen
+            # TorchScript modules do not support the public method.
+            hooks.enter_context(module._register_load_state_dict_pre_hook(record, True))
+        yield given, bad_shapes
 
 
 def _dtype_problems(
@@ -121,7 +123,8 @@ def _dtype_problems(
     }
 
 
-def _conflicts(saved: Mapping[str, torch.Tensor], wanted: Mapping[str, object]) -> list[str]:
+def _tie_conflicts(saved: Mapping[str, torch.Tensor], wanted: Mapping[str, object]) -> list[str]:
+    """Returns the pairs of keys that are tied in the model but differ in the checkpoint."""
     first_names: dict[int, str] = {}
     pairs = [(first_names.setdefault(id(wanted[key]), key), key) for key in saved]
     return [f"{a} and {b}" for a, b in pairs if a != b and not torch.equal(saved[a], saved[b])]

@@ -12,13 +12,12 @@ from torch_exporter.model.user_model import UserModel
 
 
 class Eager:
-    """The model must be in its initial state when this is made."""
+    """Calls a model's methods on flat tensors. Create it while the model has its initial state."""
 
     def __init__(self, model: UserModel, signature: Signature) -> None:
         self._model = model
-        smallest = {name: dim.min for name, dim in model.spec.dims.items()}
-        # These supply the model's own classes around the tensors.
-        self._templates = {name: model.inputs(name, smallest, 0) for name in signature.methods}
+        # These example arguments supply the pytree structure, in the model's own classes.
+        self._templates = {x: model.inputs(x, model.smallest_sizes, 0) for x in signature.methods}
         self._buffers = [(each, dict(each._buffers)) for each in model.module.modules()]
         tensors = {**model.module.state_dict(keep_vars=True), **dict(model.module.named_buffers())}
         state = [tensors[spec.name] for spec in signature.state]

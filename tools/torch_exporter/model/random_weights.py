@@ -1,4 +1,4 @@
-"""Forgetting the checkpoint, or a part of it, must not ship noise with green tests."""
+"""Detects randomly initialized weights, so that a forgotten checkpoint fails the build."""
 
 from collections.abc import Collection, Iterable
 from unittest import mock
@@ -10,7 +10,7 @@ from torch_exporter.model.user_model import UserModel, identical, named_tensors
 
 
 def find(model: UserModel) -> set[str]:
-    """The tensors that another seed would change. It may replace the module with an equal one."""
+    """Returns the names of the tensors that another seed would change. It may rebuild the model."""
     if model.spec.seed is not None or not (first := _unloaded(model)):
         return set()
     # A seed that the factory sets for itself makes its values no less random.
@@ -29,8 +29,8 @@ def find(model: UserModel) -> set[str]:
     return names
 
 
-def refuse(model: UserModel, found: Collection[str], read: Iterable[torch.Tensor] | None) -> None:
-    """`read` is what the graph reads, if there is a graph."""
+def reject(model: UserModel, found: Collection[str], read: Iterable[torch.Tensor] | None) -> None:
+    """Raises ExportError if a weight in `read` is random or ignored. None stands for all."""
     if model.spec.seed is not None:
         return
     addresses = {each.untyped_storage().data_ptr() for each in read or ()}
@@ -38,31 +38,32 @@ def refuse(model: UserModel, found: Collection[str], read: Iterable[torch.Tensor
     def is_read(tensor: object) -> bool:
         return isinstance(tensor, torch.Tensor) and tensor.untyped_storage().data_ptr() in addresses
 
-    # Beside a checkpoint, what is never read does no harm: an unused head, or weight_norm's copy.
-    all_count = read is None or not model.spec.weights
-    used = [name for name, each in named_tensors(model.module) if all_count or is_read(each)]
+    # With a checkpoint, unread tensors are harmless, such as an unused head or weight_norm's copy.
+    check_all = read is None or not model.spec.weights
+    used = [name for name, each in named_tensors(model.module) if check_all or is_read(each)]
     names = [name for name in used if name in found]
     names += [
         name for name, x in vars(model.main).items() if model.import_was_random and is_read(x)
     ]
     if names:
         raise ExportError(
-            f"the factory gives random values to {_some(names)}. Name a checkpoint that holds "
+            f"the factory gives random values to {_first_few(names)}. Name a checkpoint that holds "
             "them in `weights`, or set `seed` to accept random values."
         )
     if names := [name for name in used if name in model.loaded.left_out]:
         raise ExportError(
-            f"`ignore_keys` covers {_some(names)}, which the model uses. Put them in the "
+            f"`ignore_keys` covers {_first_few(names)}, which the model uses. Put them in the "
             "checkpoint, make them buffers that are not persistent, or set `seed` to accept the "
             "factory's values."
         )
 
 
 def _unloaded(model: UserModel) -> dict[str, torch.Tensor]:
+    """Returns the tensors that come from neither the checkpoint nor a submodel."""
     parts = [each for part in model.submodels.values() for _, each in named_tensors(part.module)]
     known = {id(each) for each in (*model.loaded.tensors, *parts)}
     return {name: each for name, each in named_tensors(model.module) if id(each) not in known}
 
 
-def _some(names: list[str]) -> str:
+def _first_few(names: list[str]) -> str:
     return ", ".join(names[:5]) + (" and more" if len(names) > 5 else "")

@@ -14,7 +14,7 @@ from torch_exporter.model.spec import ModelSpec
 
 
 def stage(listing: Path, root: Path) -> Path:
-    """Links the declared files into one tree, where generated and written files lie together."""
+    """Symlinks the listed source and generated files into one tree, and returns its root."""
     for line in os.fsdecode(listing.read_bytes()).split("\n"):
         if line:
             name, *places = line.split("\t")
@@ -34,7 +34,7 @@ def import_roots(spec: ModelSpec, root: Path) -> list[str]:
 
 
 def make_importable(spec: ModelSpec, root: Path) -> None:
-    """Puts the code of the model, and of those that it holds, on the path without running any."""
+    """Adds the code of the model and its submodels to `sys.path`, without running any."""
     os.environ["RUNFILES_DIR"] = str(root)
     sys.path += [*import_roots(spec, root), str((root / spec.main).parent)]
     for path in spec.submodels.values():
@@ -42,6 +42,7 @@ def make_importable(spec: ModelSpec, root: Path) -> None:
 
 
 def import_main(spec: ModelSpec, root: Path) -> ModuleType:
+    """Imports the model's main file as a py_binary would, and returns the module."""
     main = root / spec.main
     if spec.runfiles:
         os.environ["RUNFILES_DIR"] = str(root)
@@ -50,11 +51,11 @@ def import_main(spec: ModelSpec, root: Path) -> ModuleType:
     _require_one_sdk(import_roots(spec, root))
     with while_doing(f"importing {main.name}"):
         is_importable = spec.module not in sys.modules and _origin(spec.module) == str(main)
-        # Only now, or resnet/resnet.py would hide its own package.
+        # Added any earlier, this folder would let resnet/resnet.py shadow its own package.
         sys.path.append(str(main.parent))
         if is_importable:
             return importlib.import_module(spec.module)
-        # Its name is taken, as by the standard tokenize.py, or is not a module's.
+        # The name is not a valid module name, or is taken, as `tokenize` is by Python's own.
         name = re.sub(r"\W", "_", spec.module) + "_model"
         module_spec = importlib.util.spec_from_file_location(name, main)
         assert module_spec and module_spec.loader, "the rule accepts only .py files"
@@ -64,7 +65,7 @@ def import_main(spec: ModelSpec, root: Path) -> ModuleType:
 
 
 def _require_one_sdk(roots: list[str]) -> None:
-    """Code that was built for another torch or Python would fail obscurely, or not at all."""
+    """Raises ExportError if `deps` bring another torch, or wheels for another Python."""
     brought = list(importlib.metadata.distributions(path=roots))
     torches = [each for each in brought if each.name == "torch"]
     problems = [torch_sdk_check.second_torch([importlib.metadata.distribution("torch"), *torches])]
@@ -73,7 +74,7 @@ def _require_one_sdk(roots: list[str]) -> None:
 
 
 def _origin(name: str) -> str | None:
-    """The file that `import name` would read. This imports the packages around it."""
+    """Returns the file that `import name` would read. This imports its parent packages."""
     try:
         found = importlib.util.find_spec(name)
     except ModuleNotFoundError as error:

@@ -1,4 +1,4 @@
-"""A torch_model's attributes. Paths are relative to the root of the model's source tree."""
+"""Reads a torch_model's attributes. Paths are relative to the root of the model's source tree."""
 
 import ast
 import dataclasses
@@ -39,21 +39,21 @@ class ModelSpec:
         fields = json.loads(path.read_bytes())
         fields["dims"] = {name: Dim(*sizes) for name, sizes in fields.get("dims", {}).items()}
         fields["factory_args"] = _literal(fields.get("factory_args", "{}"))
-        # Also as pairs, since their order counts and Bazel's JSON sorts a dict.
+        # The rule writes these as pairs, since their order matters and Bazel's JSON sorts a dict.
         fields["rename_keys"] = dict(fields.get("rename_keys", {}))
         for key in ("factory", "inputs", "methods", "cases", "calibration"):
             if fields.get(key):
-                fields[key] = _as_python_spells(fields[key])
+                fields[key] = _normalized(fields[key])
         return cls(**fields)
 
 
-def _as_python_spells(names: Any) -> Any:
-    """Python normalizes the names in its source, so that an accent has only one spelling."""
+def _normalized(names: Any) -> Any:
+    """Returns the names in Unicode's NFKC form, to which Python normalizes identifiers."""
     return json.loads(unicodedata.normalize("NFKC", json.dumps(names, ensure_ascii=False)))
 
 
 def _literal(text: str) -> Any:
-    """Reads Starlark's repr. Bazel's JSON would sort dicts and turn tuples into lists."""
+    """Parses a Starlark repr. Bazel's JSON would sort dicts and turn tuples into lists."""
 
     class SpecialFloats(ast.NodeTransformer):
         def visit_Name(self, node: ast.Name) -> ast.AST:

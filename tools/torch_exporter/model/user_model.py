@@ -15,13 +15,16 @@ from torch_artifacts.manifest import File
 from torch_exporter.errors import ExportError, while_doing
 from torch_exporter.model import checkpoints, sources
 from torch_exporter.model.arguments import Arguments
-from torch_exporter.model.budget import Budget
+from torch_exporter.model.case_limits import CaseLimits
 from torch_exporter.model.spec import ModelSpec
 
 
 class UserModel:
+    """The model in eval mode with its weights loaded, and the functions that make its inputs."""
+
     def __init__(self, spec: ModelSpec, root: Path) -> None:
         self.spec = spec
+        self.smallest_sizes = {name: dim.min for name, dim in spec.dims.items()}
         self._checkpoint = [root / name for name in spec.weights]
         self.submodels = {
             name: UserModel(ModelSpec.read(root / path), root)
@@ -29,14 +32,14 @@ class UserModel:
         }
         # The fused path of nn.Transformer cannot be exported, and treats padding differently.
         torch.backends.mha.set_fastpath_enabled(False)
-        # Weights made on import cannot be told from chosen ones by building the model twice.
+        # Rebuilding cannot reveal random weights that were made on import, so the RNG is watched.
         _seed_everything(spec.seed or 0)
         before = torch.get_rng_state()
         self.main = sources.import_main(spec, root)
         self.module_name = self.main.__name__
         self.import_roots = [*sources.import_roots(spec, root), str((root / spec.main).parent)]
         self.import_was_random = not torch.equal(before, torch.get_rng_state())
-        self.loaded = checkpoints.Loaded()  # Into the module that was built last.
+        self.loaded = checkpoints.Loaded()  # This describes the module that was built last.
         self.module = self._build(spec.seed or 0)
         self.methods = self._method_names()
 
@@ -48,6 +51,7 @@ class UserModel:
         self.module = self._build(seed)
 
     def weights_source(self) -> dict[str, Any]:
+        """Returns the manifest's record of where the weights come from."""
         source: dict[str, Any] = {"source": "factory"}
         if self.spec.seed is not None:
             source = {"source": "seed", "seed": self.spec.seed}
@@ -57,16 +61,17 @@ class UserModel:
         return source
 
     def entry_point(self, method: str) -> Callable[..., Any]:
-        """`forward` is called through the module, so that its hooks run."""
+        """Returns a method's callable. For `forward` it is the module, so that hooks run."""
         return self.module if method == "forward" else getattr(self.module, method)
 
     def dims_of(self, method: str) -> list[str]:
-        """The dims that the method's inputs function takes."""
+        """Returns the dims that the method's inputs function takes."""
         parameters = inspect.signature(self._inputs_function(method)).parameters
         takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         return [name for name in self.spec.dims if takes_all or name in parameters]
 
     def inputs(self, method: str, sizes: Mapping[str, int], seed: int) -> Arguments:
+        """Calls the method's inputs function at these sizes, with this random seed."""
         function = self._inputs_function(method)
         kwargs = {name: sizes[name] for name in self.dims_of(method)}
         try:
@@ -82,38 +87,38 @@ class UserModel:
             return Arguments.of(function(**kwargs))
 
     def user_cases(self, seed: int) -> dict[str, list[tuple[str, Arguments]]]:
-        """The sequences of calls that the `cases` function yields, by name."""
+        """Returns the sequences of calls that the `cases` function yields, by name."""
         if not self.spec.cases:
             return {}
         function = self._function("cases", self.spec.cases)
         _seed_everything(seed)
         cases: dict[str, list[tuple[str, Arguments]]] = {}
-        budget = Budget("`cases`")
+        limits = CaseLimits("`cases`")
         with while_doing("`cases`, which must yield (name, [(method, inputs), ...]),"):
             for name, calls in function():
-                # Copied at once, since a generator may fill the same tensor again.
-                steps = [(method, Arguments.of(inputs).copy(budget)) for method, inputs in calls]
+                # The inputs are copied at once, since a generator may reuse a tensor.
+                steps = [(method, Arguments.of(inputs).copy(limits)) for method, inputs in calls]
                 if not isinstance(name, str) or name in cases or not steps:
                     raise ExportError(f"`cases`: {name!r} needs a name of its own, and a call.")
                 cases[name] = steps
         return cases
 
     def calibration_data(self, seed: int) -> list[list[tuple[str, Arguments]]]:
-        """The sequences of calls that the `calibration` function yields."""
+        """Returns the sequences of calls that the `calibration` function yields."""
         assert self.spec.calibration
         function = self._function("calibration", self.spec.calibration)
-        budget = Budget("`calibration`")
+        limits = CaseLimits("`calibration`")
         default = self.methods[0] if len(self.methods) == 1 else "forward"
         _seed_everything(seed)
         with while_doing("`calibration`, which must yield inputs or [(method, inputs), ...],"):
             sequences = (_as_calls(item, default) for item in function())
             return [
-                [(name, Arguments.of(each).copy(budget)) for name, each in calls]
+                [(name, Arguments.of(each).copy(limits)) for name, each in calls]
                 for calls in sequences
             ]
 
     def rebuilt_over(self, submodules: Mapping[str, torch.nn.Module]) -> torch.nn.Module:
-        """The same model, with these in place of the submodels."""
+        """Returns a new instance of the model, with these in place of the submodels."""
         return self._build(self.spec.seed or 0, submodules)
 
     def _build(
@@ -125,7 +130,7 @@ class UserModel:
             raise ExportError(f"`factory` names '{self.spec.factory}', {self._not_in_main()}.")
         _seed_everything(seed)
         with (
-            _left_alone(submodules),
+            _require_unchanged(submodules),
             while_doing(f"`factory` {self.spec.factory}, with `factory_args`,"),
         ):
             module = factory(**self.spec.factory_args, **submodules)
@@ -137,9 +142,9 @@ class UserModel:
             if tensor.device.type != "cpu" or torch.nn.parameter.is_lazy(tensor):
                 raise ExportError(f"`factory` must give '{name}' a value on the CPU.")
         if self._checkpoint:
-            with _without(module, submodules.values()):
+            with _detached(module, submodules.values()):
                 self.loaded = checkpoints.load_into(module, self._checkpoint, self.spec)
-        # Only now, since eval() may merge an adapter or cache something made from the weights.
+        # eval() comes last, since it may merge an adapter or cache a function of the weights.
         with while_doing("eval()"):
             module.eval()
         return module
@@ -177,7 +182,7 @@ class UserModel:
 
 
 def named_tensors(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    """Parameters, buffers, and tensors that are plain attributes or lie in a list or dict."""
+    """Yields parameters, buffers, and tensors in plain attributes or in their lists and dicts."""
     yield from model.named_parameters()
     yield from model.named_buffers()
     for prefix, module in model.named_modules():
@@ -190,44 +195,38 @@ def named_tensors(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 @contextlib.contextmanager
-def _left_alone(parts: Mapping[str, torch.nn.Module]) -> Iterator[None]:
-    """The artifacts were built from these models as they were."""
+def _require_unchanged(parts: Mapping[str, torch.nn.Module]) -> Iterator[None]:
+    """Raises ExportError if the block changes a submodel, whose artifact is compiled already."""
     before = {
-        name: [(path, tensor.detach().clone()) for path, tensor in part.state_dict().items()]
+        (name, path): tensor.detach().clone()
         for name, part in parts.items()
+        for path, tensor in part.state_dict().items()
     }
     yield
-    for name, tensors in before.items():
-        now = parts[name].state_dict()
-        for path, tensor in tensors:
-            if (
-                path not in now
-                or now[path].dtype != tensor.dtype
-                or not identical(tensor, now[path])
-            ):
-                raise ExportError(
-                    f"`factory` changes '{path}' of '{name}', but that artifact is compiled "
-                    "already. Initialize or convert only the module's own parts."
-                )
+    after = {name: part.state_dict() for name, part in parts.items()}
+    for (name, path), old in before.items():
+        new = after[name].get(path)
+        if new is None or new.dtype != old.dtype or not identical(old, new):
+            raise ExportError(
+                f"`factory` changes '{path}' of '{name}', but that artifact is compiled already. "
+                "Initialize or convert only the module's own parts."
+            )
 
 
 @contextlib.contextmanager
-def _without(model: torch.nn.Module, parts: Collection[torch.nn.Module]) -> Iterator[None]:
-    """They bring their own weights."""
-    places = [
-        (owner, name, child)
-        for owner in model.modules()
-        for name, child in owner._modules.items()
-        if any(child is part for part in parts)
-    ]
-    for owner, name, _ in places:
-        owner._modules[name] = None
-    yield
-    for owner, name, child in places:
-        owner._modules[name] = child
+def _detached(model: torch.nn.Module, parts: Collection[torch.nn.Module]) -> Iterator[None]:
+    """Detaches the submodels for the block, since they have their own checkpoints."""
+    with contextlib.ExitStack() as stack:
+        for owner in list(model.modules()):
+            for name, child in owner._modules.items():
+                if any(child is part for part in parts):
+                    stack.callback(owner._modules.__setitem__, name, child)
+                    owner._modules[name] = None
+        yield
 
 
 def _as_calls(item: Any, default_method: str) -> Any:
+    """Converts an item that `calibration` yields to a list of (method, inputs)."""
     if not isinstance(item, list):
         return [(default_method, item)]
     if all(isinstance(each, tuple) and each and isinstance(each[0], str) for each in item):
@@ -236,6 +235,7 @@ def _as_calls(item: Any, default_method: str) -> Any:
 
 
 def identical(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Returns whether shapes and values are equal, counting NaN as equal to NaN."""
     return first.shape == second.shape and bool(
         ((first == second) | (first.isnan() & second.isnan())).all()
     )

@@ -1,4 +1,4 @@
-"""The tar of an artifact_bundle. Its bytes follow from the files' names and contents alone."""
+"""Writes the tar of an artifact_bundle. Its bytes depend only on the files' names and contents."""
 
 import os
 import posixpath
@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
-_TIME = 946_684_800  # The year 2000. Some tools take 0 to mean that a time is missing.
+_MTIME = 946_684_800  # The year 2000. Some tools take 0 to mean that a time is missing.
 
 
 def write(output: Path, files: Mapping[str, str]) -> None:
-    """`files` has a source for each path. A source that comes again becomes a link."""
-    files = _with_folders_opened(files)
+    """Writes `files`, a source for each path in the tar. A repeated source becomes a symlink."""
+    files = _expand_folders(files)
     first_path: dict[str, str] = {}
     for path, source in files.items():
         first_path.setdefault(source, path)
@@ -21,7 +21,7 @@ def write(output: Path, files: Mapping[str, str]) -> None:
     with tarfile.open(output, mode, format=tarfile.PAX_FORMAT) as archive:
         for path in sorted({*folders, *files}):
             entry = tarfile.TarInfo(path)
-            entry.mtime, entry.mode = _TIME, 0o755
+            entry.mtime, entry.mode = _MTIME, 0o755
             if path in folders:
                 entry.type = tarfile.DIRTYPE
                 archive.addfile(entry)
@@ -37,13 +37,13 @@ def write(output: Path, files: Mapping[str, str]) -> None:
                     archive.addfile(entry, stream)
 
 
-def _with_folders_opened(files: Mapping[str, str]) -> dict[str, str]:
-    opened = {}
+def _expand_folders(files: Mapping[str, str]) -> dict[str, str]:
+    expanded = {}
     for path, source in files.items():
         if not os.path.isdir(source):
-            opened[path] = source
+            expanded[path] = source
         for folder, _, names in sorted(os.walk(source, followlinks=True)):
             for name in sorted(names):
                 inner = os.path.join(folder, name)
-                opened[posixpath.join(path, os.path.relpath(inner, source))] = inner
-    return opened
+                expanded[posixpath.join(path, os.path.relpath(inner, source))] = inner
+    return expanded

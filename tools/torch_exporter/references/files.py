@@ -1,4 +1,4 @@
-"""The two files of cases: the one that is committed, and the one that tests read."""
+"""Builds the two case files: the references that are committed, and the file that tests read."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -8,25 +8,24 @@ from torch_artifacts.signature import Signature
 from torch_artifacts.testing.cases import Call, Case, CaseFile, Expected
 from torch_artifacts.testing.replay import why_outside
 from torch_exporter.errors import ExportError
-from torch_exporter.model.budget import Budget
+from torch_exporter.model.case_limits import CaseLimits
 from torch_exporter.model.eager import Eager
 from torch_exporter.model.user_model import UserModel
 from torch_exporter.references import plan, stored
 from torch_exporter.references.recipes import InputMaker, digest
 
 COMPUTED_SEED = 2000
-_LARGEST_STORED_INPUTS = 128 * 2**10  # In bytes, for one call.
-_MOST_STORED_ELEMENTS = 2**13  # Of one output.
-_MOST_COMPUTED_ELEMENTS = 2**22
+_MAX_STORED_INPUT_BYTES = 128 * 2**10  # Of one call.
+_MAX_STORED_ELEMENTS = 2**13  # Of one output.
+_MAX_COMPUTED_ELEMENTS = 2**22
 
 
 def to_store(model: UserModel, signature: Signature) -> CaseFile:
+    """Returns the cases to commit, with large inputs and outputs reduced to keep the file small."""
     maker = InputMaker(model, signature)
-    planned = [
-        *plan.generated(signature, maker, first_seed=1000, maxima=False),
-        *plan.from_user(maker),
-    ]
-    file = _compute(planned, model, signature, maker, _MOST_STORED_ELEMENTS)
+    generated = plan.generated(signature, maker, first_seed=1000, maxima=False)
+    planned = [*generated, *plan.from_user(maker)]
+    file = _compute(planned, maker, _MAX_STORED_ELEMENTS)
     file.cases = [Case(case.name, list(map(_compact, case.calls)), True) for case in file.cases]
     return file
 
@@ -34,7 +33,7 @@ def to_store(model: UserModel, signature: Signature) -> CaseFile:
 def to_test(
     model: UserModel, signature: Signature, narrowed: Signature, references: Path | None
 ) -> CaseFile:
-    """Stored cases, then fresh ones, less the calls that the `narrowed` artifact does not take."""
+    """Returns the stored cases and then fresh ones, skipping those outside `narrowed`."""
     maker = InputMaker(model, signature)
     file = stored.read(references, signature, maker) if references else CaseFile()
     planned = []
@@ -47,11 +46,11 @@ def to_test(
         else:
             planned.append(each)
     planned += plan.from_user(maker)
-    computed = _compute(planned, model, signature, maker, _MOST_COMPUTED_ELEMENTS)
+    computed = _compute(planned, maker, _MAX_COMPUTED_ELEMENTS)
 
     result = CaseFile(skipped=file.skipped, problems=file.problems)
     result.skipped |= {f"computed/{name}": reason for name, reason in computed.skipped.items()}
-    budget = Budget("the stored and the computed cases")
+    limits = CaseLimits("the stored and the computed cases")
     for origin, cases in (("stored", file.cases), ("computed", computed.cases)):
         for case in cases:
             name = f"{origin}/{case.name}"
@@ -59,25 +58,20 @@ def to_test(
                 result.skipped[name] = f"the artifact is narrower than its model: {reason}"
             else:
                 for call in case.calls:
-                    budget.spend(_bytes_of(call))
+                    limits.count_call(_bytes_of(call))
                 result.cases.append(dataclasses.replace(case, name=name))
     return result
 
 
-def _compute(
-    planned: Iterable[plan.Planned],
-    model: UserModel,
-    signature: Signature,
-    maker: InputMaker,
-    most_elements: int,
-) -> CaseFile:
-    eager = Eager(model, signature)
-    file, budget = CaseFile(), Budget("the cases")
+def _compute(planned: Iterable[plan.PlannedCase], maker: InputMaker, max_elements: int) -> CaseFile:
+    """Runs the cases in eager PyTorch, and keeps up to `max_elements` of each output."""
+    eager = Eager(maker.model, maker.signature)
+    file, limits = CaseFile(), CaseLimits("the cases")
     for case in planned:
         calls: list[Call] = []
         for name, recipe in case.calls:
             inputs = maker.make(name, recipe)
-            method = signature.methods[name]
+            method = maker.signature.methods[name]
             try:
                 outputs = eager(method, list(inputs.values()))
             except ExportError as error:
@@ -87,12 +81,10 @@ def _compute(
                     f"eager PyTorch refuses it: {error.__cause__ or error}"
                 )
                 break
-            expected = [
-                Expected.of(spec.name, output, most=most_elements)
-                for spec, output in zip(method.outputs, outputs, strict=True)
-            ]
+            pairs = zip(method.outputs, outputs, strict=True)
+            expected = [Expected.of(spec.name, each, most=max_elements) for spec, each in pairs]
             calls.append(Call(name, inputs, expected, recipe))
-            budget.spend(_bytes_of(calls[-1]))
+            limits.count_call(_bytes_of(calls[-1]))
         eager.reset()
         if calls:
             file.cases.append(Case(case.name, calls))
@@ -105,8 +97,9 @@ def _bytes_of(call: Call) -> int:
 
 
 def _compact(call: Call) -> Call:
+    """Replaces a call's large inputs by their digest, since the recipe can make them again."""
     assert call.inputs is not None and call.recipe is not None
-    if sum(tensor.nbytes for tensor in call.inputs.values()) <= _LARGEST_STORED_INPUTS:
+    if sum(tensor.nbytes for tensor in call.inputs.values()) <= _MAX_STORED_INPUT_BYTES:
         return call
     recipe = {**call.recipe, "sha256": digest(call.inputs)}
     return dataclasses.replace(call, inputs=None, recipe=recipe)

@@ -12,14 +12,14 @@ _SEQUENCE_ROUNDS = 3
 
 
 @dataclasses.dataclass(frozen=True)
-class Planned:
+class PlannedCase:
     name: str
     calls: list[tuple[str, Recipe]]
-    # How many calls eager must accept. We made up the others, so the model may refuse them.
+    # Eager must accept this many calls. The rest are synthetic, so the model may reject them.
     required: int
 
     def input_bytes(self, signature: Signature) -> int:
-        """Of its largest generated call."""
+        """Returns the size of the inputs of its largest generated call."""
         return max(
             input_bytes(signature.methods[method], recipe["sizes"]) if "sizes" in recipe else 0
             for method, recipe in self.calls
@@ -28,8 +28,8 @@ class Planned:
 
 def generated(
     signature: Signature, maker: InputMaker, *, first_seed: int, maxima: bool
-) -> Iterator[Planned]:
-    """Each call has a seed of its own, which tracing never saw."""
+) -> Iterator[PlannedCase]:
+    """Yields cases at the smallest, typical and, with `maxima`, largest sizes, with new seeds."""
     seeds = iter(range(first_seed, 2**31))
     smallest = {name: dim.min for name, dim in signature.dims.items()}
     typical = {name: dim.typical for name, dim in signature.dims.items()}
@@ -41,25 +41,26 @@ def generated(
         return method.name, {"seed": next(seeds), "sizes": own, "vary": vary}
 
     for name, method in signature.methods.items():
-        yield Planned(f"{name}/smallest", [call(method, smallest)], 1)
-        yield Planned(f"{name}/typical", [call(method, typical)], 1)
-        if maker.fixed_floats(name, typical):
-            yield Planned(f"{name}/varied", [call(method, typical, vary=True)], 0)
+        yield PlannedCase(f"{name}/smallest", [call(method, smallest)], 1)
+        yield PlannedCase(f"{name}/typical", [call(method, typical)], 1)
+        if maker.unvaried_floats(name, typical):
+            yield PlannedCase(f"{name}/varied", [call(method, typical, vary=True)], 0)
         for dim_name in method.dim_names() if maxima else ():
             dim = signature.dims[dim_name]
             if dim.max > dim.min:
                 sizes = smallest | {dim_name: dim.max}
-                yield Planned(f"{name}/max_{dim_name}", [call(method, sizes)], 1)
+                yield PlannedCase(f"{name}/max_{dim_name}", [call(method, sizes)], 1)
     if signature.state:
         methods = list(signature.methods.values())
         calls = [call(method, smallest) for method in methods * _SEQUENCE_ROUNDS]
-        yield Planned("sequence", calls, len(methods))
+        yield PlannedCase("sequence", calls, len(methods))
 
 
-def from_user(maker: InputMaker) -> Iterator[Planned]:
+def from_user(maker: InputMaker) -> Iterator[PlannedCase]:
+    """Yields the cases of the model's `cases` function."""
     for name, steps in maker.user_cases(USER_CASES_SEED).items():
         calls: list[tuple[str, Recipe]] = [
             (method, {"seed": USER_CASES_SEED, "case": name, "call": number})
             for number, (method, _) in enumerate(steps)
         ]
-        yield Planned(f"cases/{name}", calls, len(calls))
+        yield PlannedCase(f"cases/{name}", calls, len(calls))

@@ -1,4 +1,7 @@
-"""How a call's inputs are made. A stored recipe must give the same inputs in every release."""
+"""Makes a call's inputs from a recipe: the seed and sizes that a case file stores for them.
+
+A stored recipe must give the same inputs in every release.
+"""
 
 import functools
 import hashlib
@@ -13,7 +16,7 @@ from torch_artifacts.errors import InputError
 from torch_artifacts.signature import DTYPES, MethodSignature, Signature
 from torch_exporter.errors import ExportError
 from torch_exporter.model.arguments import Arguments
-from torch_exporter.model.budget import Budget
+from torch_exporter.model.case_limits import CaseLimits
 from torch_exporter.model.user_model import UserModel
 
 # {"seed", "sizes", "vary"} for the inputs function, or {"seed", "case", "call"} for `cases`.
@@ -22,26 +25,26 @@ Recipe = Mapping[str, Any]
 
 class InputMaker:
     def __init__(self, model: UserModel, signature: Signature) -> None:
-        self._model = model
-        self._signature = signature
+        self.model = model
+        self.signature = signature
         self.user_cases = functools.cache(model.user_cases)
 
     def make(self, method: str, recipe: Recipe) -> dict[str, torch.Tensor]:
-        """The flat inputs, by name."""
+        """Returns the flat inputs that the recipe describes, by name."""
         if "case" in recipe:
             _, arguments = self.user_cases(recipe["seed"])[recipe["case"]][recipe["call"]]
             return self.flatten(method, arguments, f"case '{recipe['case']}' of `cases`")
         inputs = self._generate(method, recipe["sizes"], recipe["seed"])
         if recipe["vary"]:
             noise = torch.Generator().manual_seed(recipe["seed"])
-            for name in self.fixed_floats(method, recipe["sizes"]):
-                # Positive, so that an input which must be stays so.
+            for name in self.unvaried_floats(method, recipe["sizes"]):
+                # The offsets are positive, so that a positive input stays positive.
                 offsets = torch.rand(inputs[name].shape, generator=noise)
                 inputs[name] = inputs[name] + offsets.to(inputs[name].dtype)
         return inputs
 
-    def fixed_floats(self, method: str, sizes: Mapping[str, int]) -> list[str]:
-        """Float inputs that would not tell `x + x` from `x + y`: seedless, or given twice."""
+    def unvaried_floats(self, method: str, sizes: Mapping[str, int]) -> list[str]:
+        """Returns the float inputs that ignore the seed or equal another, and so hide mix-ups."""
         first, second = (self._generate(method, sizes, seed) for seed in (1, 2))
         return [
             name
@@ -56,19 +59,20 @@ class InputMaker:
     def _generate(
         self, method: str, sizes: Mapping[str, int], seed: int
     ) -> dict[str, torch.Tensor]:
-        smallest = {name: dim.min for name, dim in self._model.spec.dims.items()}
-        size = input_bytes(self._signature.methods[method], smallest | dict(sizes))
-        Budget(f"the inputs of '{method}' at {dict(sizes)}").spend(size)
-        arguments = self._model.inputs(method, smallest | dict(sizes), seed)
+        all_sizes = self.model.smallest_sizes | dict(sizes)
+        size = input_bytes(self.signature.methods[method], all_sizes)
+        CaseLimits(f"the inputs of '{method}' at {dict(sizes)}").count_call(size)
+        arguments = self.model.inputs(method, all_sizes, seed)
         return self.flatten(method, arguments, f"the inputs function at {dict(sizes)}")
 
     def flatten(self, name: str, arguments: Arguments, origin: str) -> dict[str, torch.Tensor]:
-        method = self._signature.methods.get(name)
+        """Returns the arguments' tensors by name, after checking them against the signature."""
+        method = self.signature.methods.get(name)
         if not method:
             raise ExportError(f"{origin} calls '{name}', which is not in `methods`.")
         try:
             leaves = flatten_arguments(method, arguments.args, arguments.kwargs)
-            check_tensors(method, self._signature.dims, leaves)
+            check_tensors(method, self.signature.dims, leaves)
         except InputError as error:
             raise ExportError(f"{origin} does not fit '{name}': {error}.") from None
         return {spec.name: leaf.detach() for spec, leaf in zip(method.inputs, leaves, strict=True)}

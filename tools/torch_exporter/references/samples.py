@@ -1,4 +1,4 @@
-"""Inputs for compilers: examples to try or to pack, and data to calibrate on."""
+"""Makes inputs for compilers: example calls, and calibration data for quantization."""
 
 from torch_artifacts.signature import Signature
 from torch_artifacts.testing.cases import Call, Case, CaseFile
@@ -12,7 +12,7 @@ _CALIBRATION_SEED = 4000
 
 
 def examples(model: UserModel, signature: Signature, narrowed: Signature) -> CaseFile:
-    """One call of each method. Never the calibration data, which may be private."""
+    """Returns one call of each method. It never uses calibration data, which may be private."""
     return CaseFile([typical_calls(InputMaker(model, signature), narrowed, _EXAMPLES_SEED)])
 
 
@@ -32,6 +32,7 @@ def calibration(model: UserModel, signature: Signature) -> CaseFile:
 
 
 def typical_calls(maker: InputMaker, signature: Signature, seed: int) -> Case:
+    """Returns a case that calls each method once, at the typical sizes."""
     sizes = {name: dim.typical for name, dim in signature.dims.items()}
     recipe = {"seed": seed, "sizes": sizes, "vary": True}
     calls = [Call(name, maker.make(name, recipe), []) for name in signature.methods]

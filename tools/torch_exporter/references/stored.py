@@ -12,11 +12,11 @@ from torch_exporter.references.recipes import InputMaker, digest
 
 
 class _Stale(Exception):
-    pass
+    """A stored call no longer fits the model."""
 
 
 def read(path: Path, signature: Signature, maker: InputMaker) -> CaseFile:
-    """The cases that can still run, all with their inputs, and a problem for each that cannot."""
+    """Returns the cases that can still run, with their inputs, and a problem for each other."""
     if not path.is_file():
         return CaseFile(problems=[f"{path.name} does not exist yet"])
     try:
@@ -41,6 +41,7 @@ def read(path: Path, signature: Signature, maker: InputMaker) -> CaseFile:
 
 
 def _runnable(call: Call, signature: Signature, maker: InputMaker) -> Call:
+    """Returns the call with its inputs filled in. Raises _Stale or InputError if it is outdated."""
     method = signature.methods.get(call.method)
     if not method:
         raise _Stale(f"the model no longer exports '{call.method}'")

@@ -1,6 +1,6 @@
 """Checks an artifact against eager PyTorch, as part of its build.
 
-`cases` runs the model on a few small inputs, first as it is and then with the simulated rounding
-errors of `rounding`. `checking` loads the artifact and replays those cases, and `agreement` decides
-for each output whether rounding explains the difference.
+`cases.py` runs the model on a few small inputs, first as it is and then with the simulated rounding
+errors of `rounding.py`. `checking.py` loads the artifact and replays those cases, and
+`agreement.py` decides for each output whether rounding explains the difference.
 """

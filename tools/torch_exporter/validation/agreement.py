@@ -7,7 +7,7 @@ import torch
 from torch_artifacts.testing.cases import Expected
 from torch_artifacts.testing.compare import Tolerances, at_stored_positions, mismatch
 
-# How many times the simulated error an artifact may have.
+# An artifact's error may be this many times the simulated one.
 _MARGIN = 4
 
 
@@ -24,7 +24,7 @@ def disagreement(
     if not problem or not rounded or actual.dtype != want.dtype:
         return problem
     if any(each.shape != expected.shape for each in rounded):
-        return None  # Rounding decides even the shape.
+        return None  # Even the shape depends on rounding.
     if list(actual.shape) != expected.shape:
         return problem
     got = at_stored_positions(actual, expected)
@@ -32,29 +32,29 @@ def disagreement(
         unstable = torch.stack([each.values != want for each in rounded]).any(0)
         return None if (got != want).sum() <= unstable.sum() else problem
     if tolerances.is_quantized:
-        return problem  # A model that int8 spoils is as wrong as one that a compiler spoils.
+        return problem  # An error from int8 counts as much as one from a compiler.
 
-    moved = torch.stack([_distance(each.values, want) for each in rounded]).amax(0)
-    explained = _distance(got, want) <= _MARGIN * moved.maximum(_usual_movement(moved, want))
+    errors = torch.stack([_distance(each.values, want) for each in rounded]).amax(0)
+    explained = _distance(got, want) <= _MARGIN * errors.maximum(_typical_error(errors, want))
     # A NaN or an infinity is explained only where a run has one too.
-    explained &= (got.isfinite() & want.isfinite()) | moved.isinf()
+    explained &= (got.isfinite() & want.isfinite()) | errors.isinf()
     corrected = actual.detach().flatten().clone()
     positions = slice(None) if expected.indices is None else expected.indices
     corrected[positions] = torch.where(explained, want, got)
     return mismatch(corrected.view(actual.shape), expected, tolerances)
 
 
-def _usual_movement(moved: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    """Returns, for each element, how far most others move, since a few runs may miss one by chance.
+def _typical_error(errors: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """Returns the upper quartile of the simulated errors, as a few runs may miss one element's.
 
     Elements of a higher order of magnitude do not count, or a mask of -1e9 would excuse any error.
     """
     orders = values.double().nan_to_num(0, 0, 0).abs().clamp(min=1).log10().ceil()
-    usual = torch.zeros_like(moved)
+    typical = torch.zeros_like(errors)
     for order in orders.unique():
-        others = moved[orders <= order].nan_to_num(posinf=0)
-        usual[orders == order] = others.kthvalue(len(others) * 3 // 4 or 1).values
-    return usual
+        others = errors[orders <= order].nan_to_num(posinf=0)
+        typical[orders == order] = others.kthvalue(len(others) * 3 // 4 or 1).values
+    return typical
 
 
 def _distance(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Makes the few small cases that an artifact is validated on, with eager PyTorch's results."""
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator
@@ -17,14 +18,14 @@ from torch_exporter.validation.rounding import SimulatedRounding
 
 WITH_ROUNDING = ", with rounding"  # Ends the name of a case's runs with simulated rounding.
 _RUNS_WITH_ROUNDING = 3
-# A narrow type often flips an argmax, and one run in two misses that.
-_RUNS_FOR_COARSE_INTEGERS = 10
-_LARGEST_INPUTS = 4 * 2**20  # In bytes, for one call.
-_MOST_ELEMENTS = 2**16  # Of one output.
-_MOST_OWN_CASES = 4
-_MOST_OWN_CALLS = 8  # Of one case.
-# A model with one score for each call must show how those scores vary.
-_QUANTIZED_DRAWS = 8
+# Low precision often flips an argmax, and each run has only an even chance of showing it.
+_RUNS_FOR_DISCRETE_OUTPUTS = 10
+_MAX_INPUT_BYTES = 4 * 2**20  # Of one call.
+_MAX_ELEMENTS = 2**16  # Of one output.
+_MAX_USER_CASES = 4
+_MAX_USER_CALLS = 8  # Of one case.
+# A model that returns one score per call needs several calls to show how its scores vary.
+_QUANTIZED_CASES = 8
 
 
 def make(
@@ -49,32 +50,27 @@ def make(
 def _runs_with_rounding(signature: Signature, narrowed_to: str | None) -> int:
     outputs = [spec for method in signature.methods.values() for spec in method.outputs]
     if narrowed_to and any(None in x.shape or "float" not in x.dtype for x in outputs):
-        return _RUNS_FOR_COARSE_INTEGERS
-    # Rounding excuses no float of a quantized artifact.
+        return _RUNS_FOR_DISCRETE_OUTPUTS
+    # A quantized artifact's float outputs get no allowance for rounding.
     return 0 if narrowed_to == "int8" else _RUNS_WITH_ROUNDING
 
 
 def _run(
     eager: Eager, signature: Signature, calls: Iterable[Call], rounding: SimulatedRounding | None
 ) -> list[Call]:
-    """Returns the calls with their outputs, up to the first that the model refuses."""
+    """Returns the calls with their outputs, up to the first that the model rejects."""
     done = []
     for call in calls:
         assert call.inputs is not None
         method, inputs = signature.methods[call.method], list(call.inputs.values())
+        inputs = list(map(rounding.perturbed, inputs)) if rounding else inputs
         try:
-            if rounding:
-                inputs = list(map(rounding.perturbed, inputs))
-                with rounding:
-                    outputs = eager(method, inputs)
-            else:
+            with rounding or contextlib.nullcontext():
                 outputs = eager(method, inputs)
         except ExportError:
             break
-        expected = [
-            Expected.of(spec.name, each, most=_MOST_ELEMENTS)
-            for spec, each in zip(method.outputs, outputs, strict=True)
-        ]
+        pairs = zip(method.outputs, outputs, strict=True)
+        expected = [Expected.of(spec.name, each, most=_MAX_ELEMENTS) for spec, each in pairs]
         done.append(Call(call.method, {} if rounding else call.inputs, expected))
     eager.reset()
     return done
@@ -83,41 +79,43 @@ def _run(
 def _inputs(
     model: UserModel, signature: Signature, narrowed: Signature, is_quantized: bool
 ) -> Iterator[Case]:
+    """Yields the cases without outputs: calibration data if there is any, or else test cases."""
     maker, small = InputMaker(model, signature), _with_small_typical_sizes(narrowed)
 
-    def made(planned: Iterable[plan.Planned]) -> Iterator[Case]:
+    def with_inputs(planned: Iterable[plan.PlannedCase]) -> Iterator[Case]:
         for each in planned:
             calls = [Call(name, maker.make(name, recipe), []) for name, recipe in each.calls]
             yield Case(each.name, calls)
 
     def usable(cases: Iterable[Case], most: int) -> list[Case]:
-        short = (Case(each.name, each.calls[:_MOST_OWN_CALLS]) for each in cases if each.calls)
+        short = (Case(each.name, each.calls[:_MAX_USER_CALLS]) for each in cases if each.calls)
         fitting = (x for x in short if not why_outside(x, narrowed) and _is_small(x, small))
         return list(itertools.islice(fitting, most))
 
     # A calibrated range clips all other data, such as the noise that an inputs function gives.
     items = samples.calibration(model, signature).cases if is_quantized else []
-    if data := usable((_cropped(each, small) for each in items), _QUANTIZED_DRAWS):
+    if data := usable((_cropped(each, small) for each in items), _QUANTIZED_CASES):
         yield from data
         if signature.state:
-            calls = [call for each in data * _MOST_OWN_CALLS for call in each.calls]
-            yield Case("sequence of `calibration`", calls[:_MOST_OWN_CALLS])
+            calls = [call for each in data * _MAX_USER_CALLS for call in each.calls]
+            yield Case("sequence of `calibration`", calls[:_MAX_USER_CALLS])
         return
-    own = made(plan.from_user(maker))
+    user_cases = with_inputs(plan.from_user(maker))
     # An int8 tensor holds no NaN and no infinity.
-    yield from usable(filter(_is_finite, own) if is_quantized else own, _MOST_OWN_CASES)
+    user_cases = filter(_is_finite, user_cases) if is_quantized else user_cases
+    yield from usable(user_cases, _MAX_USER_CASES)
     if is_quantized:
-        yield from (samples.typical_calls(maker, small, x) for x in range(_QUANTIZED_DRAWS))
-    # The tests' own cases, so that `.debug` meets the same fault.
+        yield from (samples.typical_calls(maker, small, x) for x in range(_QUANTIZED_CASES))
+    # These are the cases that tests use, so that `.debug` reproduces the same failure.
     generated = plan.generated(small, maker, first_seed=COMPUTED_SEED, maxima=True)
-    yield from made(each for each in generated if "/max_" not in each.name)
+    yield from with_inputs(each for each in generated if "/max_" not in each.name)
 
 
 def _is_small(case: Case, signature: Signature) -> bool:
     typical = {name: dim.typical for name, dim in signature.dims.items()}
     return all(
         sum(each.nbytes for each in (call.inputs or {}).values())
-        <= max(_LARGEST_INPUTS, input_bytes(signature.methods[call.method], typical))
+        <= max(_MAX_INPUT_BYTES, input_bytes(signature.methods[call.method], typical))
         for call in case.calls
     )
 
@@ -141,7 +139,7 @@ def _cropped(case: Case, signature: Signature) -> Case:
 
 def _with_small_typical_sizes(signature: Signature) -> Signature:
     typical = {name: dim.typical for name, dim in signature.dims.items()}
-    if all(input_bytes(each, typical) <= _LARGEST_INPUTS for each in signature.methods.values()):
+    if all(input_bytes(each, typical) <= _MAX_INPUT_BYTES for each in signature.methods.values()):
         return signature
     dims = {
         name: dataclasses.replace(dim, typical=min(dim.typical, dim.min + 1))

@@ -19,9 +19,9 @@ from torch_exporter.validation.agreement import disagreement
 from torch_exporter.validation.cases import WITH_ROUNDING
 from torch_exporter.worker import isolation
 
-_THREADS = 2  # A fault may need more than one to show.
-# A quantized output with fewer elements is judged together with the same output of other calls.
-_FEWEST_ALONE = 8
+_THREADS = 2  # Some bugs show only with several threads.
+# A quantized output with fewer elements is compared together with the same output of other calls.
+_MIN_UNPOOLED_ELEMENTS = 8
 _Results = list[tuple[torch.Tensor, torch.Tensor]]  # The artifact's and eager's, for each call.
 
 
@@ -31,7 +31,7 @@ def validate(manifest_path: Path, cases: Path, debug_command: str | None, scratc
     # Only the child below may start CUDA, which does not survive a fork.
     preflight.check_hardware(dataclasses.replace(manifest.target, device="cpu"), None)
     report = scratch / "report"
-    # In a process of its own, so that a crash gets the advice too.
+    # The artifact runs in a child process, so that a crash is reported with the same advice.
     status, _ = isolation.run(functools.partial(_write_report, manifest_path, cases, report))
     lines = report.read_text().splitlines() if report.exists() else []
     if status:
@@ -68,7 +68,7 @@ def failures(artifact: torch_artifacts.Artifact, cases: Sequence[Case]) -> Itera
             assert step.inputs is not None
             outputs = call(manifest.signature.methods[step.method], list(step.inputs.values()))
             for index, (got, want) in enumerate(zip(outputs, step.outputs, strict=True)):
-                if manifest.quantize and _is_few_floats(got, want):
+                if manifest.quantize and _is_small_float_output(got, want):
                     pooled[step.method, want.name].append((got.flatten(), want.values))
                     continue
                 rounded = [run[number].outputs[index] for run in runs]
@@ -80,13 +80,13 @@ def failures(artifact: torch_artifacts.Artifact, cases: Sequence[Case]) -> Itera
             yield f"all calls of {method}, output '{name}': {problem}"
 
 
-def _is_few_floats(got: torch.Tensor, want: Expected) -> bool:
+def _is_small_float_output(got: torch.Tensor, want: Expected) -> bool:
     is_alike = got.dtype == want.values.dtype and list(got.shape) == want.shape
-    return is_alike and got.is_floating_point() and 0 < got.numel() < _FEWEST_ALONE
+    return is_alike and got.is_floating_point() and 0 < got.numel() < _MIN_UNPOOLED_ELEMENTS
 
 
 def _pooled_mismatch(name: str, results: _Results, tolerances: Tolerances) -> str | None:
-    """Judges the values as they are, and then as they vary within each call."""
+    """Compares all calls' values, first as they are and then centered on each call's mean."""
     got, want = (torch.cat(each) for each in zip(*results, strict=True))
     if (problem := mismatch(got, Expected.of(name, want), tolerances)) or not want.isfinite().all():
         return problem

@@ -39,7 +39,7 @@ class SimulatedRounding(TorchDispatchMode):
         """`narrowed_to` is the artifact's `precision` or `quantize`, if it has either."""
         super().__init__()  # type: ignore[no-untyped-call]
         self._generator = torch.Generator().manual_seed(seed)
-        self._least_error = _RELATIVE_ERROR[narrowed_to] if narrowed_to else 0.0
+        self._min_error = _RELATIVE_ERROR[narrowed_to] if narrowed_to else 0.0
         self._last_tie_first = seed % 2 == 1
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -64,7 +64,7 @@ class SimulatedRounding(TorchDispatchMode):
         error = _RELATIVE_ERROR.get(dtype_name(tensor.dtype))
         if not error or not tensor.is_floating_point() or tensor.layout is not torch.strided:
             return tensor
-        error = max(error, self._least_error)
+        error = max(error, self._min_error)
         wide = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
         factors = torch.empty_like(wide).uniform_(1 - error, 1 + error, generator=self._generator)
         is_exact = (wide == wide.round()) & (wide.abs() * error < 2)

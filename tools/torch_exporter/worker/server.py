@@ -1,4 +1,4 @@
-"""Speaks Bazel's JSON worker protocol.
+"""Implements Bazel's JSON worker protocol.
 
 It takes one request at a time. When a build is interrupted, Bazel ends such a worker, but would
 leave a multiplexed one running.
@@ -16,7 +16,7 @@ from typing import Any
 from torch_exporter.worker import isolation
 
 _IDLE_SECONDS = int(os.environ.get("TORCH_EXPORTER_IDLE_SECONDS", "1800"))
-# In the execution root, where `bazel clean` removes it.
+# The cache is in the execution root, where `bazel clean` removes it.
 _CACHE = Path("bazel-out/torch_exporter").absolute()
 
 
@@ -24,13 +24,13 @@ def serve() -> None:
     # Whatever a library prints must stay out of the responses.
     responses = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    patience = None
-    while select.select([0], [], [], patience)[0]:
+    timeout = None
+    while select.select([0], [], [], timeout)[0]:
         if not (line := sys.stdin.buffer.readline()):
             os._exit(0)
         print(json.dumps(_respond(json.loads(line))), file=responses, flush=True)
-        patience = _IDLE_SECONDS
-    # Gives its memory back. Exiting instead could cross with Bazel's next request.
+        timeout = _IDLE_SECONDS
+    # An idle worker restarts to free its memory. Exiting could race with Bazel's next request.
     os.dup2(responses.fileno(), 1)
     os.execv(sys.executable, sys.orig_argv)
 
@@ -43,7 +43,7 @@ def _respond(request: dict[str, Any]) -> dict[str, Any]:
         print(f"{label}: starting. If it ends here, it most likely lacks memory.", file=sys.stderr)
     from torch_exporter import cli
 
-    # The child will meet the same fault, and report it.
+    # If warming up fails, the child hits the same error and reports it.
     with contextlib.suppress(Exception, SystemExit), cli.scratch_folder():
         cli.warm_up(cli.parse(arguments))
     status, output = isolation.run(functools.partial(cli.run, arguments, _CACHE))

@@ -1,4 +1,4 @@
-"""The header of a cc_artifact_library. Its types follow the signature, and not the back end."""
+"""Generates the header of a cc_artifact_library. It depends on the signature, not the back end."""
 
 from collections.abc import Sequence
 
@@ -78,7 +78,7 @@ _METHOD = """
 
 
 def header(signature: Signature, cpp_class: str, runfile: str) -> str:
-    """`runfile` is the manifest's path from the root of the runfiles."""
+    """Returns the header's text. `runfile` is the manifest's path from the runfiles root."""
     namespace, _, name = cpp_class.removeprefix("::").rpartition("::")
     if clash := {name, *namespace.split("::")} & set(_RESERVED) or {name} & set(_OWN_MEMBERS):
         raise ExportError(f"`cpp_class` cannot hold '{min(clash)}', which is taken.")
@@ -111,7 +111,7 @@ def _method(method: MethodSignature, members: Scope) -> str:
 
 
 def _field_names(specs: Sequence[TensorSpec]) -> list[str]:
-    """A name that needs no change keeps its spelling, whatever comes before it."""
+    """Returns a unique identifier for each spec. Names that are valid already get first pick."""
     scope = Scope(_RESERVED)
     plain_first = sorted(specs, key=lambda spec: snake_case(spec.name) != spec.name)
     names = {spec.name: scope.claim(snake_case(spec.name)) for spec in plain_first}
@@ -127,17 +127,18 @@ def _fields(specs: Sequence[TensorSpec], names: Sequence[str]) -> str:
 
 
 def _expected(method: MethodSignature) -> str:
+    """Returns the initializer of the names and dtypes that `load_typed` checks for a method."""
+
     def listed(specs: Sequence[TensorSpec]) -> str:
         pairs = (f"{{{_literal(each.name)}, {_literal(each.dtype)}}}" for each in specs)
         return f"{{{', '.join(pairs)}}}"
 
-    return (
-        f"        {{{_literal(method.name)}, {listed(method.inputs)}, {listed(method.outputs)}}},\n"
-    )
+    inputs, outputs = listed(method.inputs), listed(method.outputs)
+    return f"        {{{_literal(method.name)}, {inputs}, {outputs}}},\n"
 
 
 def _literal(text: str) -> str:
-    """On one line, and so also safe within a comment. A `?` could start a trigraph."""
+    """Returns a one-line string literal, safe in a comment. `?` is escaped, for trigraphs."""
     data = text.encode(errors="surrogateescape")
     plain = set(range(ord(" "), ord("~") + 1)) - set(b'"\\?')
     escaped = "".join(chr(byte) if byte in plain else f"\\{byte:03o}" for byte in data)

@@ -1,4 +1,4 @@
-"""Identifiers for the model's names, which may hold any character."""
+"""Turns the model's names, which may hold any character, into valid identifiers."""
 
 import keyword
 import re
@@ -25,7 +25,7 @@ class Scope:
 
 
 def snake_case(name: str) -> str:
-    """In lower case, which keeps it clear of nearly all of C's macros."""
+    """Returns a lower-case identifier, which avoids nearly all of C's macros."""
     joined = "_".join(re.findall(r"[a-z0-9]+", name.lower()))
     return joined if joined[:1].isalpha() else f"item_{joined}".rstrip("_")
 
@@ -35,7 +35,7 @@ def camel_case(name: str) -> str:
 
 
 def python_name(name: str) -> str:
-    """It never starts with `_`, but may be a keyword."""
+    """Returns an identifier that never starts with `_`, but may be a keyword."""
     is_plain = name.isidentifier() and unicodedata.is_normalized("NFKC", name)
     return name if is_plain and not name.startswith("_") else snake_case(name)
 
@@ -43,7 +43,7 @@ def python_name(name: str) -> str:
 def python_parameters(
     method: MethodSignature, type_of: Callable[[Nest], str]
 ) -> tuple[dict[str, str], str]:
-    """Each parameter's spelling by its name, and the text that declares them all."""
+    """Returns each parameter's identifier by its name, and the parameter list for a `def`."""
     scope, spellings, declared = Scope([*keyword.kwlist, "self"]), {}, ["self"]
     by_position = sorted(method.parameters, key=lambda x: (x.position is None, x.position or 0))
     for index, parameter in enumerate(by_position):

@@ -1,4 +1,4 @@
-"""The TorchScriptCompile action."""
+"""The TorchScriptCompile action: converts the module, saves it and compares it with eager."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -24,17 +24,17 @@ from torch_exporter.references import files as references
 
 
 def build(model: UserModel, paths: Mapping[str, Path], mode: str, output: Path) -> Manifest:
-    """`paths` has each artifact's manifest, by the factory's keyword."""
-    held = {name: Manifest.read(path) for name, path in paths.items()}
-    places = _places(model)
-    random_weights.refuse(model, random_weights.find(model), None)
+    """Writes the file and returns its manifest. `paths` has the manifests by factory keyword."""
+    inner = {name: Manifest.read(path) for name, path in paths.items()}
+    locations = _submodule_paths(model)
+    random_weights.reject(model, random_weights.find(model), None)
     inner_state = [
-        dataclasses.replace(spec, name=f"{places[name]}.{spec.name}")
-        for name, each in held.items()
+        dataclasses.replace(spec, name=f"{locations[name]}.{spec.name}")
+        for name, each in inner.items()
         for spec in each.signature.state
     ]
     submodules = {}
-    for name, each in held.items():
+    for name, each in inner.items():
         handle = torch.jit.script(Handle(paths[name], each, model.submodels[name]).eval())
         submodules[name] = wrappers.wrapper(each.signature, handle)
     module = model.rebuilt_over(submodules)
@@ -48,15 +48,15 @@ def build(model: UserModel, paths: Mapping[str, Path], mode: str, output: Path) 
     changes_buffers = converting.changes_its_buffers(script, signature)
     torchscript_files.save(script, output)
 
-    on_cpu = [each.target for each in held.values() if each.target.device == "cpu"]
-    dtypes |= {each.precision for each in held.values()}
+    on_cpu = [each.target for each in inner.values() if each.target.device == "cpu"]
+    dtypes |= {each.precision for each in inner.values()}
     manifest = Manifest(
         backend="torchscript",
         versions={"torch": str(torch.__version__)},
         # It needs what the most demanding of its artifacts does.
         target=max([hardware.cpu_target(None), *on_cpu], key=lambda each: len(each.cpu_features)),
         precision=next((name for name in PRECISIONS if name in dtypes), "float32"),
-        quantize=next((each.quantize for each in held.values() if each.quantize), None),
+        quantize=next((each.quantize for each in inner.values() if each.quantize), None),
         weights=model.weights_source(),
         files=(File.of(output),),
         signature=signature,
@@ -65,13 +65,16 @@ def build(model: UserModel, paths: Mapping[str, Path], mode: str, output: Path) 
             for name in signature.methods
         },
         details={
-            "artifacts": {name: _summary(each) for name, each in held.items()},
+            "artifacts": {
+                name: {"backend": each.backend, "target": dataclasses.asdict(each.target)}
+                for name, each in inner.items()
+            },
             "buffers": [spec.name for spec in buffers],
-            "handles": [f"{place}.{wrappers.HANDLE}" for place in places.values()],
-            "methods": {name: _nests(script, each) for name, each in signature.methods.items()},
+            "handles": [f"{place}.{wrappers.HANDLE}" for place in locations.values()],
+            "methods": {name: _pytrees(script, each) for name, each in signature.methods.items()},
         },
     )
-    # With every buffer as state, which shows any change that a trace has lost.
+    # The check treats every buffer as state, which reveals any update that a trace has lost.
     _check_against_eager(model, script, manifest, mode)
     return dataclasses.replace(
         manifest,
@@ -80,8 +83,8 @@ def build(model: UserModel, paths: Mapping[str, Path], mode: str, output: Path) 
     )
 
 
-def _places(model: UserModel) -> dict[str, str]:
-    """Where the module keeps each artifact."""
+def _submodule_paths(model: UserModel) -> dict[str, str]:
+    """Returns the path of the submodule that holds each artifact."""
     paths = {id(module): path for path, module in model.module.named_modules()}
     for name, each in model.submodels.items():
         if not paths.get(id(each.module)):
@@ -95,18 +98,15 @@ def _with_state(signature: Signature, state: Sequence[TensorSpec]) -> Signature:
     return Signature(signature.dims, tuple(state), methods)
 
 
-def _summary(manifest: Manifest) -> dict[str, Any]:
-    return {"backend": manifest.backend, "target": dataclasses.asdict(manifest.target)}
-
-
-def _nests(script: Any, method: MethodSignature) -> dict[str, Any]:
+def _pytrees(script: Any, method: MethodSignature) -> dict[str, Any]:
+    """Returns the pytree structure of the method's parameters and result, for the manifest."""
     pairs = zip(converting.parameter_names(script, method), method.parameters, strict=True)
     parameters = [{"name": name, "nest": each.nest.to_json()} for name, each in pairs]
     return {"parameters": parameters, "result": method.result.to_json()}
 
 
 def _check_against_eager(model: UserModel, script: Any, manifest: Manifest, mode: str) -> None:
-    """Both sides run the artifacts' eager models, so any difference is TorchScript's doing."""
+    """Raises ExportError if the TorchScript differs from eager. Neither runs compiled code."""
     signature, session = manifest.signature, ScriptSession(manifest, script, None)
 
     def call(method: MethodSignature, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:

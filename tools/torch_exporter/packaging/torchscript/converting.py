@@ -12,14 +12,14 @@ from torch_artifacts.signature import MethodSignature, Signature
 from torch_exporter.errors import ExportError, while_doing
 from torch_exporter.model.user_model import UserModel
 
-_HARMLESS = r"torch\.\w+ results are registered as constants"
+_HARMLESS_WARNING = r"torch\.\w+ results are registered as constants"
 _GET_DATA = vars(torch._C.TensorBase)["data"].__get__
 _READ_VALUES = ("allclose", "data", "equal", "is_nonzero")
 _USE_SCRIPT = 'Use `mode = "script"`.'
 
 
-class _RefusingUntraceable(torch.overrides.TorchFunctionMode):
-    """These hand a tensor's values to Python, and the tracer does not warn."""
+class _RejectUntraceable(torch.overrides.TorchFunctionMode):
+    """Rejects the functions that hand a tensor's values to Python without a tracer warning."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = "data" if func == _GET_DATA else getattr(func, "__name__", "")
@@ -42,7 +42,7 @@ def scripted(module: torch.nn.Module, signature: Signature) -> Any:
 
 
 def traced(module: torch.nn.Module, model: UserModel, signature: Signature) -> Any:
-    """At sizes above 1, which would pass for broadcasting."""
+    """Traces the module, at sizes above 1, since a size of 1 would look like a broadcast."""
     sizes = {name: max(dim.typical, min(2, dim.max)) for name, dim in model.spec.dims.items()}
     examples = {}
     for name, method in signature.methods.items():
@@ -67,36 +67,37 @@ def traced(module: torch.nn.Module, model: UserModel, signature: Signature) -> A
     with (
         while_doing("tracing the module"),
         torch.no_grad(),
-        warnings.catch_warnings(record=True, action="ignore") as doubts,
+        warnings.catch_warnings(record=True, action="ignore") as caught,
     ):
         warnings.simplefilter("always", torch.jit.TracerWarning)
-        warnings.filterwarnings("ignore", _HARMLESS)
+        warnings.filterwarnings("ignore", _HARMLESS_WARNING)
         warnings.filterwarnings("ignore", module=r"torch\.(?!jit)")
         result = trace()
-        # Apart, since under a mode all warnings seem to come from this file.
-        with warnings.catch_warnings(action="ignore"), _RefusingUntraceable():
+        # This needs a second trace, since under a mode all warnings point at this file.
+        with warnings.catch_warnings(action="ignore"), _RejectUntraceable():
             trace()
-    for doubt in doubts:
+    for each in caught:
         raise ExportError(
-            f"a trace would keep what one call did at {Path(doubt.filename).name}:{doubt.lineno}: "
-            f"{str(doubt.message).partition('. ')[0]}. {_USE_SCRIPT}"
+            f"a trace would keep what one call did at {Path(each.filename).name}:{each.lineno}: "
+            f"{str(each.message).partition('. ')[0]}. {_USE_SCRIPT}"
         )
     return result
 
 
 def parameter_names(module: Any, method: MethodSignature) -> list[str]:
-    """As TorchScript knows them."""
+    """Returns the names that TorchScript has for the method's parameters."""
     declared = module._c._get_method(method.name).schema.arguments[1:]
     return [x.name if x.position is None else declared[x.position].name for x in method.parameters]
 
 
 def changes_its_buffers(module: Any, signature: Signature) -> bool:
-    """Errs towards yes. Any other attribute that changes would escape `reset`, and is refused."""
+    """Returns whether a method may write a buffer. Writing another attribute is an ExportError."""
     buffers = {path.rpartition(".")[2] for path, _ in module.named_buffers()}
     graphs = [module._c._get_method(name).inlined_graph for name in signature.methods]
     changes = False
     for node in (node for graph in graphs for node in _nodes(graph)):
         if node.kind() == "prim::SetAttr" and node.s("name") not in buffers:
+            # `reset` would not restore it.
             raise ExportError(
                 f"the module assigns to '{node.s('name')}', which is not a buffer. Keep state in "
                 "buffers, with register_buffer."

@@ -1,6 +1,6 @@
-"""Holds an artifact within TorchScript. While building, its eager model runs in its place."""
+"""Embeds an artifact in a TorchScript module. During the build, its eager model runs instead."""
 
-import dataclasses
+import types
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,12 +10,14 @@ import torch
 from torch_artifacts import torchscript
 from torch_artifacts.arguments import check_tensors
 from torch_artifacts.manifest import Manifest
-from torch_artifacts.signature import MethodSignature, Signature
+from torch_artifacts.signature import Signature
 from torch_exporter.model.eager import Eager
 from torch_exporter.model.user_model import UserModel
 
 
 class Handle(torch.nn.Module):
+    """Pickles the artifact's files as tensors, and loads the artifact when it is unpickled."""
+
     names: list[str]
     files: list[torch.Tensor]
 
@@ -24,7 +26,7 @@ class Handle(torch.nn.Module):
         self.names = [path.name, *(file.name for file in manifest.files)]
         contents = (numpy.fromfile(path.with_name(name), numpy.uint8) for name in self.names)
         self.files = list(map(torch.from_numpy, contents))
-        self.handle = torchscript.handle_for(_StandIn(model, manifest.signature))
+        self.handle = torchscript.handle_for(_EagerArtifact(model, manifest.signature))
 
     @torch.jit.export
     def __getstate__(self) -> tuple[list[str], list[torch.Tensor]]:
@@ -45,8 +47,8 @@ class Handle(torch.nn.Module):
         torch.ops.torch_artifacts.reset(self.handle)
 
 
-class _StandIn:
-    """As much of an Artifact as the operators use. It refuses the same inputs, and needs no GPU."""
+class _EagerArtifact:
+    """Stands in for an Artifact in our operators. It rejects the same inputs, and needs no GPU."""
 
     device = "cpu"
 
@@ -54,16 +56,11 @@ class _StandIn:
         self._eager, self._signature = Eager(model, signature), signature
         self.reset = self._eager.reset
 
-    def method(self, name: str) -> "_StandInMethod":
-        return _StandInMethod(self._eager, self._signature, self._signature.methods[name])
+    def method(self, name: str) -> types.SimpleNamespace:
+        method = self._signature.methods[name]
 
+        def call_flat(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+            check_tensors(method, self._signature.dims, inputs)
+            return self._eager(method, inputs)
 
-@dataclasses.dataclass
-class _StandInMethod:
-    eager: Eager
-    whole: Signature
-    signature: MethodSignature
-
-    def call_flat(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        check_tensors(self.signature, self.whole.dims, inputs)
-        return self.eager(self.signature, inputs)
+        return types.SimpleNamespace(signature=method, call_flat=call_flat)

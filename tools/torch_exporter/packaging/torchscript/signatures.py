@@ -11,14 +11,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch_artifacts.arguments import flatten_result
 from torch_artifacts.nesting import Nest
 from torch_artifacts.signature import MethodSignature, Signature, TensorSpec, dtype_name
-from torch_exporter.capture.input_shapes import followed_dims, infer_inputs, spec_of
+from torch_exporter.capture.input_shapes import infer_inputs, spec_of, used_dims
 from torch_exporter.errors import ExportError, while_doing
 from torch_exporter.model.arguments import describe
 from torch_exporter.model.eager import Eager
 from torch_exporter.model.user_model import UserModel, named_tensors
 
 
-class _NotingDtypes(TorchDispatchMode):
+class _DtypeRecorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.seen: set[str] = set()
@@ -31,15 +31,15 @@ class _NotingDtypes(TorchDispatchMode):
 
 
 def infer(model: UserModel, state: Sequence[TensorSpec]) -> tuple[Signature, set[str]]:
-    """`state` is all that a call may change. Also returns the dtypes that operators gave."""
-    eager, noting = Eager(model, Signature({}, tuple(state), {})), _NotingDtypes()
+    """Returns the signature, and the dtypes of all results. Calls may change only `state`."""
+    eager, recorder = Eager(model, Signature({}, tuple(state), {})), _DtypeRecorder()
     typical = {name: dim.typical for name, dim in model.spec.dims.items()}
     names = {spec.name for spec in state}
     fixed = [(path, x, x._version) for path, x in named_tensors(model.module) if path not in names]
     methods = {}
     for name in model.methods:
         (parameters, inputs), call = infer_inputs(model, name), model.inputs(name, typical, 0)
-        with while_doing(f"running '{name}' in eager PyTorch"), torch.no_grad(), noting:
+        with while_doing(f"running '{name}' in eager PyTorch"), torch.no_grad(), recorder:
             value = model.entry_point(name)(*call.args, **call.kwargs)
         for path in (path for path, tensor, version in fixed if tensor._version != version):
             raise ExportError(
@@ -58,18 +58,19 @@ def infer(model: UserModel, state: Sequence[TensorSpec]) -> tuple[Signature, set
         ]
         methods[name] = dataclasses.replace(method, outputs=tuple(outputs))
         eager.reset()
-    return Signature(followed_dims(model, methods.values()), tuple(state), methods), noting.seen
+    return Signature(used_dims(model, methods.values()), tuple(state), methods), recorder.seen
 
 
-def _with_numbers(nest: Nest) -> Nest:
-    """One call cannot show whether a number is constant."""
-    if isinstance(nest.value, int | float):
+def _with_numbers(tree: Nest) -> Nest:
+    """Marks each numeric constant as an output, since one call cannot show that it is fixed."""
+    if isinstance(tree.value, int | float):
         return Nest("number")
-    return dataclasses.replace(nest, items=tuple(map(_with_numbers, nest.items)))
+    return dataclasses.replace(tree, items=tuple(map(_with_numbers, tree.items)))
 
 
-def _paths(nest: Nest, path: str = "output") -> Iterator[str]:
-    if nest.kind in ("tensor", "number"):
+def _paths(tree: Nest, path: str = "output") -> Iterator[str]:
+    """Yields the dotted path of each tensor and number in the pytree."""
+    if tree.kind in ("tensor", "number"):
         yield path
-    for label, item in zip(nest.keys or range(len(nest.items)), nest.items, strict=True):
+    for label, item in zip(tree.keys or range(len(tree.items)), tree.items, strict=True):
         yield from _paths(item, f"{path}.{label}")

@@ -1,6 +1,6 @@
-"""The submodule that a factory gets for an artifact. It is called as the artifact's model is.
+"""Generates the submodule that a factory gets for an artifact, with the methods of its model.
 
-TorchScript compiles only source with plain types, so that is written from the signature.
+TorchScript compiles only source code with plain types, so source is generated from the signature.
 """
 
 import itertools
@@ -57,70 +57,71 @@ def _method(method: MethodSignature, classes: list[str]) -> str:
     inputs: list[str] = []
     conditions: list[str] = []
     for parameter in method.parameters:
-        _take_apart(parameter.nest, spellings[parameter.name], inputs, conditions)
+        _flatten(parameter.nest, spellings[parameter.name], inputs, conditions)
     message = f"'{method.name}' of an artifact was compiled for other arguments"
     return _METHOD.format(
         name=method.name,
         parameters=declared,
         checks="".join(f"        assert {each}, {message!a}\n" for each in conditions),
         inputs=", ".join(inputs),
-        result=_built(method.result, enumerate(method.outputs), classes)[0],
+        result=_unflatten(method.result, enumerate(method.outputs), classes)[0],
     )
 
 
-def _type(nest: Nest, items: Sequence[str] | None = None) -> str:
-    """`items` has the types of its parts."""
-    items = list(map(_type, nest.items)) if items is None else items
+def _type(tree: Nest, items: Sequence[str] | None = None) -> str:
+    """Returns the pytree's TorchScript type. `items` overrides the types of its children."""
+    items = list(map(_type, tree.items)) if items is None else items
     common = items[0] if len(set(items)) == 1 else "Any"
-    if nest.kind == "constant":
-        return "None" if nest.value is None else type(nest.value).__name__
-    if nest.kind == "dict":
-        return f"Dict[{type(next(iter(nest.keys), '')).__name__}, {common}]"
-    if nest.kind in ("tuple", "namedtuple"):
+    if tree.kind == "constant":
+        return "None" if tree.value is None else type(tree.value).__name__
+    if tree.kind == "dict":
+        return f"Dict[{type(next(iter(tree.keys), '')).__name__}, {common}]"
+    if tree.kind in ("tuple", "namedtuple"):
         return f"Tuple[{', '.join(items) or '()'}]"
-    return {"tensor": "Tensor", "list": f"List[{common}]"}.get(nest.kind, "Any")
+    return {"tensor": "Tensor", "list": f"List[{common}]"}.get(tree.kind, "Any")
 
 
 def _constant(value: object) -> str:
     return f"float({str(value)!a})" if isinstance(value, float) else ascii(value)
 
 
-def _take_apart(nest: Nest, value: str, inputs: list[str], conditions: list[str]) -> None:
-    if nest.kind == "tensor":
+def _flatten(tree: Nest, value: str, inputs: list[str], conditions: list[str]) -> None:
+    """Appends an expression for each tensor to `inputs`, and structure checks to `conditions`."""
+    if tree.kind == "tensor":
         inputs.append(value)
-    elif nest.kind == "constant":
-        conditions.append(f"{value} {'is' if nest.value is None else '=='} {_constant(nest.value)}")
-    elif nest.kind in ("dataclass", "record"):
-        for key, item in zip(nest.keys, nest.items, strict=True):
-            _take_apart(item, f"getattr({value}, {key!a})", inputs, conditions)
+    elif tree.kind == "constant":
+        conditions.append(f"{value} {'is' if tree.value is None else '=='} {_constant(tree.value)}")
+    elif tree.kind in ("dataclass", "record"):
+        for key, item in zip(tree.keys, tree.items, strict=True):
+            _flatten(item, f"getattr({value}, {key!a})", inputs, conditions)
     else:
-        conditions.append(f"len({value}) == {len(nest.items)}")
-        keys = nest.keys if nest.kind == "dict" else range(len(nest.items))
-        for key, item in zip(keys, nest.items, strict=True):
-            _take_apart(item, f"{value}[{key!a}]", inputs, conditions)
+        conditions.append(f"len({value}) == {len(tree.items)}")
+        keys = tree.keys if tree.kind == "dict" else range(len(tree.items))
+        for key, item in zip(keys, tree.items, strict=True):
+            _flatten(item, f"{value}[{key!a}]", inputs, conditions)
 
 
-def _built(
-    nest: Nest, outputs: Iterator[tuple[int, TensorSpec]], classes: list[str]
+def _unflatten(
+    tree: Nest, outputs: Iterator[tuple[int, TensorSpec]], classes: list[str]
 ) -> tuple[str, str]:
-    """The expression, and its type."""
-    if nest.kind == "constant":
-        return _constant(nest.value), _type(nest)
-    if nest.kind in ("tensor", "number"):
+    """Returns an expression that rebuilds the pytree from `_outputs`, and its type."""
+    if tree.kind == "constant":
+        return _constant(tree.value), _type(tree)
+    if tree.kind in ("tensor", "number"):
         number, spec = next(outputs)
-        if nest.kind == "tensor":
+        if tree.kind == "tensor":
             return f"_outputs[{number}]", "Tensor"
         return f"{_NUMBERS[spec.dtype]}(_outputs[{number}])", _NUMBERS[spec.dtype]
-    built = [_built(item, outputs, classes) for item in nest.items]
+    built = [_unflatten(item, outputs, classes) for item in tree.items]
     parts, kinds = [part for part, _ in built], [kind for _, kind in built]
     listed = "".join(f"{part}, " for part in parts)
-    if nest.kind in ("tuple", "list"):
-        return f"({listed})" if nest.kind == "tuple" else f"[{listed}]", _type(nest, kinds)
-    if nest.kind == "dict":
-        pairs = (f"{key!a}: {part}" for key, part in zip(nest.keys, parts, strict=True))
-        return f"{{{', '.join(pairs)}}}", _type(nest, kinds)
+    if tree.kind in ("tuple", "list"):
+        return f"({listed})" if tree.kind == "tuple" else f"[{listed}]", _type(tree, kinds)
+    if tree.kind == "dict":
+        pairs = (f"{key!a}: {part}" for key, part in zip(tree.keys, parts, strict=True))
+        return f"{{{', '.join(pairs)}}}", _type(tree, kinds)
     # TorchScript has no other class with fields.
-    names = [f"{x}_" if keyword.iskeyword(x) else x for x in map(python_name, nest.keys)]
+    names = [f"{x}_" if keyword.iskeyword(x) else x for x in map(python_name, tree.keys)]
     fields = [f"({x!a}, {kind})" for x, kind in zip(names, kinds, strict=True)]
     name = f"_Result{len(classes)}"
     classes.append(f"\n{name} = NamedTuple({name!a}, [{', '.join(fields)}])\n")

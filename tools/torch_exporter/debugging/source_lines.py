@@ -19,7 +19,7 @@ _FRAME = re.compile(r'File "(.+)", line (\d+)')
 
 
 def capture_with_lines(model: UserModel, root: Path) -> tuple[Capture, dict[tuple[str, str], str]]:
-    """Also gives the text to show, by the name of a method and of its node."""
+    """Captures the model, and also returns the source lines for each (method, node name)."""
 
     def users_frames(_: object, frames: traceback.StackSummary) -> traceback.StackSummary:
         kept = [frame for frame in frames if errors.is_users(frame.filename, root)]

@@ -1,4 +1,4 @@
-"""A model under investigation, with all that compiling and checking it takes."""
+"""Holds the model that is being debugged, with its compile request, cases and tolerances."""
 
 import dataclasses
 import tempfile
@@ -18,37 +18,41 @@ from torch_exporter.capture import graph_json
 from torch_exporter.capture.capture import Capture
 from torch_exporter.capture.files import Weights, write_weights
 from torch_exporter.capture.narrowing import narrow
-from torch_exporter.debugging.workshop import Failure, Workshop
+from torch_exporter.debugging.runner import Failure, Runner
 from torch_exporter.model.user_model import UserModel
 from torch_exporter.references import files, samples
 from torch_exporter.validation import cases as validation
 from torch_exporter.validation import checking
 
+Narrowing = tuple[Mapping[str, Sequence[int]], Sequence[str]]  # An artifact's `dims` and `methods`.
+
 
 @dataclasses.dataclass(frozen=True)
-class Setup:
+class Settings:
     """The artifact rule's attributes, and the tolerances that the user asks for."""
 
-    workshop: Workshop
-    request: Callable[..., backends.CompileRequest]  # Lacks what comes from the model.
+    runner: Runner
+    make_request: Callable[..., backends.CompileRequest]  # It takes the model's own fields.
     tolerances: Mapping[str, float | None]
 
 
-class Subject:
+class DebuggedModel:
+    """A captured model with the request that compiles it, as its artifact rule would."""
+
     def __init__(
         self,
-        setup: Setup,
+        settings: Settings,
         model: UserModel,
         captured: Capture,
-        narrowing: tuple[Mapping[str, Sequence[int]], Sequence[str]] = ({}, ()),
+        narrowing: Narrowing = ({}, ()),
         references: Path | None = None,
     ) -> None:
-        self.workshop, self.tensors = setup.workshop, captured.tensors
+        self.runner, self.tensors = settings.runner, captured.tensors
         whole, narrowed = captured.signature, narrow(captured.signature, *narrowing)
         self.narrowing = narrowing
-        weights = Path(tempfile.mkdtemp(dir=setup.workshop.scratch), "weights")
+        weights = Path(tempfile.mkdtemp(dir=settings.runner.scratch), "weights")
         write_weights(weights, captured.tensors, captured.weights_source)
-        request = setup.request(
+        request = settings.make_request(
             graph=graph_json.loads(graph_json.dumps(captured.graph)),
             signature=narrowed,
             model_signature=whole,
@@ -59,22 +63,22 @@ class Subject:
         is_quantized = bool(request.settings.get("quantize"))
         calibration = samples.calibration(model, whole).cases if is_quantized else ()
         self.request = dataclasses.replace(request, calibration=calibration)
-        self.file = files.to_test(model, whole, narrowed, references)
+        self.case_file = files.to_test(model, whole, narrowed, references)
         # The build validates a quantized artifact on other cases than its tests do.
-        more = validation.make(model, whole, narrowed, "int8").cases if is_quantized else []
-        self._validation_cases = more
-        self.file.cases += [x for x in more if not x.name.endswith(validation.WITH_ROUNDING)]
-        given: dict[str, Any] = dict(setup.tolerances)
+        extra = validation.make(model, whole, narrowed, "int8").cases if is_quantized else []
+        self._validation_cases = extra
+        self.case_file.cases += [x for x in extra if not x.name.endswith(validation.WITH_ROUNDING)]
+        given: dict[str, Any] = dict(settings.tolerances)
         self.tolerances = Tolerances(request.precision, **given, is_quantized=is_quantized)
 
     def failures(self, cases: Sequence[Case]) -> list[tuple[Case, str]]:
-        """As the artifact's tests would find them."""
+        """Returns each case that the artifact's tests would fail, with the first mismatch."""
 
         def check(artifact: Artifact, case: Case) -> list[str]:
             artifact.reset()
             return replay(case, self.request.signature, flat_caller(artifact), self.tolerances)
 
-        results = self.workshop.run(self.request, cases, check)
+        results = self.runner.run(self.request, cases, check)
         return [
             (case, f"case '{case.name}': {each.message}" if isinstance(each, Failure) else each[0])
             for case, each in zip(cases, results, strict=False)
@@ -82,23 +86,23 @@ class Subject:
         ]
 
     def failure_over_all_calls(self) -> str | None:
-        """Returns what validation finds in a quantized artifact whose every call looks right."""
-
-        def check(artifact: Artifact, cases: Sequence[Case]) -> str | None:
-            return next(checking.failures(artifact, cases), None)
-
+        """Returns a mismatch that validation finds only by pooling a quantized model's calls."""
         if not self._validation_cases:
             return None
-        (found,) = self.workshop.run(self.request, [self._validation_cases], check)
+        (found,) = self.runner.run(
+            self.request,
+            [self._validation_cases],
+            lambda artifact, cases: next(checking.failures(artifact, cases), None),
+        )
         return found.message if isinstance(found, Failure) else found
 
     def pure_calls(self, case: Case) -> Iterator[tuple[str, list[torch.Tensor]]]:
-        """Each call's method, and its inputs after the state that eager has by then."""
-        held = dict(self.tensors)
+        """Yields each call's method and arguments: eager's state by then, and the inputs."""
+        tensors = dict(self.tensors)
         for call in case.calls:
             assert call.inputs is not None
             method = self.request.model_signature.methods[call.method]
             inputs = [in_layout(spec, call.inputs[spec.name]) for spec in method.inputs]
-            yield call.method, [*(held[name] for name in method.state), *inputs]
+            yield call.method, [*(tensors[name] for name in method.state), *inputs]
             with torch.no_grad():
-                held |= self.request.graph.methods[call.method](held, inputs)[0]
+                tensors |= self.request.graph.methods[call.method](tensors, inputs)[0]

@@ -1,4 +1,4 @@
-"""Compiles graphs as the artifact was compiled, and runs them where a crash does no harm."""
+"""Compiles a graph as the artifact was compiled, and runs it in a child process that may crash."""
 
 import dataclasses
 import importlib
@@ -19,10 +19,7 @@ from torch_exporter.capture.files import Weights
 
 _Result = TypeVar("_Result")
 _Job = TypeVar("_Job")
-
-
-class Unbuildable(errors.ExportError):
-    pass
+_Action = Callable[[torch_artifacts.Artifact, _Job], _Result]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,45 +30,39 @@ class Failure:
 
 
 @dataclasses.dataclass(frozen=True)
-class Workshop:
+class Runner:
     backend: str
     suffixes: Sequence[str]  # Of the artifact's files.
     scratch: Path
 
     def run(
-        self,
-        request: backends.CompileRequest,
-        jobs: Sequence[_Job],
-        action: Callable[[torch_artifacts.Artifact, _Job], _Result],
+        self, request: backends.CompileRequest, jobs: Sequence[_Job], action: _Action[_Job, _Result]
     ) -> list[_Result | Failure]:
-        """A result for each job, up to the first that crashes. Raises Unbuildable."""
+        """Returns `action`'s result for each job, up to a crash. Raises if the build fails."""
         if not request.is_for_gpu:  # CUDA does not survive a fork.
             importlib.import_module(f"{self.backend}.compiling")
         with tempfile.TemporaryDirectory(dir=self.scratch) as name:
             folder = Path(name)
             results: list[Any] = []
             child = multiprocessing.get_context("fork").Process(
-                target=self._work, args=(folder, request, jobs, action)
+                target=self._run_in_child, args=(folder, request, jobs, action)
             )
             child.start()
             child.join()
             if not (folder / "built").exists():
-                raise Unbuildable(f"the compiler ended with {_status(child.exitcode)}")
+                raise errors.ExportError(f"the compiler ended with {_status(child.exitcode)}")
             if problem := (folder / "built").read_text():
-                raise Unbuildable(problem)
+                raise errors.ExportError(problem)
             while len(results) < len(jobs) and (path := folder / str(len(results))).exists():
                 results.append(torch.load(path, weights_only=False))
             if len(results) < len(jobs):
                 results.append(Failure(f"it crashes with {_status(child.exitcode)}"))
             return results
 
-    def _work(
-        self,
-        folder: Path,
-        request: backends.CompileRequest,
-        jobs: Sequence[_Job],
-        action: Callable[[torch_artifacts.Artifact, _Job], _Result],
+    def _run_in_child(
+        self, folder: Path, request: backends.CompileRequest, jobs: Sequence[Any], action: Any
     ) -> None:
+        """Writes any build error to the file `built`, and then one file for each result."""
         try:
             artifact = self._build(folder, request)
         except Exception as error:
@@ -79,7 +70,6 @@ class Workshop:
             return
         (folder / "built").touch()
         for number, job in enumerate(jobs):
-            result: _Result | Failure
             try:
                 result = action(artifact, job)
             except Exception as error:
@@ -95,7 +85,7 @@ class Workshop:
         outputs = [folder / f"model{suffix}" for suffix in self.suffixes]
         manifest = folder / f"model{SUFFIX}"
         backends.link(self.backend, request.code, request.weights, outputs, manifest)
-        # A fault may need threads to show.
+        # Some bugs show only with several threads.
         return torch_artifacts.load(manifest, threads=len(os.sched_getaffinity(0)), verify=False)
 
 

@@ -1,4 +1,4 @@
-"""Cuts a method in two: a start to compile, and a rest that eager PyTorch runs on its results."""
+"""Splits a method's graph into a prefix to compile and a suffix that eager PyTorch runs."""
 
 import dataclasses
 import operator
@@ -20,14 +20,16 @@ VIEWS = (_aten.view.default, _aten._unsafe_view.default)
 
 
 @dataclasses.dataclass(frozen=True)
-class Start:
+class Prefix:
+    """The first operators of a method, as a model that a back end can compile."""
+
     graph: Graph
     signature: Signature
     results: Sequence[Node]  # Its outputs, as nodes of the whole method.
 
 
 class PureMethod:
-    """Takes its state before its inputs, and gives its new state before its outputs."""
+    """A method that takes its state before its inputs, and returns new state before its outputs."""
 
     def __init__(self, graph: Graph, signature: Signature, name: str) -> None:
         self.name, self._graph, self._dims = name, graph, signature.dims
@@ -40,31 +42,31 @@ class PureMethod:
         placeholders = self.module.graph.find_nodes(op="placeholder")
         read = {node: each for node, each in zip(placeholders, inner.reads, strict=False) if each}
         self.weights = {node: each for node, each in read.items() if each not in method.state}
-        # For each node that stands for an argument, that argument's place.
-        self.places = {x: method.state.index(read[x]) for x in read if x not in self.weights}
-        for place, node in enumerate(placeholders[len(inner.reads) :], len(method.state)):
-            self.places[node] = place
-        self.operators = [node for node in self.module.graph.nodes if _gives_tensors(node)]
+        # This maps each placeholder for state or an input to its position among the arguments.
+        self.positions = {x: method.state.index(read[x]) for x in read if x not in self.weights}
+        for index, node in enumerate(placeholders[len(inner.reads) :], len(method.state)):
+            self.positions[node] = index
+        self.operators = [node for node in self.module.graph.nodes if _returns_tensors(node)]
 
-    def start(self, count: int) -> Start:
-        """Up to and with the `count`-th operator."""
+    def prefix(self, count: int) -> Prefix:
+        """Returns the first `count` operators. It outputs each tensor that the suffix reads."""
         nodes = list(self.module.graph.nodes)
         end = nodes.index(self.operators[count]) if count < len(self.operators) else -1
         kept = {node for node in nodes[:end] if node.op != "placeholder"}
-        inside = [x for x in nodes if x in kept or (is_part(x) and x.args[0] in kept)]
+        inside = [x for x in nodes if x in kept or (is_getitem(x) and x.args[0] in kept)]
         kept = set(inside)
         results = [node for node in inside if is_tensor(node) and not node.users.keys() <= kept]
         weights = [node for node in self.weights if not kept.isdisjoint(node.users)]
 
         graph = torch.fx.Graph()
         copies = {node: graph.node_copy(node) for node in weights}
-        for place in range(len(self.specs)):
-            same = [node for node, each in self.places.items() if each == place]
+        for index in range(len(self.specs)):
+            same = [node for node, each in self.positions.items() if each == index]
             copies |= dict.fromkeys(same, graph.node_copy(same[0]))
         for node in inside:
             copies[node] = graph.node_copy(node, copies.__getitem__)
         graph.output(tuple(copies[node] for node in results))
-        return Start(self._graph_of(graph, weights), self._signature_of(graph), results)
+        return Prefix(self._graph_of(graph, weights), self._signature_of(graph), results)
 
     def run(
         self,
@@ -73,9 +75,9 @@ class PureMethod:
         replaced: Mapping[Node, torch.Tensor] = {},
         keep: Collection[Node] = (),
     ) -> tuple[list[torch.Tensor], dict[Node, Any]]:
-        """In eager PyTorch. Gives the results, and the values of the nodes to `keep`."""
+        """Returns the eager results, with `replaced` nodes overridden, and the values to `keep`."""
         known: dict[Node, Any] = {node: tensors[name] for node, name in self.weights.items()}
-        known |= {node: arguments[place] for node, place in self.places.items()}
+        known |= {node: arguments[index] for node, index in self.positions.items()}
         kept = {}
 
         class Interpreter(torch.fx.Interpreter):
@@ -87,12 +89,12 @@ class PureMethod:
                     return value
                 if (replaced[node].dtype, replaced[node].shape) != (value.dtype, value.shape):
                     return replaced[node]
-                if replaced[node].equal(value):  # Such as a view, whose strides no copy would have.
+                if replaced[node].equal(value):  # This keeps a view's strides, as no copy would.
                     return value
                 return torch.empty_like(value).copy_(replaced[node])
 
             def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-                # The copy of a slice has other strides than were traced.
+                # A replaced value may lack the strides that a view was traced for.
                 target = _aten.reshape.default if target in VIEWS else target
                 return super().call_function(target, args, kwargs)
 
@@ -101,7 +103,7 @@ class PureMethod:
 
     def _graph_of(self, graph: torch.fx.Graph, weights: Sequence[Node]) -> Graph:
         module = torch.fx.GraphModule(self.module, graph)
-        # Back ends read no more of an ExportedProgram.
+        # Back ends read only these two attributes of an ExportedProgram.
         program = cast(Any, types.SimpleNamespace(graph_module=module, graph=graph))
         reads = [self.weights[node] for node in weights]
         specs = {name: self._graph.weights[name] for name in reads}
@@ -113,7 +115,7 @@ class PureMethod:
         names = [f"y{n}" for n in range(len(graph.output_node().args[0]))]  # type: ignore[arg-type]
         method = MethodSignature(
             self.name,
-            tuple(Parameter(spec.name, place, tensor) for place, spec in enumerate(inputs)),
+            tuple(Parameter(spec.name, index, tensor) for index, spec in enumerate(inputs)),
             Nest("tuple", (tensor,) * len(names)),
             inputs,
             output_specs(graph, inputs, names) if names else (),
@@ -125,12 +127,12 @@ def is_tensor(node: Node) -> bool:
     return isinstance(node.meta.get("val"), torch.Tensor)
 
 
-def is_part(node: Node) -> bool:
-    """Whether it picks one of an operator's results."""
+def is_getitem(node: Node) -> bool:
+    """Returns whether the node selects one result of an operator that has several."""
     return node.target is operator.getitem
 
 
-def _gives_tensors(node: Node) -> bool:
+def _returns_tensors(node: Node) -> bool:
     values = torch.utils._pytree.tree_leaves(node.meta.get("val"))
-    is_operator = node.op == "call_function" and not is_part(node)
+    is_operator = node.op == "call_function" and not is_getitem(node)
     return is_operator and any(isinstance(each, torch.Tensor) for each in values)

@@ -1,13 +1,13 @@
-"""Proves that a condition on sizes holds over whole ranges, or finds sizes at which it fails.
+"""Proves that a guard holds over whole ranges of sizes, or finds sizes at which it fails.
 
-Interval arithmetic settles most conditions at once. Otherwise the ranges are split, into remainders
-where the condition divides and into halves where it does not, until they are small enough to try
-every size. The functions that torch's conditions are made of are private to it.
+Interval arithmetic settles most guards at once. Otherwise the ranges are split, by remainder if the
+guard divides by a constant and in half if not, until they are small enough to try every size. The
+sympy functions that guards are made of are private to torch.
 """
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import sympy
@@ -19,9 +19,9 @@ from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 Ranges = Mapping[sympy.Symbol, range]
 Point = dict[sympy.Symbol, int]
 
-_FEW_POINTS = 2**16
-_MOST_STEPS = 600  # Each tries at most that many points, so giving up takes some seconds.
-_LONGEST_PERIOD = 256
+_MAX_POINTS = 2**16
+_MAX_STEPS = 600  # Each tries at most that many points, so giving up takes some seconds.
+_MAX_PERIOD = 256
 _DIVISIONS = (functions.FloorDiv, functions.Mod, functions.PythonMod)
 
 
@@ -32,50 +32,47 @@ class Unproven(Exception):
 def counterexample(condition: Any, ranges: Ranges) -> Point | None:
     """Returns sizes at which the condition is false, or None if there are none."""
     try:
-        return _search(condition, ranges, by_remainder=True)
+        return _search(condition, ranges, itertools.count(), by_remainder=True)
     except Unproven:
         if not _periods(condition):
             raise
-    # Several dims may have more combinations of remainders than it takes halves to cover them.
-    return _search(condition, ranges, by_remainder=False)
+    # With several dims, halving may take fewer steps than trying each combination of remainders.
+    return _search(condition, ranges, itertools.count(), by_remainder=False)
 
 
-def _search(condition: Any, ranges: Ranges, *, by_remainder: bool) -> Point | None:
-    steps = itertools.count()
-
-    def search(condition: Any, ranges: Ranges, *, by_remainder: bool) -> Point | None:
-        if next(steps) == _MOST_STEPS:
-            raise Unproven
-        if not all(ranges.values()):
-            return None
-        if math.prod(map(len, ranges.values())) <= _FEW_POINTS:
-            return _try_every_size(condition, ranges)
-        condition = _simplified(condition, ranges)
-        if condition is sympy.true:
-            return None
-        smallest = {symbol: sizes[0] for symbol, sizes in ranges.items()}
-        if not condition.free_symbols:
-            return smallest
-        ranges = {each: ranges[each] for each in ranges if each in condition.free_symbols}
-        if by_remainder and (periods := _periods(condition)):
-            symbol, period = periods.popitem()
-            for first in ranges[symbol][:period]:
-                count = len(ranges[symbol][first - ranges[symbol][0] :: period])
-                # Torch's symbols are positive, so the multiples are counted from 1.
-                size = first + period * (symbol - 1)
-                shifted = condition.xreplace({symbol: sympy.expand(size)})
-                parts = {**ranges, symbol: range(1, count + 1)}
-                if found := search(shifted, parts, by_remainder=bool(periods)):
-                    return smallest | found | {symbol: int(size.subs(found))}
-            return None
-        symbol = max(ranges, key=lambda each: len(ranges[each]))
-        middle = len(ranges[symbol]) // 2
-        for half in (ranges[symbol][:middle], ranges[symbol][middle:]):
-            if found := search(condition, {**ranges, symbol: half}, by_remainder=False):
-                return smallest | found
+def _search(
+    condition: Any, ranges: Ranges, steps: Iterator[int], *, by_remainder: bool
+) -> Point | None:
+    if next(steps) == _MAX_STEPS:
+        raise Unproven
+    if not all(ranges.values()):
         return None
-
-    return search(condition, ranges, by_remainder=by_remainder)
+    if math.prod(map(len, ranges.values())) <= _MAX_POINTS:
+        return _try_every_size(condition, ranges)
+    condition = _simplified(condition, ranges)
+    if condition is sympy.true:
+        return None
+    smallest = {symbol: sizes[0] for symbol, sizes in ranges.items()}
+    if not condition.free_symbols:
+        return smallest
+    ranges = {each: ranges[each] for each in ranges if each in condition.free_symbols}
+    if by_remainder and (periods := _periods(condition)):
+        symbol, period = periods.popitem()
+        for first in ranges[symbol][:period]:
+            count = len(ranges[symbol][first - ranges[symbol][0] :: period])
+            # Torch's symbols are positive, so the multiples are counted from 1.
+            size = first + period * (symbol - 1)
+            shifted = condition.xreplace({symbol: sympy.expand(size)})
+            parts = {**ranges, symbol: range(1, count + 1)}
+            if found := _search(shifted, parts, steps, by_remainder=bool(periods)):
+                return smallest | found | {symbol: int(size.subs(found))}
+        return None
+    symbol = max(ranges, key=lambda each: len(ranges[each]))
+    middle = len(ranges[symbol]) // 2
+    for half in (ranges[symbol][:middle], ranges[symbol][middle:]):
+        if found := _search(condition, {**ranges, symbol: half}, steps, by_remainder=False):
+            return smallest | found
+    return None
 
 
 def _try_every_size(condition: Any, ranges: Ranges) -> Point | None:
@@ -88,7 +85,7 @@ def _try_every_size(condition: Any, ranges: Ranges) -> Point | None:
 
 
 def _periods(condition: Any) -> dict[sympy.Symbol, int]:
-    """For each symbol that is divided by constants, a step that leaves all remainders alike."""
+    """Returns, for each symbol that is divided by constants, the period of its remainders."""
 
     def period(expr: Any, symbol: sympy.Symbol) -> int:
         inner = math.lcm(*(period(each, symbol) for each in expr.args))
@@ -96,7 +93,7 @@ def _periods(condition: Any) -> dict[sympy.Symbol, int]:
         return inner * abs(int(expr.args[1])) if divides else inner
 
     found = {each: period(condition, each) for each in sorted(condition.free_symbols, key=str)}
-    return {symbol: step for symbol, step in found.items() if 1 < step <= _LONGEST_PERIOD}
+    return {symbol: step for symbol, step in found.items() if 1 < step <= _MAX_PERIOD}
 
 
 def _simplified(condition: Any, ranges: Ranges) -> Any:
@@ -124,14 +121,14 @@ def _simplified(condition: Any, ranges: Ranges) -> Any:
                 if all(decided(beats(each, other)) is sympy.true for other in expr.args):
                     return each
         if isinstance(expr, _DIVISIONS) and expr.args[1].is_Integer:
-            return _divided(expr)
+            return _folded_division(expr)
         return decided(expr)
 
     return simplify(condition)
 
 
-def _divided(division: Any) -> Any:
-    """Works out a division by a constant, if that divides all but the dividend's constant term."""
+def _folded_division(division: Any) -> Any:
+    """Folds a division by a constant that divides every term but the dividend's constant one."""
     dividend, divisor = division.args
     constant, rest = sympy.expand(dividend).as_coeff_Add()
     if any(term.as_coeff_Mul()[0] % divisor for term in sympy.Add.make_args(rest)):

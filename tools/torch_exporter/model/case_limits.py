@@ -1,4 +1,4 @@
-"""Stops making cases at the limits of their file, before the machine runs out of memory."""
+"""Enforces the limits of a case file while cases are made, before memory runs out."""
 
 from torch_artifacts import limits
 from torch_exporter.errors import ExportError
@@ -6,12 +6,12 @@ from torch_exporter.errors import ExportError
 _HEADER_BYTES = 100 * 10**6  # The most that safetensors allows.
 
 
-class Budget:
+class CaseLimits:
     def __init__(self, what: str) -> None:
         self._what, self._calls, self._bytes = what, 0, _HEADER_BYTES
 
-    def spend(self, size: int) -> None:
-        """For one call, whose tensors take `size` bytes."""
+    def count_call(self, size: int) -> None:
+        """Counts a call whose tensors take `size` bytes, and raises ExportError past a limit."""
         self._calls += 1
         self._bytes += size
         if self._calls > limits.CASE_FILE_CALLS:
