@@ -1,3 +1,5 @@
+"""Runs `.debug` targets on artifacts with known faults, and checks what they report."""
+
 import os
 import runpy
 import subprocess
@@ -13,27 +15,30 @@ def debug(name, folder, *arguments):
     return result.stdout
 
 
-def shown(line):
+def source_listing(line):
     source = Path("tests/unit/debugging/faulty.py").read_text()
     number = source[: source.index(line)].count("\n") + 1
     return f"  tests/unit/debugging/faulty.py:{number}\n    {line}\n"
 
 
 def test_a_fault_that_reaches_the_output_through_state(tmp_path):
-    said = debug("accumulator_aoti", tmp_path)
-    assert "case 'computed/sequence', call 2" in said and "In call 1 (forward)" in said
-    assert "at:\naten.relu.default, in submodule 'block'\n" in said
-    assert shown("return x.relu()") in said
-    assert "Wrote the operator to" in said and "`:test` fails too" in said
+    output = debug("accumulator_aoti", tmp_path)
+    assert "case 'computed/sequence', call 2" in output and "In call 1 (forward)" in output
+    assert "at:\naten.relu.default, in submodule 'block'\n" in output
+    assert source_listing("return x.relu()") in output
+    assert "Wrote the operator to" in output and "`:test` fails too" in output
     assert "inject_relu_bug" in (tmp_path / "accumulator_aoti_repro/BUILD.bazel").read_text()
 
 
 def test_a_ranking_that_int8_loses_gives_a_repro_that_stands_alone(tmp_path):
     (tmp_path / "ranker_et_repro").mkdir()
-    said = debug("ranker_et", tmp_path)
-    assert "their order is lost" in said and "at:\naten.linear.default, in submodule 'head'" in said
-    assert shown("scores = self.head(x / x[:, :1])") in said
-    assert "`:test` fails too" in said and not any((tmp_path / "ranker_et_repro").iterdir())
+    output = debug("ranker_et", tmp_path)
+    assert (
+        "their order is lost" in output
+        and "at:\naten.linear.default, in submodule 'head'" in output
+    )
+    assert source_listing("scores = self.head(x / x[:, :1])") in output
+    assert "`:test` fails too" in output and not any((tmp_path / "ranker_et_repro").iterdir())
 
     source = tmp_path / "ranker_et_repro_2/repro.py"
     assert source.read_text().count("torch.ops.aten.") == 1
@@ -42,14 +47,16 @@ def test_a_ranking_that_int8_loses_gives_a_repro_that_stands_alone(tmp_path):
     assert scores.shape[1] == 8 and (scores > 1).all() and (scores < 1.01).all()
 
 
-def test_a_model_that_moved_is_no_fault_of_the_compiler(tmp_path):
-    said = debug("retrained_tvm", tmp_path)
-    assert "do not fit even eager PyTorch" in said and "agrees with eager PyTorch" in said
+def test_changed_weights_are_not_blamed_on_the_compiler(tmp_path):
+    output = debug("retrained_tvm", tmp_path)
+    assert "do not fit even eager PyTorch" in output and "agrees with eager PyTorch" in output
     assert not any(tmp_path.iterdir())
 
 
 def test_tolerances_and_a_case_can_be_chosen(tmp_path):
     case = "computed/forward/max_batch"
-    said = debug("retrained_tvm", tmp_path, "--rtol=0", "--atol=0", f"--case={case}", "--output=r")
-    assert f"of case '{case}'" in said and "at:\naten.linear.default, in submodule '0'" in said
+    output = debug(
+        "retrained_tvm", tmp_path, "--rtol=0", "--atol=0", f"--case={case}", "--output=r"
+    )
+    assert f"of case '{case}'" in output and "at:\naten.linear.default, in submodule '0'" in output
     assert "atol = 0.0" in (tmp_path / "r/BUILD.bazel").read_text()

@@ -31,7 +31,7 @@ class Accumulator(nn.Module):
 
 
 class Ranker(nn.Module):
-    """Its scores differ by less than a step of int8, though their cosine with eager's is 1."""
+    """Its scores differ by less than int8's scale, though their cosine with eager's is 1."""
 
     def __init__(self):
         super().__init__()

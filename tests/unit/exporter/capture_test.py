@@ -1,3 +1,5 @@
+"""Tests what capture makes of a model, and its messages for models that it cannot capture."""
+
 import pytest
 import torch
 from scratch_models import captured, refusal, with_bottleneck, with_forward
@@ -84,7 +86,7 @@ def test_state_is_what_any_method_writes(tmp_path):
     assert result.tensors["total"] == 7
 
 
-def test_precision_is_the_coarsest_computed_in(tmp_path):
+def test_precision_is_the_least_precise_dtype_used(tmp_path):
     source = with_forward("return x.bfloat16().exp().float()")
     assert captured(tmp_path, source).graph.precision == "bfloat16"
 
@@ -127,7 +129,7 @@ def test_strict_tracing_shows_the_users_line(tmp_path):
         ("return x.squeeze()", "torch.randn(batch, 4)", "shape"),
         ("return x", "torch.randn(4)", "no input's shape follows dim 'batch'"),
         ("return x", "torch.randn(batch * batch)", "a * dim + b"),
-        ("return x[0]", "([torch.randn(2)] * batch,)", "nesting"),
+        ("return x[0]", "([torch.randn(2)] * batch,)", "structure"),
     ],
 )
 def test_dims_that_do_not_hold_are_refused(tmp_path, body, inputs, expected):
@@ -230,7 +232,7 @@ def test_what_holds_for_every_size_is_accepted(tmp_path, layers, side):
     assert output.shape == (1, 2, side, side)
 
 
-def test_a_lazy_cache_is_no_state(tmp_path):
+def test_a_lazy_cache_is_not_state(tmp_path):
     source = """
         class Model(nn.Module):
             def __init__(self): super().__init__(); self.register_buffer("cache", None)
@@ -266,8 +268,8 @@ def test_as_strided_on_a_layout_that_tracing_gets_wrong_is_refused(tmp_path):
     """
     remedy = "clone(memory_format=torch.contiguous_format)"
     assert remedy in refusal(tmp_path, source.format(""), dims=BATCH, seed=0)
-    (tmp_path / "mended").mkdir()
-    assert captured(tmp_path / "mended", source.format(f".{remedy}"), dims=BATCH, seed=0).graph
+    (tmp_path / "fixed").mkdir()
+    assert captured(tmp_path / "fixed", source.format(f".{remedy}"), dims=BATCH, seed=0).graph
 
 
 @pytest.mark.parametrize(("channels", "kernel"), [(8, 8), (1, 3)])

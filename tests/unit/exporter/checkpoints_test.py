@@ -1,3 +1,5 @@
+"""Tests which checkpoints load into a model, and the messages for those that do not."""
+
 import argparse
 import json
 import pathlib
@@ -23,7 +25,7 @@ def prefixed(prefix):
 
 
 def assert_loads(folder, *files, **attributes):
-    """Back ends see nothing but the graph and these tensors, so the artifact is the same."""
+    """Asserts that the files give WEIGHTS and the usual graph, which is all that back ends see."""
     model = captured(folder, MODEL, weights=files, **attributes)
     torch.testing.assert_close(model.tensors, WEIGHTS, rtol=0, atol=0)
     assert graph_json.dumps(model.graph) == graph_json.dumps(captured(folder, MODEL, seed=0).graph)
@@ -40,13 +42,13 @@ def assert_loads(folder, *files, **attributes):
         {key: value.half() for key, value in WEIGHTS.items()},
     ],
 )
-def test_checkpoints_as_people_save_them(tmp_path, content):
+def test_common_checkpoint_layouts_load(tmp_path, content):
     torch.save(content, tmp_path / "saved.pt")
     assert_loads(tmp_path, "saved.pt")
 
 
 def test_tensors_saved_on_a_gpu(tmp_path):
-    # That tag is all that tells such a file from another.
+    # Only this tag distinguishes a file that was saved on a GPU.
     with mock.patch.object(torch.serialization, "location_tag", lambda _: "cuda:3"):
         torch.save(WEIGHTS, tmp_path / "saved.pt")
     assert b"cuda:3" in (tmp_path / "saved.pt").read_bytes()
@@ -112,7 +114,7 @@ def test_ignored_keys_must_be_unused(tmp_path, head):
     )
 
 
-def test_narrowing_takes_the_users_word_and_never_overflows_or_casts_integers(tmp_path):
+def test_allow_narrowing_rounds_but_never_overflows_or_casts_integers(tmp_path):
     given = {"weights": ["saved.pt"], "allow_narrowing": True}
     torch.save({key: value.double() for key, value in WEIGHTS.items()}, tmp_path / "saved.pt")
     assert "set `allow_narrowing`" in refusal(tmp_path, MODEL, weights=["saved.pt"])
@@ -155,7 +157,7 @@ def test_checkpoints_that_do_not_fit(tmp_path, content, expected):
     ("content", "expected"),
     [(b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"), (b"", "saved.")],
 )
-def test_files_that_are_no_checkpoint(tmp_path, name, content, expected):
+def test_files_that_are_not_checkpoints(tmp_path, name, content, expected):
     (tmp_path / name).write_bytes(content)
     assert expected in refusal(tmp_path, MODEL, weights=[name])
 
@@ -200,8 +202,8 @@ def test_a_saved_copy_of_a_computed_buffer_must_equal_it(tmp_path):
 def test_ignored_keys_that_are_not_random_must_be_unused_too(tmp_path):
     source = MODEL.replace("nn.Linear(2, 1)", "nn.Sequential(nn.Linear(2, 1), nn.LayerNorm(1))")
     torch.save(prefixed("0."), tmp_path / "saved.pt")
-    said = refusal(tmp_path, source, weights=["saved.pt"], ignore_keys=["1.*"])
-    assert "`ignore_keys` covers 1.weight, 1.bias, which the model uses" in said
+    message = refusal(tmp_path, source, weights=["saved.pt"], ignore_keys=["1.*"])
+    assert "`ignore_keys` covers 1.weight, 1.bias, which the model uses" in message
 
 
 def test_hooks_see_the_saved_version_and_extra_state(tmp_path):

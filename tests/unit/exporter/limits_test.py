@@ -1,3 +1,5 @@
+"""Tests the limits on the depth of a pytree and on the size of a case file."""
+
 import json
 
 import pytest
@@ -14,14 +16,14 @@ def nested(depth):
     return f"{'[' * depth}x{']' * depth}"
 
 
-def test_the_deepest_nesting_fits_a_manifest(tmp_path):
+def test_the_deepest_pytree_fits_a_manifest(tmp_path):
     signature = capture(load(tmp_path, with_forward(f"return {nested(limits.NESTING)}"))).signature
     content = {"signature": signature.to_json()}
     assert limits.parse_json(json.dumps(content))["signature"]["methods"]
 
 
 @pytest.mark.parametrize("body", [f"return {nested(33)}", "y = [x]; y.append(y); return y"])
-def test_deeper_nesting_is_refused(tmp_path, body):
+def test_a_deeper_pytree_is_refused(tmp_path, body):
     assert "'output' is nested more than 32 levels" in refusal(tmp_path, with_forward(body))
 
 
@@ -32,7 +34,7 @@ def test_deeper_nesting_is_refused(tmp_path, body):
         ("[('forward', torch.ones(1).expand(2**40))]", "limit of 4 GiB"),
     ],
 )
-def test_cases_without_end_are_refused_before_they_fill_the_memory(tmp_path, calls, message):
+def test_endless_cases_are_refused_before_they_fill_memory(tmp_path, calls, message):
     source = f"""{with_forward("return x + 1")}
         def get_cases(): yield "large", {calls}
         def get_data(): yield from ([call] for call in {calls})

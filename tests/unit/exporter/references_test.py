@@ -1,3 +1,5 @@
+"""Tests which cases are stored and computed, and how stale references are reported."""
+
 import pytest
 import torch
 from scratch_models import load, with_forward
@@ -76,7 +78,7 @@ def test_large_cases_are_stored_as_a_seed_and_samples(tmp_path):
     )
 
 
-def test_a_maximum_past_the_limit_is_skipped_aloud(tmp_path):
+def test_a_maximum_past_the_limit_is_reported_as_skipped(tmp_path):
     file = for_tests(tmp_path, LARGE, dims={"batch": (1, 2, 500)})
     assert "limit is 64" in file.skipped["computed/forward/max_batch"]
 

@@ -1,3 +1,5 @@
+"""Tests how a model's source files and dependencies are imported."""
+
 import sys
 
 import pytest

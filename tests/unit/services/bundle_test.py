@@ -1,3 +1,5 @@
+"""Tests that an artifact_bundle's tar is reproducible, and that its artifacts load."""
+
 import os
 import tarfile
 

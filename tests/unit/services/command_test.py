@@ -1,4 +1,4 @@
-"""The `torch-artifacts` command."""
+"""Tests the `torch-artifacts` command."""
 
 import shutil
 from pathlib import Path

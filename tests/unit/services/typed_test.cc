@@ -1,4 +1,4 @@
-// The classes of cc_artifact_library.
+// Tests the classes of cc_artifact_library.
 
 #include <gtest/gtest.h>
 
@@ -26,7 +26,7 @@ std::vector<float> apply(const Linear& linear) {
   return linear.forward({{kValues, {2, 4}}}).output.to_vector();
 }
 
-TEST(Typed, TheSameCodeServesEachBackEnd) {
+TEST(Typed, TheSameCodeServesEachBackend) {
   const std::vector<float> aoti = apply(LinearCc::load()), et = apply(LinearEtCc::load());
   ASSERT_EQ(aoti.size(), 12u);
   EXPECT_GT(*std::max_element(aoti.begin(), aoti.end()), 1);
@@ -44,7 +44,7 @@ TEST(Typed, EachFieldIsTheTensorOfItsName) {
   EXPECT_EQ(found, (std::vector<float>{0.5, 11.5, 22.5, 33.5, 44.5, 55.5, 66.5, 77.5, 88.5}));
 }
 
-TEST(Typed, AMethodMayBeNamedLikeOneOfOurs) {
+TEST(Typed, AMethodMayBeNamedLikeOneOfArtifact) {
   const Odd odd = Odd::load_from("tests/unit/services");
   const int64_t scale = 10;
   const Odd::ResetInputs inputs{{kValues, {2}}, {&scale, {}}};

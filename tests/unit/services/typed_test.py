@@ -1,4 +1,4 @@
-"""The module of py_artifact_library, and an artifact as an nn.Module."""
+"""Tests the module of py_artifact_library, and the use of an artifact as an nn.Module."""
 
 import copy
 import inspect
@@ -14,7 +14,7 @@ import torch_artifacts
 import torch_sdk_check
 
 
-def test_names_stay_data():
+def test_odd_names_are_quoted_and_mapped():
     model, inputs = odd_py.load(), OddNames().forward_inputs()
     expected = OddNames()(**inputs)
     torch.testing.assert_close(
@@ -34,7 +34,7 @@ def test_methods_are_typed():
     assert parameters["scale"].kind is inspect.Parameter.KEYWORD_ONLY
 
 
-def test_a_method_may_be_named_like_one_of_ours():
+def test_a_method_may_be_named_like_one_of_artifact():
     model, inputs = odd_py.load(), OddNames().reset_inputs()
     assert [model.reset_(**inputs).high for _ in range(2)] == [2, 4]
     assert model.new_instance().reset_(**inputs).high == 2

@@ -1,4 +1,4 @@
-"""What TorchScript would get wrong fails the build."""
+"""Tests torchscript_module's build, which must fail wherever TorchScript would be wrong."""
 
 import json
 
@@ -41,10 +41,10 @@ def inner(tmp_path_factory):
     return folder
 
 
-def build(folder, inner, mode, body, members="", most=9, source=None, **fields):
+def build(folder, inner, mode, body, members="", max_batch=9, source=None, **fields):
     source = source or OUTER.format(body=body, members=f"self.inner = inner; {members}")
     submodels = {"inner": str(inner / "spec.json")}
-    model = load(folder, source, dims={"batch": (1, 3, most)}, submodels=submodels, **fields)
+    model = load(folder, source, dims={"batch": (1, 3, max_batch)}, submodels=submodels, **fields)
     manifest = building.build(
         model, {"inner": inner / "model.manifest.json"}, mode, folder / "m.pt"
     )
@@ -104,7 +104,7 @@ def test_a_trace_keeps_state_that_changes_in_place_and_no_other(tmp_path, inner)
             "'weight' of 'inner'",
         ),
         ("script", "return y[0]", {"members": "self.register_forward_hook(print)"}, "own hooks"),
-        ("script", "return y[0]", {"most": 20}, "dim 'rows' must be from 1 to 9"),
+        ("script", "return y[0]", {"max_batch": 20}, "dim 'rows' must be from 1 to 9"),
         ("script", "x += 1; return y[0]", {}, "changes its input 'x'"),
         ("script", "self.n += 1; return y[0] * self.n", {"members": "self.n = 1"}, "not a buffer"),
         (
@@ -117,7 +117,7 @@ def test_a_trace_keeps_state_that_changes_in_place_and_no_other(tmp_path, inner)
         ("script", "return y[0]", {"members": "del self.inner"}, "keep 'inner' as a submodule"),
     ],
 )
-def test_refusals(tmp_path, inner, mode, body, fields, message):
+def test_unsupported_modules_are_explained(tmp_path, inner, mode, body, fields, message):
     with pytest.raises(errors.ExportError) as failure:
         build(tmp_path, inner, mode, body, **fields)
     assert message in errors.explain(failure.value, tmp_path)

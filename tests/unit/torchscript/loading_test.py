@@ -1,3 +1,5 @@
+"""Tests loading and calling the file of a torchscript_module from Python."""
+
 import copy
 import shutil
 import zipfile
@@ -45,6 +47,6 @@ def test_a_call_that_fails_half_way_leaves_all_state_as_it_was():
     assert torch.equal(greedy.start(tokens), undisturbed.start(tokens))
 
 
-def test_an_artifact_for_a_gpu_within_names_the_driver():
+def test_an_embedded_gpu_artifact_reports_the_missing_driver():
     with pytest.raises(torch_artifacts.LoadError, match="NVIDIA's driver"):
         torch_artifacts.load("models/recommender_traced.pt")

@@ -1,3 +1,5 @@
+// Tests loading and calling the file of a torchscript_module from C++.
+
 #include <ATen/ops/ones.h>
 #include <gtest/gtest.h>
 #include <torch/csrc/jit/serialization/import.h>

@@ -1,9 +1,11 @@
+"""Tests that guards are proved, or refuted, over ranges too large to try one size at a time."""
+
 import pytest
 import sympy
 from scratch_models import captured, refusal, with_forward
 from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod
 
-from torch_exporter.capture import proofs
+from torch_exporter.capture import guard_solver
 
 A, B = sympy.symbols("a b", integer=True, positive=True)
 HUGE = {A: range(2, 10**9), B: range(2, 10**9)}
@@ -23,7 +25,7 @@ HUGE = {A: range(2, 10**9), B: range(2, 10**9)}
     ids=str,
 )
 def test_a_true_condition_is_proved(condition):
-    assert proofs.counterexample(condition, HUGE) is None
+    assert guard_solver.counterexample(condition, HUGE) is None
 
 
 @pytest.mark.parametrize(
@@ -38,20 +40,20 @@ def test_a_true_condition_is_proved(condition):
     ids=str,
 )
 def test_even_a_rare_counterexample_is_found(condition):
-    found = proofs.counterexample(condition, HUGE)
+    found = guard_solver.counterexample(condition, HUGE)
     assert not condition.subs(found) and all(found[each] in HUGE[each] for each in found)
 
 
 def test_two_sides_of_an_image_with_a_stride_of_32():
     padded, counted = (FloorDiv(A + n, 32) * FloorDiv(B + n, 32) for n in (31, 63))
     sides = dict.fromkeys([A, B], range(2, 2049))
-    assert proofs.counterexample(sympy.Ne(Mod(padded, counted), 0), sides) is None
+    assert guard_solver.counterexample(sympy.Ne(Mod(padded, counted), 0), sides) is None
 
 
-def test_what_is_neither_proved_nor_refuted_is_not_taken_on_trust(monkeypatch):
-    monkeypatch.setattr(proofs, "_MOST_STEPS", 40)
-    with pytest.raises(proofs.Unproven):
-        proofs.counterexample(sympy.Ne(A * A, 2 * B * B), HUGE)
+def test_an_undecided_condition_raises(monkeypatch):
+    monkeypatch.setattr(guard_solver, "_MAX_STEPS", 40)
+    with pytest.raises(guard_solver.Unproven):
+        guard_solver.counterexample(sympy.Ne(A * A, 2 * B * B), HUGE)
 
 
 def test_a_branch_at_one_size_in_a_million_is_refused(tmp_path):
