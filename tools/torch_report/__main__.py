@@ -1,3 +1,5 @@
+"""Starts the report: `python -m torch_report SETTINGS_FILE ARGUMENT...`."""
+
 import sys
 
 from torch_report import cli

@@ -1,4 +1,4 @@
-"""How far outputs are from their references, judged as py_artifact_test judges them."""
+"""Measures how far outputs are from their references, with py_artifact_test's comparison."""
 
 from collections.abc import Sequence
 
@@ -21,18 +21,20 @@ def on_references(artifact: Artifact, file: CaseFile, tolerances: Tolerances) ->
 
 
 def on_case(case: Case, signature: Signature, call: FlatCaller, tolerances: Tolerances) -> Accuracy:
-    steps, parts = iter(case.calls), []
+    expected_calls, parts = iter(case.calls), []
 
-    def measuring(method: MethodSignature, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def measured_call(
+        method: MethodSignature, inputs: Sequence[torch.Tensor]
+    ) -> list[torch.Tensor]:
         outputs = list(call(method, inputs))
-        parts.append(_of_outputs(outputs, next(steps).outputs))
+        parts.append(_on_outputs(outputs, next(expected_calls).outputs))
         return outputs
 
-    failures = replay(case, signature, measuring, tolerances, layouts=False)
+    failures = replay(case, signature, measured_call, tolerances, layouts=False)
     return sum(parts, Accuracy(failures=tuple(failures)))
 
 
-def _of_outputs(outputs: Sequence[torch.Tensor], references: Sequence[Expected]) -> Accuracy:
+def _on_outputs(outputs: Sequence[torch.Tensor], references: Sequence[Expected]) -> Accuracy:
     total = Accuracy(calls=1)
     for actual, expected in zip(outputs, references, strict=True):
         measured = distance(actual, expected)

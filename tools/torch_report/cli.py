@@ -1,4 +1,4 @@
-"""`bazel run` of an artifact_report."""
+"""The command line of an artifact_report: runs the benchmarks, and prints and writes results."""
 
 import argparse
 import dataclasses
@@ -15,23 +15,23 @@ from pathlib import Path
 import torch
 
 from torch_report import page, plan, spans, tables
-from torch_report.measuring import Contest, Method
+from torch_report.measuring import Benchmark, Options
 from torch_report.plan import Candidate, ReportError, Settings, Workload
-from torch_report.results import Entry, Report
+from torch_report.results import CandidateResult, Report
 
-# Gives one more candidate, and may leave files for it in the folder.
+# Returns an extra candidate, such as another inference engine. It may write files to the folder.
 Peer = Callable[[Settings, Sequence[Workload], Path], Candidate]
-_INTERRUPTED = 130
+_INTERRUPTED_STATUS = 130
 
 
 def main(arguments: Sequence[str], peers: Sequence[Peer] = ()) -> int:
-    """The rule puts its settings file before the user's arguments."""
+    """Returns the exit status. The first argument is the rule's settings file."""
     settings = Settings.read(Path(arguments[0]))
     options = _parser(settings).parse_args(arguments[1:])
     command = ["bazel", "run", settings.label, *["--"] * bool(arguments[1:]), *arguments[1:]]
     try:
         with tempfile.TemporaryDirectory(prefix="torch_report_") as scratch:
-            # Candidates would keep caches in the user's home, and models would fetch files.
+            # Keeps candidates' caches out of the user's home, and stops models from downloading.
             os.environ |= {"HOME": scratch, "HF_HUB_OFFLINE": "1"}
             return _run(settings, options, shlex.join(command), Path(scratch), peers)
     except (ReportError, OSError) as error:
@@ -52,18 +52,18 @@ def _run(
     folder.mkdir(parents=True, exist_ok=True)
     more = [peer(settings, workloads, scratch) for peer in peers]
     settings = dataclasses.replace(settings, candidates=[*settings.candidates, *more])
-    entries = {each.name: Entry(is_artifact=bool(each.manifest)) for each in settings.candidates}
+    entries = {x.name: CandidateResult(is_artifact=bool(x.manifest)) for x in settings.candidates}
     report = Report(
         settings.model_name, command, _machine(), options.threads, options.rounds, entries
     )
-    method = Method(options.seconds, options.profile, options.verbose, scratch)
+    measuring = Options(options.seconds, options.profile, options.verbose, scratch)
     recordings: dict[str, Sequence[spans.Span]] = {}
     report.not_measured = {str(each): "the run was stopped." for each in workloads}
     status, written = 0, []
     try:
         for workload in workloads:
             try:
-                recorded = Contest(settings, workload, method, report).run()
+                recorded = Benchmark(settings, workload, measuring, report).run()
             except ReportError as error:
                 report.not_measured[str(workload)] = str(error)
                 print(f"{settings.label}: {error}", file=sys.stderr)
@@ -75,9 +75,9 @@ def _run(
             for table in (tables.latencies(report, latest), *tables.profiles(latest)):
                 print(table, end="\n\n", flush=True)
     except KeyboardInterrupt:
-        status = _INTERRUPTED
+        status = _INTERRUPTED_STATUS
     finally:
-        # Whatever stopped it, a closed pipe included, what has been measured is kept.
+        # Finished measurements are kept whatever stopped the run, even a closed pipe.
         if report.comparisons:
             written = _write(report, recordings, folder)
     if written:
@@ -101,9 +101,9 @@ def _write(
 
 def _machine() -> dict[str, str | None]:
     name = re.search(r"^model name\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    vectors = torch.backends.cpu.get_cpu_capability()
+    isa = torch.backends.cpu.get_cpu_capability()
     return {
-        "cpu": f"{name[1] if name else platform.machine()}, {os.cpu_count()} CPUs, {vectors}",
+        "cpu": f"{name[1] if name else platform.machine()}, {os.cpu_count()} CPUs, {isa}",
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
         "torch": f"torch {torch.__version__}",
     }
@@ -112,11 +112,11 @@ def _machine() -> dict[str, str | None]:
 def _parser(settings: Settings) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"bazel run {settings.label} --")
     add = parser.add_argument
-    add("--size", type=_sizes, action="append", default=[], help="such as batch=8,tokens=64")
-    add("--method", action="append", default=[], help="by default, all")
+    add("--size", type=_parse_sizes, action="append", default=[], help="such as batch=8,tokens=64")
+    add("--method", action="append", default=[], help="a method to measure; by default, all")
     cpus = len(os.sched_getaffinity(0))
     add("--threads", type=_positive(int), default=cpus, help=f"by default {cpus}")
-    add("--rounds", type=_positive(int), default=10, help="turns for each candidate")
+    add("--rounds", type=_positive(int), default=10, help="how many turns each candidate gets")
     add("--seconds", type=_positive(float), default=0.3, help="the length of a turn")
     add("--profile", action="store_true", help="add time by operator, and a trace")
     add("--output", type=Path, default=settings.output, help="the folder to write to")
@@ -124,7 +124,7 @@ def _parser(settings: Settings) -> argparse.ArgumentParser:
     return parser
 
 
-def _sizes(text: str) -> dict[str, int]:
+def _parse_sizes(text: str) -> dict[str, int]:
     pairs = [re.fullmatch(r"\s*(\w+)\s*=\s*([0-9]+)\s*", each) for each in text.split(",")]
     sizes = {pair[1]: int(pair[2]) for pair in pairs if pair}
     if len(sizes) != len(pairs):

@@ -12,38 +12,36 @@ from tqdm import tqdm
 from torch_artifacts.signature import Axis
 from torch_report import spans
 from torch_report.plan import EAGER, Candidate, ReportError, Settings, Workload
-from torch_report.probe import Probe
-from torch_report.processes import Failed, Process
+from torch_report.processes import CandidateError, WorkerProcess
 from torch_report.results import Comparison, Latency, Measurement, Report
 from torch_report.runners import Job
+from torch_report.worker import Worker
 
 _Item = TypeVar("_Item")
 _PROFILED_CALLS = 10
 
 
 @dataclasses.dataclass(frozen=True)
-class Method:
-    """How to measure."""
-
+class Options:
     turn_seconds: float
     profile: bool
     verbose: bool
     scratch: Path
 
 
-class Contest:
+class Benchmark:
     def __init__(
-        self, settings: Settings, workload: Workload, method: Method, report: Report
+        self, settings: Settings, workload: Workload, options: Options, report: Report
     ) -> None:
         self._settings, self._workload = settings, workload
-        self._method, self._report = method, report
-        item, self._items = _items(settings, workload)
+        self._options, self._report = options, report
+        item, self._items = _throughput_unit(settings, workload)
         self._comparison = Comparison(str(workload), workload.method, workload.sizes, item)
-        self._running: dict[str, Process] = {}
+        self._running: dict[str, WorkerProcess] = {}
         self._load_seconds: dict[str, float] = {}
 
     def run(self) -> Mapping[str, Sequence[spans.Span]]:
-        """Returns what the profilers recorded, by candidate."""
+        """Measures every candidate, and returns the profilers' spans by candidate name."""
         candidates, traces = self._settings.candidates, {}
         with contextlib.ExitStack() as processes:
             for candidate in self._progress("loading", candidates):
@@ -53,47 +51,47 @@ class Contest:
             for candidate in self._progress("checking", candidates):
                 if candidate.name in self._running:
                     with self._dropping_on_failure(candidate.name):
-                        self._conclude(candidate, times)
-            for name in self._progress("profiling", [*self._running] * self._method.profile):
+                        self._check_and_record(candidate, times)
+            for name in self._progress("profiling", [*self._running] * self._options.profile):
                 traces[name] = self._profile(name)
         self._report.comparisons.append(self._comparison)
         return traces
 
     def _load(self, candidate: Candidate, processes: contextlib.ExitStack) -> None:
-        if reason := candidate.why_not(self._workload):
-            raise Failed(reason)
-        threads, method = self._report.threads, self._method
-        job = Job(self._settings, candidate, self._workload, threads, method.scratch)
+        if reason := candidate.skip_reason(self._workload):
+            raise CandidateError(reason)
+        threads, options = self._report.threads, self._options
+        job = Job(self._settings, candidate, self._workload, threads, options.scratch)
         if candidate.name == EAGER:
-            # Its copies would count as eager PyTorch's memory.
-            with Process(job, verbose=method.verbose) as writer:
-                writer.ask(Probe.write_case)
-        process = processes.enter_context(Process(job, verbose=method.verbose))
-        description, self._load_seconds[candidate.name] = process.ask(Probe.load)
+            # A separate process keeps the case's tensors out of eager PyTorch's peak memory.
+            with WorkerProcess(job, verbose=options.verbose) as writer:
+                writer.ask(Worker.write_case)
+        process = processes.enter_context(WorkerProcess(job, verbose=options.verbose))
+        description, self._load_seconds[candidate.name] = process.ask(Worker.load)
         self._report.candidates[candidate.name].description = description
-        process.ask(Probe.start)
+        process.ask(Worker.prepare_call)
         self._running[candidate.name] = process
 
     def _take_turns(self) -> dict[str, list[float]]:
-        """So that a busy spell of the machine slows all alike."""
+        """Returns latencies by candidate. They run round-robin, so that noise affects all alike."""
         times: dict[str, list[float]] = {name: [] for name in self._running}
         turns = list(itertools.product(range(self._report.rounds), self._running))
         for _, name in self._progress("timing", turns):
             if name in self._running:
                 with self._dropping_on_failure(name):
                     process = self._running[name]
-                    times[name] += process.ask(Probe.take_turn, self._method.turn_seconds)
+                    times[name] += process.ask(Worker.take_turn, self._options.turn_seconds)
         return times
 
-    def _conclude(self, candidate: Candidate, times: Mapping[str, list[float]]) -> None:
+    def _check_and_record(self, candidate: Candidate, times: Mapping[str, list[float]]) -> None:
         name = candidate.name
         process, entry = self._running[name], self._report.candidates[name]
-        # First, since the references go up to the largest sizes.
-        memory = process.ask(Probe.peak_memory)
+        # This comes before the references, which include the largest sizes.
+        memory = process.ask(Worker.peak_memory)
         if candidate.cases and not entry.accuracy.calls:
-            entry.accuracy += process.ask(Probe.check_references)
+            entry.accuracy += process.ask(Worker.check_references)
         if name != EAGER:
-            entry.accuracy += process.ask(Probe.check_timed_call)
+            entry.accuracy += process.ask(Worker.check_timed_call)
         latency = Latency.of(times[name])
         self._comparison.measured[name] = Measurement(
             latency,
@@ -106,8 +104,8 @@ class Contest:
     def _profile(self, name: str) -> Sequence[spans.Span]:
         measurement = self._comparison.measured[name]
         try:
-            recorded = self._running[name].ask(Probe.profile, _PROFILED_CALLS)
-        except Failed as error:
+            recorded = self._running[name].ask(Worker.profile, _PROFILED_CALLS)
+        except CandidateError as error:
             measurement.why_no_profile = str(error)
             return []
         measurement.operators = spans.by_operator(recorded, _PROFILED_CALLS)
@@ -117,8 +115,8 @@ class Contest:
     def _dropping_on_failure(self, name: str) -> Iterator[None]:
         try:
             yield
-        except Failed as error:
-            if name == EAGER:
+        except CandidateError as error:
+            if name == EAGER:  # Nothing can be compared without the baseline.
                 raise ReportError(f"eager PyTorch cannot run {self._workload}: {error}") from None
             self._running.pop(name, None)
             self._comparison.not_run[name] = str(error)
@@ -127,7 +125,8 @@ class Contest:
         return tqdm(items, f"{self._workload}: {step}", leave=False, mininterval=1) if items else ()
 
 
-def _items(settings: Settings, workload: Workload) -> tuple[str, int]:
+def _throughput_unit(settings: Settings, workload: Workload) -> tuple[str, int]:
+    """Returns what throughput counts (a dim, or "call"), and how many one call processes."""
     inputs = settings.signature.methods[workload.method].inputs
     leading = inputs[0].shape[0] if inputs and inputs[0].shape else None
     if isinstance(leading, Axis):

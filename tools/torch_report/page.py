@@ -1,4 +1,4 @@
-"""A report as one HTML page, which fetches nothing and runs no script."""
+"""Renders a report as one HTML page, which fetches nothing and runs no script."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ import markupsafe
 from torch_report import plots, tables
 from torch_report.results import Report
 
-_MOST_OPERATORS = 25
+_MAX_OPERATORS = 25
 
 
 def render(report: Report) -> str:
@@ -18,7 +18,7 @@ def render(report: Report) -> str:
         {
             "table": tables.latencies(report, each),
             "plot": markupsafe.Markup(plots.latencies(report, each)),
-            "profiles": tables.profiles(each, _MOST_OPERATORS),
+            "profiles": tables.profiles(each, _MAX_OPERATORS),
         }
         for each in report.comparisons
     ]

@@ -1,4 +1,4 @@
-"""What a report measures: which candidates, on which calls."""
+"""Decides what a report measures: which candidates, on which workloads."""
 
 import dataclasses
 import json
@@ -18,7 +18,7 @@ EAGER = "eager"
 
 
 class ReportError(Exception):
-    """What was asked for cannot be measured."""
+    """The report cannot measure what was asked for. The message says why."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,12 +34,13 @@ class Workload:
 @dataclasses.dataclass(frozen=True)
 class Candidate:
     name: str
-    runner: str  # As "module:class".
-    manifest: Path | None = None  # These two are for an artifact.
+    runner: str  # A subclass of Runner, as "module:class".
+    manifest: Path | None = None  # Only an artifact has a manifest and cases.
     cases: Path | None = None
     device: str = "cpu"
 
-    def why_not(self, workload: Workload) -> str | None:
+    def skip_reason(self, workload: Workload) -> str | None:
+        """Returns why the candidate was not built for the workload, or None if it was."""
         if not self.manifest:
             return None
         signature = Manifest.read(self.manifest).signature
@@ -55,7 +56,7 @@ class Candidate:
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """The rule's attributes. Paths start in the runfiles."""
+    """The rule's attributes. Paths are relative to the runfiles."""
 
     label: str
     output: str
@@ -73,14 +74,14 @@ class Settings:
         artifacts = [
             Candidate(
                 each["name"],
-                "torch_report.runners:OfArtifact",
+                "torch_report.runners:ArtifactRunner",
                 Path(each["manifest"]),
                 Path(each["cases"]),
                 each["device"],
             )
             for each in fields.pop("artifacts")
         ]
-        eager = [Candidate(EAGER, "torch_report.runners:OfEager")]
+        eager = [Candidate(EAGER, "torch_report.runners:EagerRunner")]
         if any(each.device == "cuda" for each in artifacts):
             eager.append(dataclasses.replace(eager[0], name="eager on the GPU", device="cuda"))
         fields["model"] = Path(fields["model"])
@@ -88,7 +89,7 @@ class Settings:
         return cls(candidates=[*eager, *artifacts], **fields)
 
     def check(self) -> None:
-        """What would give a wrong verdict, before any time is spent."""
+        """Raises ReportError if a tolerance names no output, or the references are unusable."""
         if problem := Tolerances("float32", **self.tolerances).problem_with(self.signature):
             raise ReportError(f"{problem}.")
         for path in filter(None, (each.cases for each in self.candidates)):
@@ -100,7 +101,7 @@ class Settings:
 def workloads(
     settings: Settings, methods: Sequence[str], sizes: Sequence[Mapping[str, int]]
 ) -> list[Workload]:
-    """A dim that `sizes` leaves out has its typical size."""
+    """Returns each method at each of `sizes`. A dim that is left out gets its typical size."""
     signature = settings.signature
     for name in methods:
         if name not in signature.methods:
@@ -127,10 +128,10 @@ def _default_sizes(settings: Settings, method: MethodSignature) -> Iterator[Mapp
     smallest = {name: dim.min for name, dim in dims.items()}
     yield smallest
     yield {name: dim.typical for name, dim in dims.items()}
-    # So that an artifact with narrower dims is measured at least once.
+    # These sizes ensure that an artifact with narrowed dims is measured at least once.
     for path in filter(None, (each.manifest for each in settings.candidates)):
         yield {name: dim.typical for name, dim in Manifest.read(path).signature.dims.items()}
     for name in method.dim_names():
-        largest = smallest | {name: dims[name].max}  # The build has run this size.
+        largest = smallest | {name: dims[name].max}  # The build has already run this size.
         if input_bytes(method, largest) <= LARGEST_INPUTS:
             yield largest

@@ -1,4 +1,4 @@
-"""A report's plots, as SVG."""
+"""Draws a report's bar charts of latency and memory, as SVG."""
 
 import io
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ def latencies(report: Report, comparison: Comparison) -> str:
     colours = [_colour(report, name, report.fastest([comparison])) for name in names]
     medians = [each.latency.median_seconds * 1e3 for each in measured]
     tails = [(x.latency.p95_seconds - x.latency.median_seconds) * 1e3 for x in measured]
-    with matplotlib.style.context(_STYLE, after_reset=True):  # Whatever the user has set.
+    with matplotlib.style.context(_STYLE, after_reset=True):  # Ignores the user's matplotlibrc.
         figure = Figure(figsize=(10, 0.7 + 0.25 * len(names)), layout="constrained")
         latency, memory = figure.subplots(1, 2, sharey=True, width_ratios=[3, 1])
         _bars(latency, medians, colours, "ms a call: the median, and a line to the 95th percentile")

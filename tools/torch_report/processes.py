@@ -1,4 +1,4 @@
-"""Gives a candidate a process of its own, which runs only while it answers a request."""
+"""Runs each `Worker` in its own process, which is suspended except while it answers a request."""
 
 import ctypes
 import multiprocessing
@@ -13,30 +13,32 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from torch_artifacts.errors import LoadError
 from torch_exporter.errors import ExportError, explain
-from torch_report.probe import Probe
 from torch_report.runners import Job
+from torch_report.worker import Worker
 
 _Arguments = ParamSpec("_Arguments")
 _Answer = TypeVar("_Answer")
-_SIGNAL_WHEN_PARENT_ENDS = 1  # For prctl.
-_LAST_WORDS = 500  # Characters.
+# Forking is faster, but would count the pages of torch's libraries in a candidate's peak memory.
+START_METHOD = "spawn"
+_PR_SET_PDEATHSIG = 1
+_LOG_TAIL_CHARACTERS = 500
 
 
-class Failed(Exception):
+class CandidateError(Exception):
     """The candidate cannot do what was asked. The message says why."""
 
 
-class Process:
+class WorkerProcess:
     def __init__(self, job: Job, *, verbose: bool) -> None:
         descriptor, name = tempfile.mkstemp(dir=job.scratch)
         os.close(descriptor)
         self._log = Path(name)
-        context = multiprocessing.get_context("spawn")
-        self._connection, theirs = context.Pipe()
+        context: Any = multiprocessing.get_context(START_METHOD)
+        self._connection, child_end = context.Pipe()
         log = None if verbose else self._log
-        self._process = context.Process(target=_serve, args=(job, theirs, log))
+        self._process = context.Process(target=_serve, args=(job, child_end, log))
         self._process.start()
-        theirs.close()
+        child_end.close()
 
     def __enter__(self) -> Self:
         return self
@@ -48,19 +50,20 @@ class Process:
 
     def ask(
         self,
-        request: Callable[Concatenate[Probe, _Arguments], _Answer],
+        request: Callable[Concatenate[Worker, _Arguments], _Answer],
         *args: _Arguments.args,
         **kwargs: _Arguments.kwargs,
     ) -> _Answer:
+        """Calls a method of the worker. Raises CandidateError if it fails or the process dies."""
         self._signal(signal.SIGCONT)
         try:
             self._connection.send((request, args, kwargs))
-            answer: _Answer | Failed = self._connection.recv()
+            answer: _Answer | CandidateError = self._connection.recv()
         except (EOFError, ConnectionError):
-            raise Failed(self._why_it_ended()) from None
+            raise CandidateError(self._exit_reason()) from None
         # Thread pools spin for a while after a call, and would slow the next candidate.
         self._signal(signal.SIGSTOP)
-        if isinstance(answer, Failed):
+        if isinstance(answer, CandidateError):
             raise answer
         return answer
 
@@ -68,32 +71,32 @@ class Process:
         if self._process.pid and self._process.is_alive():
             os.kill(self._process.pid, number)
 
-    def _why_it_ended(self) -> str:
+    def _exit_reason(self) -> str:
         self._process.join()
         code = self._process.exitcode or 0
         how = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"status {code}"
         hint = " The machine may have run out of memory." if code == -signal.SIGKILL else ""
-        output = self._log.read_text(errors="replace").strip()[-_LAST_WORDS:]
+        output = self._log.read_text(errors="replace").strip()[-_LOG_TAIL_CHARACTERS:]
         return f"its process ended with {how}.{hint} {output}".strip()
 
 
 def _serve(job: Job, connection: Connection, log: Path | None) -> None:
-    # A stopped process would otherwise stay for ever.
-    ctypes.CDLL(None).prctl(_SIGNAL_WHEN_PARENT_ENDS, signal.SIGKILL)
+    # Has Linux kill this process when its parent ends, or a suspended one would stay forever.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if log:
         descriptor = os.open(log, os.O_WRONLY)
         os.dup2(descriptor, 1)
         os.dup2(descriptor, 2)
-    probe = Probe(job)
+    worker = Worker(job)
     while True:
         request, args, kwargs = connection.recv()
         answer: Any
         try:
-            answer = request(probe, *args, **kwargs)
+            answer = request(worker, *args, **kwargs)
         except Exception as error:
             traceback.print_exc()
-            answer = Failed(_reason(error))
+            answer = CandidateError(_reason(error))
         connection.send(answer)
 
 

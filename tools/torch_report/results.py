@@ -1,4 +1,4 @@
-"""What a report holds. docs/report.md describes the JSON, which has these fields."""
+"""The results of a report. These fields are the keys of report.json (docs/reference/report.md)."""
 
 import dataclasses
 import statistics
@@ -16,16 +16,16 @@ class Description:
     precision: str
     quantize: str | None = None
     file_bytes: int | None = None
-    graph_share: float | None = None  # Of the operators, which the back end took.
+    graph_share: float | None = None  # The fraction of operators that the back end compiled.
 
     @property
-    def numbers(self) -> str:
+    def dtype(self) -> str:
         return self.quantize or self.precision
 
 
 @dataclasses.dataclass(frozen=True)
 class Accuracy:
-    """There are no figures once a shape, a NaN or an infinity has differed."""
+    """The worst error over some calls. It is None if a shape, a NaN or an infinity differed."""
 
     calls: int = 0
     largest_error: float | None = 0
@@ -65,14 +65,14 @@ class Latency:
 class OperatorTime:
     name: str
     device: str
-    uses: float  # These two are for one call of the method.
-    seconds: float  # Less that of the operators which it called.
+    uses: float  # Per call of the method, as is `seconds`.
+    seconds: float  # Self time, which excludes the operators that this one called.
 
 
 @dataclasses.dataclass
 class Measurement:
     latency: Latency
-    speed: float  # As a multiple of eager PyTorch's on the CPU.
+    speed: float  # The speedup over eager PyTorch on the CPU.
     items_per_second: float
     load_seconds: float
     peak_memory_bytes: int
@@ -82,8 +82,8 @@ class Measurement:
 
 
 @dataclasses.dataclass
-class Entry:
-    """A candidate. Without a description, it never ran."""
+class CandidateResult:
+    """What holds for a candidate on all workloads. It has no description if it never loaded."""
 
     is_artifact: bool
     description: Description | None = None
@@ -92,14 +92,14 @@ class Entry:
 
 @dataclasses.dataclass
 class Comparison:
-    """Of all candidates on one workload."""
+    """The measurements of all candidates on one workload."""
 
     name: str
     method: str
     sizes: Mapping[str, int]
     item: str  # What throughput counts: the first input's leading dim, or "call".
     measured: dict[str, Measurement] = dataclasses.field(default_factory=dict)
-    not_run: dict[str, str] = dataclasses.field(default_factory=dict)  # With the reason.
+    not_run: dict[str, str] = dataclasses.field(default_factory=dict)  # Reasons by candidate.
 
 
 @dataclasses.dataclass
@@ -109,19 +109,19 @@ class Report:
     machine: Mapping[str, Any]
     threads: int
     rounds: int
-    candidates: dict[str, Entry]
+    candidates: dict[str, CandidateResult]
     comparisons: list[Comparison] = dataclasses.field(default_factory=list)
-    not_measured: dict[str, str] = dataclasses.field(default_factory=dict)  # Calls, and why.
+    not_measured: dict[str, str] = dataclasses.field(default_factory=dict)  # Reasons by workload.
 
-    def fastest(self, comparisons: Sequence[Comparison], numbers: str | None = None) -> str | None:
-        """Of the artifacts that are within tolerance and ran in all of them."""
+    def fastest(self, comparisons: Sequence[Comparison], dtype: str | None = None) -> str | None:
+        """Returns the fastest artifact that is within tolerance and ran in every comparison."""
         speeds = {
             name: self.speed(name, comparisons)
             for name, entry in self.candidates.items()
             if entry.is_artifact
             and entry.description
             and not entry.accuracy.failures
-            and numbers in (None, entry.description.numbers)
+            and dtype in (None, entry.description.dtype)
             and all(name in each.measured for each in comparisons)
         }
         return max(speeds, key=speeds.__getitem__, default=None)

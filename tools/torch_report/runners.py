@@ -1,4 +1,4 @@
-"""The things that can be measured, behind one interface."""
+"""One interface for loading and calling a candidate, whether eager PyTorch or an artifact."""
 
 import abc
 import dataclasses
@@ -17,17 +17,19 @@ from torch_exporter.model.eager import Eager
 from torch_exporter.model.spec import ModelSpec
 from torch_exporter.model.user_model import UserModel, named_tensors
 from torch_exporter.references.recipes import InputMaker
-from torch_report import backends, results
-from torch_report.backends import libtorch
+from torch_report import backends, torch_profiler
 from torch_report.plan import Candidate, Settings, Workload
+from torch_report.results import Description
 from torch_report.spans import Span
 
-_SEED = 11  # Neither tracing nor the references have seen it.
+_SEED = 11  # Neither capture nor the references use this seed.
 _RUNFILES = Path("..")
 
 
 @dataclasses.dataclass(frozen=True)
 class Job:
+    """One candidate on one workload."""
+
     settings: Settings
     candidate: Candidate
     workload: Workload
@@ -36,7 +38,7 @@ class Job:
 
 
 class Runner(abc.ABC):
-    """Making one is what counts as loading."""
+    """A loaded candidate. The time that its constructor takes is reported as the load time."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -44,59 +46,62 @@ class Runner(abc.ABC):
         self.device = torch.device(job.candidate.device)
 
     @abc.abstractmethod
-    def description(self) -> results.Description: ...
+    def description(self) -> Description: ...
 
     @abc.abstractmethod
     def bind(self, inputs: Sequence[torch.Tensor]) -> Callable[[], Any]:
-        """The call as a service would make it, with nothing left to prepare."""
+        """Returns the call to time, with its arguments prepared as a service would pass them."""
 
     def outputs(self, result: Any) -> list[torch.Tensor]:
         return [each.cpu() for each in flatten_result(self.method, result)]
 
-    def reset(self) -> None:  # noqa: B027 - not all have state
-        """Puts the state back."""
+    def reset(self) -> None:  # noqa: B027 - a candidate may have no state
+        """Restores the initial state."""
 
     def profile(self, inputs: Sequence[torch.Tensor], calls: int) -> list[Span]:
-        return libtorch.record(self.bind(inputs), self.reset, calls, self.device)
+        return torch_profiler.record(self.bind(inputs), self.reset, calls, self.device)
 
     def tolerances(self) -> Tolerances:
         described = self.description()
         given = self.job.settings.tolerances
         return Tolerances(described.precision, **given, is_quantized=bool(described.quantize))
 
-    def placed(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def to_device(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Returns copies of the inputs on the candidate's device, in the signature's layouts."""
         pairs = zip(self.method.inputs, inputs, strict=True)
         return [in_layout(spec, each.to(self.device, copy=True)) for spec, each in pairs]
 
 
-def user_model(settings: Settings) -> UserModel:
+def load_model(settings: Settings) -> UserModel:
     return UserModel(ModelSpec.read(settings.model), _RUNFILES.resolve())
 
 
-class OfEager(Runner):
+class EagerRunner(Runner):
     def __init__(self, job: Job, *, as_captured: bool = False) -> None:
         super().__init__(job)
         if self.device.type == "cuda" and not torch.cuda.is_available():
             raise torch_artifacts.LoadError("torch finds no GPU.")
-        self._model = user_model(job.settings)
+        self._model = load_model(job.settings)
         self._model.module.to(self.device)
         self._eager = Eager(self._model, job.settings.signature)
-        # Capture does without nn.Transformer's fused path, but a service would have it.
+        # Capture turns nn.Transformer's fast path off, but a service would leave it on.
         torch.backends.mha.set_fastpath_enabled(not as_captured)
 
-    def description(self) -> results.Description:
+    def description(self) -> Description:
         used = {dtype_name(each.dtype) for _, each in named_tensors(self._model.module)}
         used |= {spec.dtype for spec in (*self.method.inputs, *self.method.outputs)}
-        return results.Description("eager", next((x for x in PRECISIONS if x in used), "float32"))
+        return Description("eager", next((x for x in PRECISIONS if x in used), "float32"))
 
     def make_inputs(self) -> list[torch.Tensor]:
-        recipe = {"seed": _SEED, "sizes": self.job.workload.sizes, "vary": False}
+        input_settings = {"seed": _SEED, "sizes": self.job.workload.sizes, "vary": False}
         maker = InputMaker(self._model, self.job.settings.signature)
-        return list(maker.make(self.method.name, recipe).values())
+        return list(maker.make(self.method.name, input_settings).values())
 
     def bind(self, inputs: Sequence[torch.Tensor]) -> Callable[[], Any]:
         smallest = {name: dim.min for name, dim in self._model.spec.dims.items()}
-        call = self._model.inputs(self.method.name, smallest, 0).with_tensors(self.placed(inputs))
+        call = self._model.inputs(self.method.name, smallest, 0).with_tensors(
+            self.to_device(inputs)
+        )
         entry_point = self._model.entry_point(self.method.name)
         return functools.partial(entry_point, *call.args, **call.kwargs)
 
@@ -104,18 +109,22 @@ class OfEager(Runner):
         self._eager.reset()
 
 
-class OfArtifact(Runner):
+class ArtifactRunner(Runner):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         assert job.candidate.manifest
-        self._path = job.candidate.manifest
-        self.artifact = torch_artifacts.load(self._path, threads=job.threads)
+        self.artifact = torch_artifacts.load(job.candidate.manifest, threads=job.threads)
+        self.manifest, self.folder = self.artifact.manifest, job.candidate.manifest.parent
 
-    def description(self) -> results.Description:
-        return backends.describe(self.artifact.manifest)
+    def description(self) -> Description:
+        manifest = self.manifest
+        graph_share = backends.find_hook(manifest.backend, "graph_share")
+        share = graph_share(manifest.details) if graph_share else None
+        size = sum(file.size for file in manifest.files)
+        return Description(manifest.backend, manifest.precision, manifest.quantize, size, share)
 
     def bind(self, inputs: Sequence[torch.Tensor]) -> Callable[[], Any]:
-        next_input = iter(self.placed(inputs)).__next__
+        next_input = iter(self.to_device(inputs)).__next__
         kwargs = {each.name: each.nest.build(next_input) for each in self.method.parameters}
         return functools.partial(self.artifact.method(self.method.name), **kwargs)
 
@@ -123,10 +132,8 @@ class OfArtifact(Runner):
         self.artifact.reset()
 
     def profile(self, inputs: Sequence[torch.Tensor], calls: int) -> list[Span]:
-        manifest = self.artifact.manifest
-        profiler = backends.own_profiler(manifest)
-        if not profiler:
+        own_profiler = backends.find_hook(self.manifest.backend, "profile")
+        # On a GPU, torch's profiler sees every kernel, whichever library launches it.
+        if not own_profiler or self.manifest.target.device != "cpu":
             return super().profile(inputs, calls)
-        return profiler(
-            manifest, self._path.parent, self.job.threads, self.method, self.placed(inputs), calls
-        )
+        return list(own_profiler(self, self.to_device(inputs), calls))

@@ -1,4 +1,4 @@
-"""What profilers record, in one form: its sums by operator, and its trace."""
+"""A common form for what profilers record, with totals by operator and export to a trace."""
 
 import collections
 import dataclasses
@@ -12,7 +12,7 @@ CALL = "(between operators)"  # The name of a span that covers one whole call.
 
 @dataclasses.dataclass(frozen=True)
 class Span:
-    """In nanoseconds. On one track, two spans lie apart or one within the other."""
+    """A time interval in nanoseconds. Two spans on one track are either disjoint or nested."""
 
     name: str
     start: int
@@ -22,39 +22,39 @@ class Span:
 
 
 def by_operator(spans: Sequence[Span], calls: int) -> list[OperatorTime]:
-    """The slowest first."""
-    own: collections.Counter[tuple[str, str]] = collections.Counter()
-    around: dict[tuple[str, int], list[Span]] = collections.defaultdict(list)
+    """Returns each operator's self time per call, the slowest first."""
+    self_time: collections.Counter[tuple[str, str]] = collections.Counter()
+    stacks: dict[tuple[str, int], list[Span]] = collections.defaultdict(list)
     for span in _in_order(spans):
-        stack = around[span.device, span.track]
+        stack = stacks[span.device, span.track]
         while stack and stack[-1].end <= span.start:
             stack.pop()
         if stack:
-            own[stack[-1].name, span.device] -= min(span.end, stack[-1].end) - span.start
-        own[span.name, span.device] += span.end - span.start
+            self_time[stack[-1].name, span.device] -= min(span.end, stack[-1].end) - span.start
+        self_time[span.name, span.device] += span.end - span.start
         stack.append(span)
     uses = collections.Counter((span.name, span.device) for span in spans)
     return [
         OperatorTime(*key, uses[key] / calls, nanoseconds / calls / 1e9)
-        for key, nanoseconds in own.most_common()
-        if nanoseconds or key[0] != CALL  # XNNPACK counts whole microseconds, so may give 0.
+        for key, nanoseconds in self_time.most_common()
+        if nanoseconds or key[0] != CALL  # XNNPACK counts whole microseconds, so keep its zeros.
     ]
 
 
 def trace(recordings: Mapping[str, Sequence[Span]]) -> dict[str, Any]:
-    """In Chrome's trace event format. Each recording is a process, and starts at 0."""
+    """Returns a trace in Chrome's format, where each recording is a process that starts at 0."""
     events: list[dict[str, Any]] = []
     for process, (title, spans) in enumerate(recordings.items(), 1):
         events.append({"ph": "M", "name": "process_name", "pid": process, "args": {"name": title}})
         zero = min((span.start for span in spans), default=0)
         tracks = sorted({(span.device, span.track) for span in spans})
-        places = {
+        ids = {
             track: {"pid": process, "tid": process * 1000 + number}
             for number, track in enumerate(tracks)
         }
         events += [
-            {"ph": "M", "name": "thread_name", "args": {"name": device}, **place}
-            for (device, _), place in places.items()
+            {"ph": "M", "name": "thread_name", "args": {"name": device}, **track_ids}
+            for (device, _), track_ids in ids.items()
         ]
         events += [
             {
@@ -62,7 +62,7 @@ def trace(recordings: Mapping[str, Sequence[Span]]) -> dict[str, Any]:
                 "name": "call" if span.name == CALL else span.name,
                 "ts": (span.start - zero) / 1e3,
                 "dur": (span.end - span.start) / 1e3,
-                **places[span.device, span.track],
+                **ids[span.device, span.track],
             }
             for span in _in_order(spans)
         ]

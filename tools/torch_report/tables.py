@@ -1,4 +1,4 @@
-"""A report as words and tables of text, which the terminal and the page both show."""
+"""Formats a report as sentences and tables, which the terminal and the HTML page both show."""
 
 import dataclasses
 import statistics
@@ -10,7 +10,7 @@ from torch_report.plan import EAGER
 from torch_report.results import Comparison, Measurement, Report
 
 _MISSING = "-"
-_MOST_OPERATORS = 8
+_MAX_OPERATORS = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Table:
     headings: Sequence[str]
     rows: Sequence[Sequence[str]]
     notes: Sequence[str] = ()
-    best: str | None = None  # The first cell of a row to stress.
+    best: str | None = None  # The first cell of the row to highlight.
 
     def __str__(self) -> str:
         alignment = ["left", *["right"] * (len(self.headings) - 1)]
@@ -30,52 +30,45 @@ class Table:
 
 
 def verdict(report: Report) -> list[str]:
+    """Returns sentences that name the fastest artifacts and any workloads that were left out."""
     gaps = [f"This leaves out {name}: {reason}" for name, reason in report.not_measured.items()]
     return [*_winners(report), *gaps]
 
 
 def _winners(report: Report) -> list[str]:
-    everywhere, eager = report.comparisons, report.candidates[EAGER].description
+    comparisons, eager = report.comparisons, report.candidates[EAGER].description
     assert eager
-    fastest, exact = report.fastest(everywhere), report.fastest(everywhere, eager.numbers)
+    fastest, same_precision = report.fastest(comparisons), report.fastest(comparisons, eager.dtype)
     if not fastest:
-        if any(report.fastest([each]) for each in everywhere):
+        if any(report.fastest([each]) for each in comparisons):
             return ["No one artifact runs every call within tolerance. See each call's fastest."]
         return ["No artifact runs here within tolerance."]
 
-    def claim(name: str) -> str:
+    def describe(name: str) -> str:
         described = report.candidates[name].description
         assert described
-        speed = report.speed(name, everywhere)
-        return f"{name} ({described.numbers}), at {speed:.2f} times eager PyTorch's speed."
+        speed = report.speed(name, comparisons)
+        return f"{name} ({described.dtype}), at {speed:.2f} times eager PyTorch's speed."
 
-    lines = [f"Fastest within tolerance: {claim(fastest)}"]
-    if exact not in (None, fastest):
-        lines.append(f"Fastest in the model's precision: {claim(str(exact))}")
+    lines = [f"Fastest within tolerance: {describe(fastest)}"]
+    if same_precision not in (None, fastest):
+        lines.append(f"Fastest in the model's precision: {describe(str(same_precision))}")
     return lines
 
 
 def latencies(report: Report, comparison: Comparison) -> Table:
     has_gpu = any(each.peak_gpu_memory_bytes is not None for each in comparison.measured.values())
     unit = "calls/s" if comparison.item == "call" else "items/s"
-    headings = [
-        "",
-        "speed",
-        "median ms",
-        "p95 ms",
-        "p99 ms",
-        unit,
-        "peak MB",
-        *["GPU MB"] * has_gpu,
-    ]
+    headings = ["", "speed", "median ms", "p95 ms", "p99 ms", unit, "peak MB"]
+    headings += ["GPU MB"] if has_gpu else []
     rows = [
         [
             name,
             f"{each.speed:.2f}x",
-            _figure(each.latency.median_seconds * 1e3),
-            _figure(each.latency.p95_seconds * 1e3),
-            _figure(each.latency.p99_seconds * 1e3),
-            _figure(each.items_per_second),
+            _format_number(each.latency.median_seconds * 1e3),
+            _format_number(each.latency.p95_seconds * 1e3),
+            _format_number(each.latency.p99_seconds * 1e3),
+            _format_number(each.items_per_second),
             _megabytes(each.peak_memory_bytes),
             *[_megabytes(each.peak_gpu_memory_bytes)] * has_gpu,
         ]
@@ -88,7 +81,7 @@ def latencies(report: Report, comparison: Comparison) -> Table:
 
 
 def properties(report: Report) -> Table:
-    headings = ["", "back end", "numbers", "graph taken", "file MB", "load s"]
+    headings = ["", "back end", "precision", "graph taken", "file MB", "load s"]
     headings += ["largest error", "least cosine", "in tolerance"]
     rows, notes = [], []
     for name, entry in report.candidates.items():
@@ -103,10 +96,10 @@ def properties(report: Report) -> Table:
             [
                 name,
                 described.backend,
-                described.numbers,
+                described.dtype,
                 _MISSING if described.graph_share is None else f"{described.graph_share:.0%}",
                 _megabytes(described.file_bytes),
-                _figure(statistics.median(loads)),
+                _format_number(statistics.median(loads)),
                 *(errors if accuracy.calls else [_MISSING] * len(errors)),
             ]
         )
@@ -114,24 +107,24 @@ def properties(report: Report) -> Table:
     return Table("Size, loading and error", headings, rows, notes)
 
 
-def profiles(comparison: Comparison, most: int = _MOST_OPERATORS) -> list[Table]:
+def profiles(comparison: Comparison, max_rows: int = _MAX_OPERATORS) -> list[Table]:
     return [
-        _profile(f"{name}, {comparison.name}", each, most)
+        _profile(f"{name}, {comparison.name}", each, max_rows)
         for name, each in fastest_first(comparison)
         if each.operators or each.why_no_profile
     ]
 
 
-def _profile(title: str, measurement: Measurement, most: int) -> Table:
+def _profile(title: str, measurement: Measurement, max_rows: int) -> Table:
     operators = measurement.operators
     rows = [
         [
             each.name if each.device == "cpu" else f"GPU: {each.name}",
             f"{each.uses:g}",
-            _figure(each.seconds * 1e3),
+            _format_number(each.seconds * 1e3),
             f"{each.seconds / sum(x.seconds for x in operators if x.device == each.device):.0%}",
         ]
-        for each in operators[:most]
+        for each in operators[:max_rows]
     ]
     notes = [f"Its profiler failed: {measurement.why_no_profile}"] if not rows else []
     return Table(title, ["operator", "uses", "ms a call", "share"], rows, notes)
@@ -142,8 +135,8 @@ def fastest_first(comparison: Comparison) -> list[tuple[str, Measurement]]:
 
 
 def _megabytes(count: int | None) -> str:
-    return _MISSING if count is None else _figure(count / 1e6)
+    return _MISSING if count is None else _format_number(count / 1e6)
 
 
-def _figure(number: float) -> str:
+def _format_number(number: float) -> str:
     return f"{number:,.0f}" if number >= 99.95 else f"{number:#.3g}"

@@ -1,9 +1,11 @@
+"""A model for the tests of peak memory, which fails in eager mode at batch size 5."""
+
 import torch
 from torch import nn
 
 
 class Wide(nn.Module):
-    """Its output is all of its memory."""
+    """Allocates almost nothing but its output."""
 
     def forward(self, x):
         if not torch.compiler.is_exporting() and len(x) == 5:

@@ -1,42 +1,18 @@
-"""The rule's program, as `bazel run` starts it. No test here depends on how long anything takes."""
+"""What a report measures and writes. No test here depends on how long anything takes."""
 
 import html.parser
-import json
-import os
-import signal
-import subprocess
-import time
 from pathlib import Path
 
 import pytest
+from report_runs import Run
 
-BRIEFLY = ["--rounds=2", "--seconds=0.01"]
 PINNED = "pinned<b>$x$"
 RUNNING = ["eager", "linear_aoti", "linear_et", "linear_package", "linear_tvm"]
 
 
-def start(target, folder, *arguments):
-    env = os.environ | {"BUILD_WORKING_DIRECTORY": str(folder), "CUDA_VISIBLE_DEVICES": ""}
-    env["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"  # As under Jupyter.
-    command = [f"tests/unit/report/{target}.sh", *arguments]
-    pipes = dict.fromkeys(["stdout", "stderr"], subprocess.PIPE)
-    return subprocess.Popen(command, env=env, text=True, **pipes)
-
-
-class Run:
-    def __init__(self, target, folder, *arguments, status=0):
-        process = start(target, folder, *BRIEFLY, *arguments)
-        self.out, self.err = process.communicate()
-        assert process.returncode == status, self.err
-        self.folder = folder / f"{target}_results"
-
-    def read(self, name="report.json"):
-        return json.loads((self.folder / name).read_text())
-
-
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    return Run("every_back_end", tmp_path_factory.mktemp("all"), "--profile", "--threads=1")
+    return Run("every_backend", tmp_path_factory.mktemp("all"), "--profile", "--threads=1")
 
 
 def test_each_artifact_is_measured_beside_eager(run):
@@ -137,104 +113,3 @@ def test_a_wrong_artifact_is_never_the_fastest(tmp_path):
     assert report["fastest"] is None and "No artifact runs here within tolerance" in run.out
     assert report["candidates"]["accumulator_aoti"]["accuracy"]["largest_error"] > 0.1
     assert "accumulator_aoti is out of tolerance: case '" in run.out
-
-
-@pytest.mark.parametrize(
-    ("argument", "status", "message"),
-    [
-        ("--size=batch=5", 1, "'batch' must be from 1 to 4, got 5"),
-        ("--size=tokens=2", 1, "the model has no dim 'tokens' that varies; it has batch"),
-        ("--size=batch=1,batch=2", 2, "give each dim once"),
-        ("--method=encode", 1, "the model has no 'encode'"),
-        ("--rounds=0", 2, "invalid positive_number"),
-    ],
-)
-def test_bad_arguments(tmp_path, argument, status, message):
-    run = Run("wrong", tmp_path, argument, status=status)
-    assert message in run.err and "Traceback" not in run.err and not run.folder.exists()
-
-
-@pytest.mark.parametrize(
-    ("target", "message"),
-    [
-        ("misspelt", "a tolerance names the output 'outptu', but the outputs are output"),
-        (
-            "unwritten",
-            "does not exist yet\nTo write the references: bazel run //tests/unit/report:unw",
-        ),
-    ],
-)
-def test_what_would_give_a_wrong_verdict_is_refused(tmp_path, target, message):
-    assert message in Run(target, tmp_path, status=1).err
-
-
-@pytest.fixture(scope="module")
-def wide(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wide")
-    (folder / "matplotlibrc").write_text("text.usetex: True")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("MATPLOTLIBRC", str(folder))
-        return Run("wide", folder, "--size=batch=5", "--size=batch=8192", status=1)
-
-
-def test_a_size_that_eager_cannot_run_costs_only_itself(wide):
-    assert "eager PyTorch cannot run forward(batch=5): MemoryError: not five" in wide.err
-    assert [each["name"] for each in wide.read()["comparisons"]] == ["forward(batch=8192)"]
-    assert "MemoryError: not five" in wide.read()["not_measured"]["forward(batch=5)"]
-    assert "This leaves out forward(batch=5)" in (wide.folder / "report.html").read_text()
-
-
-def test_peak_memory_has_none_of_the_reports_copies(wide):
-    output_bytes = 8192 * 4096 * 4
-    for name, each in wide.read()["comparisons"][0]["measured"].items():
-        assert 1 <= each["peak_memory_bytes"] / output_bytes < 1.9, name
-
-
-def test_the_users_plot_settings_do_not_apply(wide):
-    assert ">wide_package</text>" in (wide.folder / "report.html").read_text()
-
-
-def candidates_of(process, count):
-    """Waits until so many have started."""
-    while process.poll() is None:
-        children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
-        found = [int(x) for x in children if b"spawn_main" in command_of(x)]
-        if len(found) >= count:
-            return found
-        time.sleep(0.05)
-    raise AssertionError(process.communicate())
-
-
-def command_of(process):
-    try:
-        return Path(f"/proc/{process}/cmdline").read_bytes()
-    except OSError:
-        return b""
-
-
-def test_a_crash_costs_only_that_artifact(tmp_path):
-    process = start("wrong", tmp_path, "--size=batch=1", "--rounds=4")
-    os.kill(max(candidates_of(process, 2)), signal.SIGSEGV)
-    out, _ = process.communicate()
-    assert not process.returncode
-    assert "accumulator_aoti did not run: its process ended with signal 11" in out
-
-
-def test_an_interruption_keeps_what_is_done_and_leaves_no_process(tmp_path):
-    process = start("wrong", tmp_path, "--size=batch=1", "--size=batch=2", "--rounds=4")
-    assert process.stdout.readline() == "forward(batch=1)\n"
-    candidates = candidates_of(process, 2)
-    process.send_signal(signal.SIGINT)
-    process.communicate()
-    assert process.returncode == 130 and not any(map(command_of, candidates))
-    report = json.loads((tmp_path / "wrong_results/report.json").read_text())
-    assert len(report["comparisons"]) == 1 and list(report["not_measured"]) == ["forward(batch=2)"]
-
-
-def test_a_closed_pipe_keeps_what_is_done(tmp_path):
-    with start("wrong", tmp_path, "--size=batch=1", *BRIEFLY) as process:
-        process.stdout.close()
-        assert "Broken pipe" in process.stderr.read()
-    report = json.loads((tmp_path / "wrong_results/report.json").read_text())
-    assert len(report["comparisons"]) == 1 and not report["not_measured"]
-    assert (tmp_path / "wrong_results/report.html").exists()

@@ -1,14 +1,16 @@
+"""The report's statistics, verdicts and tables, on made-up measurements."""
+
 import pytest
 import torch
 
 from torch_artifacts.testing.cases import Expected
 from torch_artifacts.testing.compare import distance
-from torch_report import spans, tables
+from torch_report import backends, spans, tables
 from torch_report.results import (
     Accuracy,
+    CandidateResult,
     Comparison,
     Description,
-    Entry,
     Latency,
     Measurement,
     Report,
@@ -17,10 +19,10 @@ from torch_report.spans import Span
 
 
 def report_of(speeds, *, int8=(), wrong=()):
-    """`speeds` has one figure for each size, or None where it did not run."""
+    """Returns a report from each candidate's speed at two sizes, or None where it did not run."""
     speeds = {"eager": [1, 1]} | speeds
     entries = {
-        name: Entry(
+        name: CandidateResult(
             name not in ("eager", "peer"),
             Description("any", "float32", "int8" if name in int8 else None),
             Accuracy(1, failures=("differs",) * (name in wrong)),
@@ -72,16 +74,35 @@ def test_percentiles():
 
 def test_an_operator_is_charged_only_its_own_time():
     recorded = [
-        Span("product", 1000, 5000),
+        Span("matmul", 1000, 5000),
         Span("linear", 0, 6000),
-        Span("product", 6000, 7000),
+        Span("matmul", 6000, 7000),
         Span("too short to time", 7000, 7000),
         Span("kernel", 2000, 9000, "cuda"),
     ]
     times = {x.name: (x.device, x.uses, x.seconds) for x in spans.by_operator(recorded, calls=2)}
     assert times == {
         "kernel": ("cuda", 0.5, pytest.approx(3.5e-6)),
-        "product": ("cpu", 1, pytest.approx(2.5e-6)),
+        "matmul": ("cpu", 1, pytest.approx(2.5e-6)),
         "linear": ("cpu", 0.5, pytest.approx(1e-6)),
         "too short to time": ("cpu", 0.5, 0),
     }
+
+
+def test_a_backend_needs_no_module_and_a_module_needs_no_profiler():
+    assert backends.find_hook("from.elsewhere", "graph_share") is None
+    assert backends.find_hook("aoti", "profile") is None
+
+
+@pytest.mark.parametrize(
+    ("backend", "details"),
+    [
+        ("aoti_cuda", {"operators": {"forward": {"compiled": 3, "dispatched": 1}}}),
+        (
+            "tensorrt",
+            {"methods": {"forward": {"engines": [{"operators": {"mm": 3}}], "torch": {"erf": 1}}}},
+        ),
+    ],
+)
+def test_graph_share_of_the_gpu_backends(backend, details):
+    assert backends.find_hook(backend, "graph_share")(details) == 0.75

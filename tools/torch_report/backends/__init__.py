@@ -1,49 +1,20 @@
-"""What a report knows of each back end. One that it does not know is still measured."""
+"""Optional support for each back end, in a module named after the manifest's `backend`.
 
-import collections
+`graph_share(details)` returns the fraction of the operators that the back end compiled, given the
+manifest's `details`. `profile(runner, inputs, calls)` replaces torch's profiler on the CPU.
+"""
+
 import importlib
-from collections.abc import Callable
-
-from torch_artifacts.manifest import Manifest
-from torch_report.results import Description
-from torch_report.spans import Span
-
-# The others run under torch's profiler. On a GPU that one sees every kernel, whoever launches it.
-_WITH_OWN_PROFILER = ("executorch", "tvm")
+import pkgutil
+from typing import Any
 
 
-def describe(manifest: Manifest) -> Description:
-    size = sum(file.size for file in manifest.files)
-    share = _graph_share(manifest)
-    return Description(manifest.backend, manifest.precision, manifest.quantize, size, share)
-
-
-def own_profiler(manifest: Manifest) -> Callable[..., list[Span]] | None:
-    if manifest.backend not in _WITH_OWN_PROFILER or manifest.target.device != "cpu":
+def find_hook(backend: str, name: str) -> Any:
+    """Returns the function of that name from the back end's module, or None if there is none."""
+    if all(each.name != backend for each in pkgutil.iter_modules(__path__)):
         return None
-    record: Callable[..., list[Span]] = importlib.import_module(
-        f"{__name__}.{manifest.backend}"
-    ).record
-    return record
+    return getattr(importlib.import_module(f"{__name__}.{backend}"), name, None)
 
 
-def _graph_share(manifest: Manifest) -> float | None:
-    details = manifest.details
-    counts: collections.Counter[str] = collections.Counter()
-    match manifest.backend:
-        case "tvm":
-            return 1  # Its build fails on an operator that it lacks.
-        case "torch_package":
-            return 0
-        case "aoti" | "aoti_cuda":
-            for each in details["operators"].values():
-                counts.update(taken=each["compiled"], left=each["dispatched"])
-        case "executorch":
-            for each in details["operators"].values():
-                counts["taken"] += sum(each["delegated"].values())
-                counts["left"] += sum(each["portable"].values())
-        case "tensorrt":
-            for each in details["methods"].values():
-                counts["taken"] += sum(sum(x["operators"].values()) for x in each["engines"])
-                counts["left"] += sum(each["torch"].values())
-    return counts["taken"] / counts.total() if counts.total() else None
+def share(compiled: int, fallback: int) -> float | None:
+    return compiled / (compiled + fallback) if compiled + fallback else None

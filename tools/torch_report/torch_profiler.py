@@ -1,4 +1,4 @@
-"""torch's profiler."""
+"""Records calls with torch's profiler, the default for every candidate."""
 
 from collections.abc import Callable
 from typing import Any
@@ -33,5 +33,6 @@ def record(
         )
         for event in profiler.events()
     ]
+    # Drops what was recorded between the calls, while the state was reset.
     whole = [each for each in spans if each.name == CALL and each.device == "cpu"]
     return [each for each in spans if any(x.start <= each.start <= x.end for x in whole)]

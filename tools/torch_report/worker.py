@@ -1,4 +1,4 @@
-"""What happens within a candidate's own process. Each method is a request from the report."""
+"""The code that runs in a candidate's own process. Each public method answers one request."""
 
 import gc
 import pkgutil
@@ -13,34 +13,35 @@ import torch
 from torch_artifacts.testing.cases import Call, Case, CaseFile, Expected
 from torch_report import accuracy
 from torch_report.results import Accuracy, Description
-from torch_report.runners import Job, OfArtifact, OfEager, Runner
+from torch_report.runners import ArtifactRunner, EagerRunner, Job, Runner
 from torch_report.spans import Span
 
-_FEWEST_CALLS = 3  # In a turn.
-_WARMING_SHARE = 0.15  # Of a turn, on top of it.
+_MIN_CALLS_PER_TURN = 3
+_WARM_UP_FRACTION = 0.15  # The warm-up before each turn, as a fraction of the turn.
 
 
-class Probe:
+class Worker:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._case_path = job.scratch / "case.safetensors"
-        # Apart, so that the expected outputs do not count as a candidate's memory.
+        # A file of their own keeps the expected outputs out of a candidate's peak memory.
         self._inputs_path = job.scratch / "inputs.pt"
         torch.set_num_threads(job.threads)
         torch.set_grad_enabled(False)
-        # As the tests do. Otherwise torch's float32 convolutions keep 10 bits on a GPU.
+        # The tests do this too. Otherwise float32 convolutions on a GPU run in TF32.
         torch.backends.cudnn.allow_tf32 = False
 
     def load(self) -> tuple[Description, float]:
+        """Loads the candidate, and returns its description and the load time in seconds."""
         make_runner = pkgutil.resolve_name(self._job.candidate.runner)
-        self._memory_before, start = _memory("VmRSS"), time.perf_counter()
+        self._memory_before, start = _memory_bytes("VmRSS"), time.perf_counter()
         self._runner: Runner = make_runner(self._job)
         seconds = time.perf_counter() - start
         return self._runner.description(), seconds
 
     def write_case(self) -> None:
-        """Eager PyTorch makes the inputs that all are timed on, and says what they should give."""
-        runner = OfEager(self._job, as_captured=True)
+        """Writes the inputs that every candidate is timed on, and eager PyTorch's outputs."""
+        runner = EagerRunner(self._job, as_captured=True)
         inputs, method = runner.make_inputs(), runner.method
         torch.save(inputs, self._inputs_path)
         outputs = runner.outputs(runner.bind(inputs)())
@@ -52,20 +53,22 @@ class Probe:
         )
         CaseFile([Case(str(self._job.workload), [call])]).write(self._case_path)
 
-    def start(self) -> None:
-        self._call = self._waiting_for_gpu(self._runner.bind(torch.load(self._inputs_path)))
-        # Or a collection would look through all of torch, within some timed call.
+    def prepare_call(self) -> None:
+        self._call = self._synchronized(self._runner.bind(torch.load(self._inputs_path)))
+        # Otherwise the garbage collector could scan all of torch's objects during a timed call.
         gc.collect()
         gc.freeze()
 
     def take_turn(self, seconds: float) -> list[float]:
-        self._time(seconds * _WARMING_SHARE, 1)  # The caches hold another candidate's data.
-        return self._time(seconds, _FEWEST_CALLS)
+        """Warms up the CPU's caches, calls for `seconds`, and returns each call's latency."""
+        self._time(seconds * _WARM_UP_FRACTION, 1)
+        return self._time(seconds, _MIN_CALLS_PER_TURN)
 
     def peak_memory(self) -> tuple[int, int | None]:
+        """Returns the peak bytes in use since loading began, on the host and on the GPU."""
         device = self._runner.device
         on_gpu = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None
-        return max(_memory("VmHWM") - self._memory_before, 0), on_gpu
+        return max(_memory_bytes("VmHWM") - self._memory_before, 0), on_gpu
 
     def check_timed_call(self) -> Accuracy:
         runner = self._runner
@@ -79,18 +82,18 @@ class Probe:
 
     def check_references(self) -> Accuracy:
         runner, path = self._runner, self._job.candidate.cases
-        assert isinstance(runner, OfArtifact) and path
+        assert isinstance(runner, ArtifactRunner) and path
         return accuracy.on_references(runner.artifact, CaseFile.read(path), runner.tolerances())
 
     def profile(self, calls: int) -> list[Span]:
         return self._runner.profile(torch.load(self._inputs_path), calls)
 
-    def _time(self, seconds: float, fewest: int) -> list[float]:
+    def _time(self, seconds: float, min_calls: int) -> list[float]:
         call, clock = self._call, time.perf_counter
-        reset = self._runner.method.state and self._waiting_for_gpu(self._runner.reset)
+        reset = self._runner.method.state and self._synchronized(self._runner.reset)
         times: list[float] = []
         end = clock() + seconds
-        while len(times) < fewest or clock() < end:
+        while len(times) < min_calls or clock() < end:
             if reset:
                 reset()
             start = clock()
@@ -98,14 +101,13 @@ class Probe:
             times.append(clock() - start)
         return times
 
-    def _waiting_for_gpu(self, call: Callable[[], Any]) -> Callable[[], Any]:
+    def _synchronized(self, call: Callable[[], Any]) -> Callable[[], Any]:
         if self._runner.device.type != "cuda":
             return call
         return lambda: (call(), torch.cuda.synchronize())  # type: ignore[func-returns-value]
 
 
-def _memory(field: str) -> int:
-    """getrusage would count the parent's peak too."""
-    found = re.search(rf"^{field}:\s*(\d+) kB", Path("/proc/self/status").read_text(), re.MULTILINE)
-    assert found
-    return int(found[1]) * 1024
+def _memory_bytes(field: str) -> int:
+    """Returns a field of /proc/self/status in bytes. getrusage would include the parent's peak."""
+    (kilobytes,) = re.findall(rf"(?m)^{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    return int(kilobytes) * 1024

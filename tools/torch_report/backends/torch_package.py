@@ -1,0 +1,5 @@
+"""torch.package, which compiles nothing."""
+
+
+def graph_share(_details: object) -> float:
+    return 0
