@@ -1,4 +1,4 @@
-"""Modules around artifacts. A factory gets each artifact as a submodule."""
+"""Modules that wrap compiled artifacts. A factory gets each artifact as a submodule."""
 
 import torch
 from models import recommender, softmax
@@ -19,7 +19,7 @@ class Doubled(nn.Module):
 
 
 class Ensemble(nn.Module):
-    """Runs the model only when asked to."""
+    """Calls the artifact only if `wanted` is true, which is control flow that depends on data."""
 
     def __init__(self, weighted_sum: nn.Module) -> None:
         super().__init__()

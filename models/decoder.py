@@ -26,7 +26,7 @@ class Decoder(nn.Module):
         self.register_buffer("length", torch.tensor(0), persistent=False)
 
     def prefill(self, tokens: torch.Tensor) -> torch.Tensor:
-        """Starts a new text, and returns the logits after each token."""
+        """Starts a new sequence, and returns the logits after each token."""
         self.length.zero_()
         return self._extend(tokens)
 

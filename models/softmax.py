@@ -1,4 +1,4 @@
-"""Weighs each group of four values by a softmax, in float16."""
+"""A float16 model that sums each group of four values, weighted by a softmax."""
 
 import torch
 

@@ -9,7 +9,7 @@ COMMANDS = {"bazel": "launcher", "sdk": "sdk", "update_locks": "update_locks", "
 
 
 def main() -> None:
-    if sys.version_info < (3, 10):  # noqa: UP036 - the host's Python can be any
+    if sys.version_info < (3, 10):  # noqa: UP036 - the host's Python may be older
         sys.exit("python3 is " + platform.python_version() + "; put 3.10 or later first on PATH.")
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         sys.exit("rules_torch_export builds on Linux x86-64 only, not on " + platform.platform())

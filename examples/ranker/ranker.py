@@ -1,4 +1,4 @@
-"""Scores flats for a search, from their rent, size and distance."""
+"""Scores flats (apartments) for a search, from their rent, size and distance."""
 
 import torch
 from torch import nn

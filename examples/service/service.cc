@@ -27,7 +27,7 @@ void answer(const Ranker& ranker, const std::string& request) {
 
 }  // namespace
 
-// An argument names a folder to take the model from, in place of the runfiles.
+// An optional argument names a folder to load the model from, instead of the runfiles.
 int main(int argc, char** argv) try {
   const Ranker ranker = argc > 1 ? Ranker::load_from(argv[1]) : Ranker::load();
   for (std::string request; std::getline(std::cin, request);) {

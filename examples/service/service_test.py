@@ -1,3 +1,5 @@
+"""Checks that the C++ and Python services answer the same requests alike."""
+
 import subprocess
 import unittest
 

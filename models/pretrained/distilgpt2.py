@@ -12,7 +12,7 @@ PROMPT = [464, 412, 733, 417, 8765, 318, 5140, 287, 262, 1748, 286]
 
 
 class Generator(transformers.GPT2LMHeadModel):
-    """Both methods give the logits of the next token."""
+    """`prefill` and `decode` both return the logits of the next token."""
 
     length: torch.Tensor
 
@@ -26,7 +26,7 @@ class Generator(transformers.GPT2LMHeadModel):
         self.register_buffer("length", torch.tensor(0), persistent=False)
 
     def prefill(self, tokens: torch.Tensor) -> torch.Tensor:
-        """Starts a new text."""
+        """Starts a new sequence."""
         self.length.zero_()
         return self._extend(tokens)
 
@@ -40,7 +40,7 @@ class Generator(transformers.GPT2LMHeadModel):
         return logits
 
     def _cache(self) -> transformers.Cache:
-        """Over the buffers. It is made on each call, since tracing swaps them for its own."""
+        """Returns a KV cache over the buffers, anew on each call since tracing replaces them."""
         cache = transformers.StaticCache(self.config, max_cache_len=CONTEXT)
         for index, layer in enumerate(cache.layers):
             assert isinstance(layer, transformers.StaticLayer)

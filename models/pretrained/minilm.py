@@ -7,7 +7,7 @@ VOCABULARY = 30522
 
 
 class Embedder(transformers.BertModel):
-    """Gives one unit vector for each text. A subclass, so that the checkpoint's keys fit."""
+    """Returns one unit vector for each text. It is a subclass so that checkpoint keys match."""
 
     def __init__(self) -> None:
         super().__init__(
@@ -27,7 +27,7 @@ class Embedder(transformers.BertModel):
 
 
 def get_inputs(batch: int, tokens: int) -> dict[str, torch.Tensor]:
-    """The first text is the longest, and the others are padded."""
+    """Returns a batch in which the first text has the full length, and the others are padded."""
     lengths = torch.randint(1, tokens + 1, (batch, 1))
     lengths[0] = tokens
     mask = (torch.arange(tokens) < lengths).long()

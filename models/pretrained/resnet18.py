@@ -16,6 +16,6 @@ def get_inputs(batch: int) -> tuple[torch.Tensor]:
 
 
 def get_calibration() -> Iterator[tuple[torch.Tensor]]:
-    """Noise, as in the tests and benchmarks. A service would yield real images."""
+    """Yields noise to calibrate quantization with. A real service would yield real images."""
     for _ in range(16):
         yield get_inputs(batch=2)

@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 
-from support import CHECKOUT, Checkout, programs, scratch, site
+from support import CHECKOUT, Checkout, programs, scratch, site_packages
 
 from torch_provision import sdk
 from torch_provision.host import LOCKS
@@ -15,7 +15,7 @@ MODELS = sys.argv[1:] or [
 ]
 TRIPLE = "aarch64-conda-linux-gnu"
 compiler = sdk.native(LOCKS / "conda/compiler_aarch64.lock")
-wheels = site(LOCKS / "wheels/tvm.lock", "aarch64")
+wheels = site_packages(LOCKS / "wheels/tvm.lock", "aarch64")
 libraries = [wheels / "tvm/lib", wheels / "tvm_ffi/lib"]
 libraries += [each.parent for each in compiler.glob(f"**/{TRIPLE}/**/libstdc++.so.6")]
 

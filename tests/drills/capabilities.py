@@ -1,6 +1,6 @@
 """Answers GetCapabilities for buildbox-casd, which announces API 2.1 where Bazel 7 insists on 2.0.
 
-Arguments: that server's port, and the one to serve.
+The arguments are buildbox-casd's port and the port to listen on.
 """
 
 import concurrent.futures

@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from support import Checkout, free_port, nginx, programs, python, scratch, serving, site
+from support import Checkout, free_port, nginx, programs, python, scratch, serving, site_packages
 
 from torch_provision.host import LOCKS
 
@@ -43,7 +43,7 @@ def make_base_system(base):
 
 
 def write_bwrap(path, base):
-    """The runner mounts an action's inputs as the root. This moves them beside the base system."""
+    """Writes a bwrap wrapper that mounts an action's inputs beside the base system, not as /."""
     mounts = [word for each in base.iterdir() for word in ("--ro-bind", str(each), f"/{each.name}")]
     path.write_text(f"""#!{python()} -IS
 import os, sys
@@ -58,7 +58,7 @@ os.execv({str(programs() / "bwrap")!r}, ["bwrap", *words])
     path.chmod(0o755)
 
 
-libraries = site(LOCKS / "drills.lock")
+libraries = site_packages(LOCKS / "drills.lock")
 inner, announcing, outer = free_port(), free_port(), free_port()
 routes = f"""
     http2 on; grpc_read_timeout 1h; grpc_send_timeout 1h; client_body_timeout 1h;
@@ -81,6 +81,6 @@ with scratch() as folder:
     ):
         flags = [f"--remote_executor=grpc://127.0.0.1:{outer}", "--remote_timeout=3600"]
         flags += ["--spawn_strategy=remote", "--jobs=2", "--remote_max_connections=1"]
-        counts = checkout.processes("test", *flags, *(sys.argv[1:] or TARGETS))
+        counts = checkout.count_actions("test", *flags, *(sys.argv[1:] or TARGETS))
 print(counts)
 assert counts.keys() == {"remote"}

@@ -1,4 +1,7 @@
-"""What the drills share. They run on the host's Python, and install all else into the cache."""
+"""Helpers for the drills, which are manual checks that need real servers or an emulator.
+
+The drills run on the host's Python, and install everything else into the cache.
+"""
 
 import collections
 import contextlib
@@ -25,7 +28,7 @@ def python():
     return sdk.python() / "bin/python3"
 
 
-def site(lock, architecture="x86_64"):
+def site_packages(lock, architecture="x86_64"):
     def fill(folder):
         wheels.install(lock, folder, python=python(), architecture=architecture)
 
@@ -34,7 +37,7 @@ def site(lock, architecture="x86_64"):
 
 @contextlib.contextmanager
 def scratch():
-    """Beside the cache, so that the SDK is linked and not copied."""
+    """Yields a temporary folder inside the cache, so that the SDK is hard-linked, not copied."""
     with tempfile.TemporaryDirectory(dir=cache.root(), prefix="drill-") as folder:
         yield Path(folder)
 
@@ -46,6 +49,7 @@ def free_port():
 
 @contextlib.contextmanager
 def serving(command, port, **options):
+    """Starts a server, waits until it listens on the port, and stops it afterwards."""
     server = subprocess.Popen(command, **options)
     try:
         while True:
@@ -75,7 +79,7 @@ def nginx(program, folder, port, directives):
 
 
 class Checkout:
-    """A copy of this one, with an output base of its own."""
+    """A copy of this checkout, with its own Bazel output base."""
 
     def __init__(self, folder):
         self.root, self._folder = folder / "checkout", folder
@@ -95,8 +99,8 @@ class Checkout:
         command = ["tools/bazel", f"--output_base={self._folder / 'out'}", *arguments]
         subprocess.run(command, cwd=self.root, check=True)
 
-    def processes(self, command, *arguments):
-        """How many actions each runner took, but for Bazel's internal ones."""
+    def count_actions(self, command, *arguments):
+        """Runs Bazel, and returns the number of actions by runner, without internal ones."""
         events = self._folder / "events.json"
         self.bazel(command, f"--build_event_json_file={events}", *arguments)
         counts = collections.Counter()

@@ -22,7 +22,7 @@ class _Block(nn.Module):
 
 def _convolution(inputs: int, outputs: int, side: int, stride: int = 1) -> list[nn.Module]:
     norm = nn.BatchNorm2d(outputs)
-    nn.init.uniform_(norm.weight, 1, 3)  # Keeps the activations from fading away.
+    nn.init.uniform_(norm.weight, 1, 3)  # Keeps the activations from vanishing.
     return [nn.Conv2d(inputs, outputs, side, stride, side // 2, bias=False), norm]
 
 
@@ -58,7 +58,7 @@ def tokens(batch: int) -> torch.Tensor:
 
 
 class Methods(nn.Module):
-    """Inductor gives the kernels of all three the same name."""
+    """Three methods whose kernels all get the same name from Inductor, and must not clash."""
 
     def twice(self, x: torch.Tensor) -> torch.Tensor:
         return x * 2

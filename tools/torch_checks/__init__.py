@@ -1,1 +1,1 @@
-"""The pytest modules behind the test rules."""
+"""The pytest modules that py_artifact_test and a torch_model's `.test` target run."""

@@ -1,4 +1,4 @@
-"""py_artifact_test: the artifact gives what eager PyTorch gave."""
+"""py_artifact_test: checks that an artifact's outputs match those of eager PyTorch."""
 
 import pytest
 
@@ -33,4 +33,4 @@ def test_references_are_current() -> None:
 @pytest.mark.parametrize("case", suite.case_parameters())
 def test_case(case: Case, artifact: torch_artifacts.Artifact, tolerances: Tolerances) -> None:
     artifact.reset()
-    suite.report(case, replay(case, artifact.manifest.signature, flat_caller(artifact), tolerances))
+    suite.check(case, replay(case, artifact.manifest.signature, flat_caller(artifact), tolerances))

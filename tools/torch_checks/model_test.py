@@ -1,10 +1,10 @@
-"""The `.test` of a torch_model: eager PyTorch still gives what the references hold."""
+"""A torch_model's `.test`: checks that eager PyTorch still matches the stored references."""
 
 from torch_exporter import numerics
 
 numerics.pin()
 
-# ruff: noqa: E402 - torch reads those settings on import
+# ruff: noqa: E402 - torch reads the pinned settings when it is imported
 import json
 from pathlib import Path
 
@@ -36,4 +36,4 @@ def test_references_are_current() -> None:
 def test_case(case: Case, eager: Eager) -> None:
     precision = json.loads(Path(suite.SETTINGS["precision"]).read_bytes())["precision"]
     eager.reset()
-    suite.report(case, replay(case, SIGNATURE, eager, Tolerances(precision), layouts=False))
+    suite.check(case, replay(case, SIGNATURE, eager, Tolerances(precision), layouts=False))

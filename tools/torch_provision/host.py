@@ -1,4 +1,4 @@
-"""What every installer needs from the host: the locks, messages and child processes."""
+"""Helpers that every installer uses: the folder of locks, messages and child processes."""
 
 import os
 import re
@@ -8,12 +8,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 LOCKS = Path(__file__).resolve().parents[1] / "locks"
-# In an address: conda's token, as in /t/<token>/, and a user name with its password.
+# Matches the secrets in a URL: conda's token, as in /t/<token>/, and a user name with its password.
 _SECRET = re.compile(r"(?<=/t/)[^/\s]+|(?<=://)[^/\s]+(?=@)")
 
 
 class ProvisionError(Exception):
-    """A failure whose message tells the user what to do. It never shows an address's secrets."""
+    """A failure whose message tells the user what to do. It never shows a URL's secrets."""
 
     def __str__(self) -> str:
         return _SECRET.sub("****", super().__str__())
@@ -31,7 +31,7 @@ def run(
     env: Mapping[str, str] | None = None,
     cwd: Path | None = None,
 ) -> str:
-    """Returns what the command prints, or raises `failure` with the command's own complaint."""
+    """Returns the command's output. Raises ProvisionError with `failure` if the command fails."""
     try:
         result = subprocess.run(
             command,

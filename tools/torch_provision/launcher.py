@@ -16,7 +16,7 @@ def main(arguments: Sequence[str]) -> None:
     # conda's bin/bazel is a script that splits arguments and moves the output root.
     command = [str(prefix / "bin" / "bazel-real")]
     if list(arguments) != ["--version"]:
-        # Only the package's own unpacked copy of the helper programs finds its libraries.
+        # Bazel's helper programs find their libraries only from the package's own install base.
         (install_base,) = prefix.glob("share/bazel/install/*/")
         command += [f"--install_base={install_base}", f"--server_javabase={prefix / 'lib/jvm'}"]
         command += _trust_options(prefix)
@@ -38,14 +38,14 @@ def _modules_come_from_debian() -> bool:
 
 
 def _bazelrc(options: Sequence[str]) -> Path:
-    """An rc file, since `common` gives each option to just the commands that take it."""
+    """Returns an rc file of the options, where `common` skips commands that do not take them."""
     text = "".join(f"common {shlex.quote(option)}\n" for option in options)
     entry = cache.location("bazelrc", text)
     return cache.ensure(entry, lambda folder: (folder / "bazelrc").write_text(text)) / "bazelrc"
 
 
 def _trust_options(prefix: Path) -> list[str]:
-    """Makes Bazel's JDK trust the host's certificate authorities, a company's own included."""
+    """Returns the options that make Bazel's JDK trust the host's certificate authorities."""
     bundle = ssl.get_default_verify_paths().cafile or "/etc/ssl/certs/ca-certificates.crt"
     if not os.path.isfile(bundle):
         return []

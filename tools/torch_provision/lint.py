@@ -1,7 +1,8 @@
-"""`tools/lint`: the pinned linters on all code, and the type checker on the source."""
+"""`tools/lint`: runs the pinned linters on all code, and the type checker on the source."""
 
 import argparse
 import os
+import re
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,21 +11,11 @@ from torch_provision import bootstrap, conda, sdk
 from torch_provision.host import LOCKS, ProvisionError, run, say
 
 _REPOSITORY = LOCKS.parents[1]
-_SHELL_SCRIPTS = (
-    ".ci/run",
-    "tests/drills/run",
-    "tools/bazel",
-    "tools/gpu_kit/run",
-    "tools/lint",
-    "tools/release",
-    "tools/update_locks",
-    "*.sh",
-)
 
 
 def main(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="tools/lint")
-    parser.add_argument("--fix", action="store_true", help="mend what can be mended")
+    parser.add_argument("--fix", action="store_true", help="apply the automatic fixes")
     fix = parser.parse_args(arguments).fix
 
     tools = conda.environment(LOCKS / "conda" / "lint.lock", "the linters") / "bin"
@@ -38,7 +29,7 @@ def main(arguments: Sequence[str]) -> None:
         "ruff check": [tools / "ruff", "check", *(["--fix"] if fix else [])],
         "ruff format": [tools / "ruff", "format", *([] if fix else ["--diff"])],
         "clang-format": [tools / "clang-format", *clang_format_mode, *_files("*.cc", "*.h")],
-        "shellcheck": [tools / "shellcheck", *_files(*_SHELL_SCRIPTS)],
+        "shellcheck": [tools / "shellcheck", *filter(_is_shell_script, _files())],
         "mypy": [python, "-B", "-m", "mypy"],
     }
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, [*sites, bootstrap.installers()]))}
@@ -48,10 +39,15 @@ def main(arguments: Sequence[str]) -> None:
         if subprocess.run(command, cwd=_REPOSITORY, env=env).returncode:
             failed.append(name)
     if failed:
-        raise ProvisionError(f"{', '.join(failed)} failed. tools/lint --fix mends formatting.")
+        raise ProvisionError(f"{', '.join(failed)} failed. tools/lint --fix corrects formatting.")
 
 
-def _files(*patterns: str) -> list[str | Path]:
+def _is_shell_script(name: str) -> bool:
+    with (_REPOSITORY / name).open("rb") as file:
+        return name.endswith(".sh") or bool(re.match(rb"#!.*\b(ba)?sh\b", file.readline(80)))
+
+
+def _files(*patterns: str) -> list[str]:
     listing = run(
         ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", *patterns],
         cwd=_REPOSITORY,

@@ -24,7 +24,7 @@ def main(arguments: Sequence[str]) -> None:
         python = re.search(r"/python-(\d+\.\d+)", locks[LOCKS / "conda" / "python.lock"])
         assert python, "conda/python.in must name python"
         locks |= _wheel_locks(Path(scratch), python[1], upgrade)
-    # Only now, so that a failed resolution leaves a consistent set.
+    # Nothing is written before this, so that a failure leaves the locks consistent.
     for lock, text in locks.items():
         lock.write_text(_HEADER + text)
 
@@ -41,9 +41,10 @@ def _conda_locks(upgrade: bool) -> dict[Path, str]:
 
 
 def _wheel_locks(scratch: Path, python_version: str, upgrade: bool) -> dict[Path, str]:
-    """Resolves all groups as one, so that any of them can share a process."""
+    """Returns each lock's text. Groups are resolved together, so that they can share a process."""
 
     def starting_from(name: str, locks: Sequence[Path]) -> Path:
+        """Returns a scratch lock that holds the current versions, which uv will try to keep."""
         kept = [] if upgrade else [lock.read_text() for lock in locks if lock.exists()]
         (scratch / name).write_text("".join(kept))
         return scratch / name

@@ -1,4 +1,4 @@
-"""The GPU kit with artifacts for the CPU, unpacked outside the checkout."""
+"""Runs the GPU kit outside the checkout, with CPU artifacts so that it needs no GPU."""
 
 import os
 import re
@@ -19,7 +19,7 @@ def kit(tmp_path):
 
 
 def run(kit, *arguments):
-    """Returns the result and the details of each check. The host offers torch and a compiler."""
+    """Runs the kit with only torch and a compiler, and returns each check's result and details."""
     wheels = Path(torch.__file__).absolute().parents[1]
     env = {"CXX": compiler(), "PATH": os.defpath, "PYTHON": sys.executable, "PYTHONPATH": wheels}
     result = subprocess.run([kit / "run", *arguments], cwd=kit.parent, env=env, check=False)

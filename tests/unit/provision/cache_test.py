@@ -1,3 +1,5 @@
+"""Entries of the download cache are created atomically, and only once."""
+
 import concurrent.futures
 import multiprocessing
 import os

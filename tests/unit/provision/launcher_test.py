@@ -1,4 +1,4 @@
-"""tests/end_to_end runs the launcher for real."""
+"""Tests tools/bazel and the locks without starting Bazel, which tests/end_to_end does."""
 
 import re
 import subprocess

@@ -16,7 +16,7 @@ import torch
 
 def make_model(layers):
     model = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096) for _ in range(layers)))
-    # Not in the checkpoint, so capture must build the model again to see that it is not random.
+    # The checkpoint lacks this, so capture builds the model twice to check that it is not random.
     model.register_buffer("table", torch.arange(8), persistent=False)
     return model
 
@@ -33,7 +33,7 @@ _OUTPUTS = {"aoti": ["a.pt2"], "executorch": ["a.pte"], "package": ["a.pt"], "tv
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, nargs="+", default=[10, 20, 38], help="of 64 MiB")
+    parser.add_argument("--layers", type=int, nargs="+", default=[10, 20, 38], help="each 64 MiB")
     rows: dict[str, list[str]] = {}
     counts = parser.parse_args().layers
     for layers in counts:
@@ -49,33 +49,30 @@ def main() -> None:
 
 def _build(folder: Path, layers: int) -> Iterator[tuple[str, tuple[float, int]]]:
     (folder / "model.py").write_text(_MODEL)
-    # Not here: a child's peak counts the memory of its parent.
+    # Another process saves it, since this one's memory would count in every child's peak.
     saving = [sys.executable, "model.py", str(layers), "checkpoint.safetensors"]
     subprocess.run(saving, cwd=folder, check=True)
     spec = {"main": "model.py", "factory": "make_model", "weights": ["checkpoint.safetensors"]}
     (folder / "spec").write_text(json.dumps(spec | {"factory_args": repr({"layers": layers})}))
-    model, captured = (
-        ["--model=spec"],
-        ["--graph=graph", "--weights=weights", "--signature=signature"],
-    )
-    yield "Capture", _measure(folder, "model", "capture", *model, *captured)
-    _measure(folder, "model", "examples", *model, captured[-1], "--output=examples")
+    graph, weights, signature = "--graph=graph", "--weights=weights", "--signature=signature"
+    yield "Capture", _measure(folder, "model", "capture", "--model=spec", graph, weights, signature)
+    _measure(folder, "model", "examples", "--model=spec", signature, "--output=examples")
     for name, outputs in _OUTPUTS.items():
         code = [f"--backend=torch_exporter.backends.{name}", f"--code={name}"]
-        inputs = [*captured, "--examples=examples", "--cpu=x86-64-v3"]
+        inputs = [graph, weights, signature, "--examples=examples", "--cpu=x86-64-v3"]
         yield f"Compile, {name}", _measure(folder, name, "compile", *code, *inputs)
-        linking = [captured[1], "--manifest=manifest", "--outputs", *outputs]
+        linking = [weights, "--manifest=manifest", "--outputs", *outputs]
         yield f"Link, {name}", _measure(folder, name, "link", *code, *linking)
         for output in outputs:
             (folder / output).unlink()
 
 
 def _measure(folder: Path, tool: str, *arguments: str) -> tuple[float, int]:
-    """Seconds, and the most bytes that were resident."""
-    tool = tool if tool in ("executorch", "tvm") else "model"
-    program = Path(f"rules/toolchains/{tool}_exporter.sh").absolute()
+    """Runs an exporter program, and returns its time in seconds and its peak resident bytes."""
+    package = "rules/private" if tool == "model" else "rules/private/backends"
+    program = Path(package, f"{tool}_exporter.sh").absolute()
     env = os.environ | {"RUNFILES_DIR": str(Path.cwd().parent)}
-    os.sync()  # Or this action would wait for the last one's writes.
+    os.sync()  # Otherwise this action would wait for the last one's writes.
     start = time.perf_counter()
     child = subprocess.Popen([program, *arguments], cwd=folder, env=env)
     _, status, usage = os.wait4(child.pid, 0)

@@ -13,18 +13,18 @@ from torch_artifacts.testing.replay import flat_caller
 def main() -> None:
     rows: dict[str, dict[str, str]] = {}
     for path in (Path(each) for each in sys.argv[1:] if each.endswith(SUFFIX)):
-        model, _, back_end = path.name.removesuffix(SUFFIX).partition("_")
+        model, _, backend = path.name.removesuffix(SUFFIX).partition("_")
         size = sum(file.size for file in Manifest.read(path).files)
         outcome = _worst_error(path, path.with_name(f"{model}.cases.safetensors"))
-        rows.setdefault(back_end, {})[model] = f"{size / 1e6:.0f} MB, {outcome}"
+        rows.setdefault(backend, {})[model] = f"{size / 1e6:.0f} MB, {outcome}"
     models = list(next(iter(rows.values())))
     print(f"| | {' | '.join(models)} |\n{'| --- ' * (len(models) + 1)}|")
-    for back_end, cells in rows.items():
-        print(f"| {back_end} | {' | '.join(cells[model] for model in models)} |")
+    for backend, cells in rows.items():
+        print(f"| {backend} | {' | '.join(cells[model] for model in models)} |")
 
 
 def _worst_error(path: Path, cases: Path) -> str:
-    """Over all cases, as a share of the output's largest element."""
+    """Returns the worst error over all cases, relative to the output's largest element."""
     try:
         artifact = torch_artifacts.load(path)
     except torch_artifacts.LoadError as error:

@@ -1,4 +1,4 @@
-// Times all that the C++ runtime does in a call before it reaches a back end, by having none.
+// Measures the C++ runtime's overhead per call, by calling a back end that does nothing.
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
@@ -15,9 +15,9 @@ using namespace torch_artifacts;
 constexpr int kRounds = 51;
 constexpr int kCallsPerRound = 20000;
 
-class Idle : public Program, public Session {
+class NoOp : public Program, public Session {
  public:
-  std::unique_ptr<Session> new_session() const override { return std::make_unique<Idle>(); }
+  std::unique_ptr<Session> new_session() const override { return std::make_unique<NoOp>(); }
   std::vector<Tensor> run(const MethodSignature&, const std::vector<Tensor>&) override {
     return {};
   }
@@ -31,7 +31,7 @@ class Idle : public Program, public Session {
 int main(int count, char** arguments) {
   if (count != 2) return std::fputs("Give the path of linear_aoti.pt2.\n", stderr), 2;
   register_backend("aoti", [](const Manifest&, const std::filesystem::path&, int) {
-    return std::unique_ptr<Program>(std::make_unique<Idle>());
+    return std::unique_ptr<Program>(std::make_unique<NoOp>());
   });
   const Artifact artifact = load(arguments[1]);
   float values[] = {1, 2, 3, 4};

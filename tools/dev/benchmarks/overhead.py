@@ -1,4 +1,4 @@
-"""What the runtimes cost: their checks in each call, and loading beside the stock loader."""
+"""Measures the runtimes' overhead per call, and their load time against the stock loader's."""
 
 import argparse
 import statistics
@@ -28,7 +28,7 @@ _LOADERS = {
 }
 
 
-def _microseconds(calls: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
+def _median_microseconds(calls: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
     turns = [
         {name: timeit.timeit(call, number=_CALLS_PER_TURN) for name, call in calls.items()}
         for _ in range(_ROUNDS)
@@ -36,25 +36,20 @@ def _microseconds(calls: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
     return {x: statistics.median(t[x] for t in turns) / _CALLS_PER_TURN * 1e6 for x in calls}
 
 
-def _calls(package: Path) -> None:
-    """Beside the runner that the stock loader calls, which checks nothing."""
+def _print_call_overhead(package: Path) -> None:
+    """Prints our time per call against AOTInductor's bare runner, which checks nothing."""
     artifact = torch_artifacts.load(package)
     method, bare = artifact.method("forward"), torch._C._aoti.AOTIModelPackageLoader
     runner, x = bare(str(package), "model", False, 1, -1), torch.randn(1, 4)
-    times = _microseconds(
-        {
-            "bare": lambda: runner.run([x]),
-            "artifact(x)": lambda: artifact(x),
-            "method(x)": lambda: method(x),
-        }
-    )
+    ours = {"artifact(x)": lambda: artifact(x), "method(x)": lambda: method(x)}
+    times = _median_microseconds({"bare": lambda: runner.run([x]), **ours})
     unchecked = times.pop("bare")
     for name, each in times.items():
         print(f"Python, {name}: {each - unchecked:.2f} us more than the {unchecked:.2f} unchecked")
 
 
 def _load_seconds(loader: str, package: Path) -> float:
-    """In a new process that has imported torch, with no cache."""
+    """Returns the load time in a new process that has imported torch and has an empty cache."""
     with tempfile.TemporaryDirectory() as cache:
         env = {"PYTHONPATH": ":".join(sys.path), "TORCHINDUCTOR_CACHE_DIR": cache}
         env |= {"PATH": "/usr/bin:/bin"}  # The stock loader needs the host's g++.
@@ -65,12 +60,12 @@ def _load_seconds(loader: str, package: Path) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cc_benchmark")
-    parser.add_argument("files", nargs="+", type=Path, help="of //models:linear_aoti")
+    parser.add_argument("files", nargs="+", type=Path, help="the files of //models:linear_aoti")
     options = parser.parse_args()
     (package,) = (each for each in options.files if not each.name.endswith(SUFFIX))
 
     subprocess.run([options.cc_benchmark, package], check=True)
-    _calls(package)
+    _print_call_overhead(package)
     turns = [[_load_seconds(each, package) for each in _LOADERS.values()] for _ in range(_LOADS)]
     ours, stock = map(statistics.median, zip(*turns, strict=True))
     print(f"Loading: {ours:.3f} s, {stock / ours:.0f} times as fast as aoti_load_package")

@@ -1,4 +1,4 @@
-"""An artifact_report with more candidates: what a team would use without these rules.
+"""An artifact_report with peers: the engines that a team would use without these rules.
 
 Each is exported for exactly the size that it is timed at, which is its best case.
 """
@@ -16,32 +16,33 @@ from torch_exporter import quiet
 from torch_report import cli
 from torch_report.plan import Candidate, Settings, Workload
 from torch_report.results import Description
-from torch_report.runners import Job, Runner, user_model
+from torch_report.runners import Job, Runner, load_model
 from torch_report.spans import Span
 
 
 class _Peer(Runner):
-    """Of a model with flat inputs and outputs, and no state."""
+    """Runs a model on another engine. The model must have flat inputs and outputs, and no state."""
 
     title: str
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self.path = self._place(job.scratch, job.workload)
+        self.path = self._exported_path(job.scratch, job.workload)
 
     @classmethod
-    def _place(cls, scratch: Path, workload: Workload) -> Path:
+    def _exported_path(cls, scratch: Path, workload: Workload) -> Path:
         return scratch / f"{cls.title} {workload}"
 
     @classmethod
     def prepare(cls, settings: Settings, workloads: Sequence[Workload], scratch: Path) -> Candidate:
-        model = user_model(settings)
+        """Exports the model for each workload, and returns the peer as a candidate."""
+        model = load_model(settings)
         for workload in workloads:
             print(f"Exporting {workload} for {cls.title}", file=sys.stderr)
             call = model.inputs(workload.method, workload.sizes, 0)
             with quiet.output_discarded():
                 program = torch.export.export(model.module, call.args, dict(call.kwargs))
-                cls.save(program, cls._place(scratch, workload))
+                cls.save(program, cls._exported_path(scratch, workload))
         return Candidate(cls.title, f"benchmarks.peers:{cls.__name__}")
 
     @staticmethod

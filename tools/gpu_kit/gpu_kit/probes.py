@@ -1,4 +1,4 @@
-"""The checks that import torch. Each runs as a process, and prints its result last."""
+"""The checks that import torch. Each runs in its own process, and prints its result last."""
 
 import argparse
 import fcntl
@@ -20,7 +20,7 @@ from torch_exporter.model.spec import ModelSpec
 from torch_exporter.model.user_model import UserModel
 
 _BAD_INDEX = 2**30
-_SECONDS_FOR_A_TIMING = 0.5
+_MIN_TIMING_SECONDS = 0.5
 
 
 def describe_host(_: argparse.Namespace) -> None:
@@ -33,7 +33,7 @@ def describe_host(_: argparse.Namespace) -> None:
 def replay_cases(options: argparse.Namespace) -> None:
     artifact, file = torch_artifacts.load(options.manifest), CaseFile.read(options.cases)
     failures = [f"error: {each}" for each in file.problems]
-    if options.bad_index:  # First, so that the cases show that the state is as it was.
+    if options.bad_index:  # It comes first, so that the cases would notice damaged state.
         failures += _bad_index_failures(artifact, file.cases[0])
     signature, tolerances = artifact.manifest.signature, Tolerances(artifact.manifest.precision)
     for case in file.cases:
@@ -43,7 +43,7 @@ def replay_cases(options: argparse.Namespace) -> None:
 
 
 def _bad_index_failures(artifact: torch_artifacts.Artifact, case: Case) -> list[str]:
-    """The integer inputs of the kit's models are tokens."""
+    """Checks that tokens outside the vocabulary raise InputError. Integer inputs are tokens."""
     call = case.calls[0]
     inputs = list((call.inputs or {}).values())
     if all(each.is_floating_point() for each in inputs):
@@ -57,7 +57,7 @@ def _bad_index_failures(artifact: torch_artifacts.Artifact, case: Case) -> list[
 
 
 def time_model(options: argparse.Namespace) -> None:
-    """Times the first method at its typical sizes. Eager PyTorch gets no TF32 either."""
+    """Times the first method at its typical sizes, against eager PyTorch and torch.compile."""
     model = UserModel(ModelSpec.read(options.model), options.root)
     method, sizes = model.methods[0], {x: dim.typical for x, dim in model.spec.dims.items()}
     inputs = [each.to(options.device) for each in model.inputs(method, sizes, 0).args]
@@ -66,7 +66,7 @@ def time_model(options: argparse.Namespace) -> None:
     for name, _, path in (each.partition("=") for each in options.artifacts):
         candidates[name] = torch_artifacts.load(path).method(method)
     calls = {name: functools.partial(each, *inputs) for name, each in candidates.items()}
-    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.allow_tf32 = False  # The artifacts do not use TF32 either.
     with options.lock.open("w") as lock, torch.no_grad():
         # All models compile at once, and then each has the machine to itself.
         fcntl.flock(lock, fcntl.LOCK_SH)
@@ -85,9 +85,9 @@ def time_model(options: argparse.Namespace) -> None:
 
 
 def _median_seconds(call: Callable[[], Any]) -> float:
-    """The timer waits for the GPU."""
+    # Unlike timeit, torch's timer waits for the GPU.
     timer = Timer("call()", globals={"call": call}, num_threads=torch.get_num_threads())
-    return float(timer.blocked_autorange(min_run_time=_SECONDS_FOR_A_TIMING).median)
+    return float(timer.blocked_autorange(min_run_time=_MIN_TIMING_SECONDS).median)
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
 Command = Sequence[str | Path]
-_LONGEST_REASON = 240
+_MAX_DETAILS_LENGTH = 240
 _CAUSE = re.compile(r"^(error: |case '|FAILED .*Error|[\w.]*(Error|Exception)\b).*", re.MULTILINE)
 
 
@@ -27,7 +27,7 @@ class Row:
 class Runner:
     def __init__(self, logs: Path, only: str, deadline: float) -> None:
         self._logs, self._only = logs, re.compile(only)
-        self.deadline = deadline  # By time.monotonic().
+        self.deadline = deadline  # On the clock of time.monotonic().
         self.rows: list[Row] = []
 
     def has_passed(self, check: str) -> bool:
@@ -41,21 +41,22 @@ class Runner:
     def run(
         self, check: str, *commands: Command, needs: Sequence[str] = (), shows_output: bool = False
     ) -> None:
-        """Runs the commands in turn and adds a row, with their last line if `shows_output`."""
+        """Runs the commands in order and adds a row. The checks in `needs` must have passed."""
         if not self._only.search(check):
             return
-        if lacking := [each for each in needs if not self.has_passed(each)]:
-            return self.add(Row(check, SKIPPED, f"it needs '{lacking[0]}'"))
+        if missing := [each for each in needs if not self.has_passed(each)]:
+            return self.add(Row(check, SKIPPED, f"it needs '{missing[0]}'"))
         if time.monotonic() > self.deadline:
             return self.add(Row(check, SKIPPED, "no time was left"))
         log = self._logs / (re.sub(r"\W+", "_", check) + ".log")
         log.write_bytes(b"")
         for command in commands:
-            if problem := self._problem(command, log):
+            if problem := self._run_command(command, log):
                 return self.add(Row(check, FAILED, problem))
         self.add(Row(check, PASSED, _last_line(log) if shows_output else ""))
 
-    def _problem(self, command: Command, log: Path) -> str | None:
+    def _run_command(self, command: Command, log: Path) -> str | None:
+        """Runs one command, and returns why it failed, or None if it succeeded."""
         with log.open("a") as output:
             try:
                 child = subprocess.Popen(command, stdout=output, stderr=output, process_group=0)
@@ -67,17 +68,17 @@ class Runner:
             return "it was still running when the time was up"
         finally:
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(child.pid, signal.SIGKILL)  # With any compiler that it started.
+                os.killpg(child.pid, signal.SIGKILL)  # This also ends any compiler it started.
             child.wait()
         if status < 0:
             return f"it crashed with {signal.Signals(-status).name}"
         causes = (each[0] for each in _CAUSE.finditer(log.read_text(errors="replace")))
-        return ("; ".join(list(causes)[:2]) or _last_line(log) or "it fails") if status else None
+        return ("; ".join(list(causes)[:2]) or _last_line(log) or "it failed") if status else None
 
     def table(self) -> str:
         lines = ["| Check | Result | Details |", "| --- | --- | --- |"]
         for row in sorted(self.rows):
-            details = row.details[:_LONGEST_REASON].replace("|", "\\|")
+            details = row.details[:_MAX_DETAILS_LENGTH].replace("|", "\\|")
             lines.append(f"| {row.check} | {row.result} | {details} |")
         return "\n".join([*lines, ""])
 

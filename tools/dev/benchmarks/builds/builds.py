@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from benchmarks.builds.workspace import BACK_ENDS, MODELS, Workspace
+from benchmarks.builds.workspace import BACKENDS, MODELS, Workspace
 
 _EDITS = 3
 
@@ -21,15 +21,15 @@ def _plain(targets: Sequence[str]) -> list[str]:
     return [f"plain_{name}" for name in targets]
 
 
-def _from_nothing(workspace: Workspace, targets: Sequence[str]) -> float:
-    workspace.forget(targets)
-    return workspace.seconds(*targets)
+def _cold(workspace: Workspace, targets: Sequence[str]) -> tuple[float, float]:
+    """Returns the plain script's build time with nothing cached, and ours."""
+    return workspace.cold_seconds(_plain(targets)), workspace.cold_seconds(targets)
 
 
 def _after_edits(
     workspace: Workspace, target: str, edit: Callable[[], None]
 ) -> tuple[float, float]:
-    """The plain script does the same work after any edit, so it runs once."""
+    """Returns the plain script's rebuild time after an edit, and the median of ours."""
     ours = []
     for _ in range(_EDITS):
         edit()
@@ -40,8 +40,7 @@ def _after_edits(
 
 def small(workspace: Workspace) -> Iterator[str]:
     target, source = "linear_aoti", workspace.root / "zoo.py"
-    times = [_from_nothing(workspace, each) for each in (_plain([target]), [target])]
-    yield _row("One new small AOTInductor model, nothing cached", times[0], times[1])
+    yield _row("One new small AOTInductor model, nothing cached", *_cold(workspace, [target]))
 
     def widen() -> None:
         source.write_text(source.read_text().replace("WIDTH = ", "WIDTH = 8 + ", 1))
@@ -53,9 +52,9 @@ def small(workspace: Workspace) -> Iterator[str]:
 
 
 def several(workspace: Workspace) -> Iterator[str]:
-    targets = [f"{model}_{back_end}" for model in MODELS for back_end in BACK_ENDS]
-    times = [_from_nothing(workspace, each) for each in (_plain(targets), targets)]
-    yield _row("8 models on AOTInductor, ExecuTorch and TVM, nothing cached", times[0], times[1])
+    targets = [f"{model}_{backend}" for model in MODELS for backend in BACKENDS]
+    times = _cold(workspace, targets)
+    yield _row("8 models on AOTInductor, ExecuTorch and TVM, nothing cached", *times)
 
 
 def retrained(workspace: Workspace) -> Iterator[str]:
@@ -87,7 +86,7 @@ def many(workspace: Workspace) -> Iterator[str]:
 def main() -> None:
     parts = {each.__name__: each for each in (small, several, retrained, many)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--checkpoint", type=Path, required=True, help="of ResNet-18")
+    parser.add_argument("--checkpoint", type=Path, required=True, help="ResNet-18's weights")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     options = parser.parse_args()

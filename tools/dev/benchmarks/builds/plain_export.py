@@ -1,4 +1,4 @@
-"""What teams do without these rules: one script that exports a model with stock settings."""
+"""The baseline: one script that exports a model with stock settings, without these rules."""
 
 import argparse
 import runpy
@@ -10,7 +10,7 @@ import torch
 
 def main() -> None:
     parser = argparse.ArgumentParser()
-    for name in ("back_end", "output", "source", "factory"):
+    for name in ("backend", "output", "source", "factory"):
         parser.add_argument(name)
     parser.add_argument("checkpoint", nargs="?")
     options = parser.parse_args()
@@ -20,7 +20,7 @@ def main() -> None:
         model.load_state_dict(safetensors.torch.load_file(options.checkpoint))
     with torch.no_grad():
         program = torch.export.export(model, code["get_inputs"]())
-        {"aoti": _aoti, "et": _executorch, "tvm": _tvm}[options.back_end](program, options.output)
+        {"aoti": _aoti, "et": _executorch, "tvm": _tvm}[options.backend](program, options.output)
 
 
 def _aoti(program: Any, output: str) -> None:

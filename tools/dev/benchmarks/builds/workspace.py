@@ -12,7 +12,7 @@ from pathlib import Path
 
 CHECKOUT = Path(os.environ["BUILD_WORKSPACE_DIRECTORY"])
 MODELS = "linear normalized classifier pooled depthwise Attention Gated Residual".split()  # noqa: SIM905
-BACK_ENDS = ["aoti", "et", "tvm"]
+BACKENDS = ["aoti", "et", "tvm"]
 _MODULE = """\
 bazel_dep(name = "rules_torch_export")
 local_path_override(module_name = "rules_torch_export", path = {checkout})
@@ -51,30 +51,32 @@ class Workspace:
         (self.root / "MODULE.bazel").write_text(_MODULE.format(checkout=json.dumps(str(CHECKOUT))))
         shutil.copyfile(CHECKOUT / "tools/dev/benchmarks/builds/zoo.py", self.root / "zoo.py")
         shutil.copyfile(checkpoint, self.root / "resnet.safetensors")
-        resnet = (CHECKOUT / "models/pretrained/resnet18.py").read_text()
-        (self.root / "resnet.py").write_text(resnet.replace("batch: int", "batch: int = 1"))
+        source = (CHECKOUT / "models/pretrained/resnet18.py").read_text()
+        (self.root / "resnet.py").write_text(source.replace("batch: int", "batch: int = 1"))
         small = {"source": "zoo.py", "more": "seed = 0", "checkpoint": []}
         models = [_MODEL.format(name=name, factory=name, **small) for name in MODELS]
-        models += _MODEL.format(
+        resnet = _MODEL.format(
             name="resnet",
             source="resnet.py",
             factory="make_model",
             more='weights = ["resnet.safetensors"], deps = ["@torch_sdk//:timm"]',
             checkpoint=["resnet.safetensors"],
         )
-        (self.root / "BUILD").write_text("".join([_LOAD, 'exports_files(["zoo.py"])\n', *models]))
+        declarations = [_LOAD, 'exports_files(["zoo.py"])\n', *models, resnet]
+        (self.root / "BUILD").write_text("".join(declarations))
 
     def declare_many(self, count: int) -> str:
-        """Gives the pattern for that many artifacts."""
+        """Declares `count` artifacts, and returns the target pattern that matches them."""
         for number in range(count // 25):
             (package := self.root / f"many{count}/{number}").mkdir(parents=True)
             (package / "BUILD").write_text(_LOAD + _MANY)
         return f"//many{count}/..."
 
-    def forget(self, targets: Sequence[str]) -> None:
-        """Ends the workers and removes all outputs. The SDK stays, and the targets are analysed."""
+    def cold_seconds(self, targets: Sequence[str]) -> float:
+        """Times a build with no outputs and no workers. Fetching and analysis are not timed."""
         self.bazel("clean")
         self.bazel("build", "--nobuild", *targets)
+        return self.seconds(*targets)
 
     def seconds(self, *arguments: str) -> float:
         os.sync()
@@ -83,7 +85,7 @@ class Workspace:
         return time.perf_counter() - start
 
     def mnemonics(self, *arguments: str) -> list[str]:
-        """Of the actions that the command runs."""
+        """Runs a Bazel command, and returns the mnemonics of the actions that it executed."""
         log = self._folder / "actions.json"
         self.bazel(*arguments, f"--execution_log_json_file={log}")
         return sorted(set(re.findall(r'"mnemonic": "(\w+)"', log.read_text())))

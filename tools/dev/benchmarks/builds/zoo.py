@@ -1,4 +1,4 @@
-"""Eight small models that every stock exporter takes."""
+"""Eight small models that every stock exporter can export."""
 
 import torch
 from torch import nn
