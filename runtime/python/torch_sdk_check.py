@@ -1,6 +1,6 @@
-"""Refuses a Bazel-built program whose Python, or whose other torch, clashes with the SDK's.
+"""Detects a Python version, or a second torch, that conflicts with the SDK's.
 
-It runs before torch is imported, and so on any Python.
+It runs before torch is imported, and so must work on any Python.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ def require_one_sdk() -> None:
 
 
 def second_torch(distributions: Iterable[importlib.metadata.Distribution]) -> str | None:
+    """Returns an error message if the distributions hold more than one version of torch."""
     versions = sorted({each.version for each in distributions})
     if len(versions) < 2:
         return None
@@ -34,7 +35,7 @@ def second_torch(distributions: Iterable[importlib.metadata.Distribution]) -> st
 
 
 def other_python(distribution: importlib.metadata.Distribution) -> str | None:
-    """If the wheel's native code is for another Python than this one."""
+    """Returns an error message if the wheel's native code is for another Python version."""
     tags = re.findall(r"(?m)^Tag: cp3(\d+)-(\w+)-", distribution.read_text("WHEEL") or "")
     minor = sys.version_info[1]
     if not tags or any(int(n) == minor or (abi == "abi3" and int(n) < minor) for n, abi in tags):

@@ -15,7 +15,7 @@ struct DimUse {
 };
 
 template <typename... Parts>
-[[noreturn]] void refuse(const MethodSignature& method, const Parts&... parts) {
+[[noreturn]] void reject(const MethodSignature& method, const Parts&... parts) {
   throw InputError(concat(method.name, ": ", parts...));
 }
 
@@ -25,28 +25,28 @@ std::string axis_text(const Axis& axis) {
   return axis.offset ? concat(text, axis.offset > 0 ? "+" : "", axis.offset) : text;
 }
 
-[[noreturn]] void refuse_shape(const MethodSignature& method, const TensorSpec& spec,
+[[noreturn]] void reject_shape(const MethodSignature& method, const TensorSpec& spec,
                                const Tensor& tensor) {
   std::vector<std::string> axes;
   for (const Axis& axis : spec.shape) axes.push_back(axis_text(axis));
-  refuse(method, "input '", spec.name, "' must have shape (", join(axes), "), got (",
+  reject(method, "input '", spec.name, "' must have shape (", join(axes), "), got (",
          join(tensor.shape()), ")");
 }
 
-void check_kind(const MethodSignature& method, const TensorSpec& spec, const Tensor& tensor,
-                DLDevice device) {
+void check_type_and_device(const MethodSignature& method, const TensorSpec& spec,
+                           const Tensor& tensor, DLDevice device) {
   if (!same_dtype(tensor.dtype(), spec.dtype)) {
-    refuse(method, "input '", spec.name, "' must be ", dtype_name(spec.dtype), ", got ",
+    reject(method, "input '", spec.name, "' must be ", dtype_name(spec.dtype), ", got ",
            dtype_name(tensor.dtype()));
   }
   if (!same_device(tensor.device(), device)) {
-    refuse(method, "input '", spec.name, "' must be on ", device_name(device), ", got ",
+    reject(method, "input '", spec.name, "' must be on ", device_name(device), ", got ",
            device_name(tensor.device()));
   }
   if (!tensor.raw_data() && tensor.numel() > 0) {
-    refuse(method, "input '", spec.name, "' has a null data pointer");
+    reject(method, "input '", spec.name, "' has a null data pointer");
   }
-  if (tensor.shape().size() != spec.shape.size()) refuse_shape(method, spec, tensor);
+  if (tensor.shape().size() != spec.shape.size()) reject_shape(method, spec, tensor);
 }
 
 }  // namespace
@@ -54,24 +54,24 @@ void check_kind(const MethodSignature& method, const TensorSpec& spec, const Ten
 void check_inputs(const MethodSignature& method, const std::map<std::string, Dim>& dims,
                   const std::vector<Tensor>& inputs, DLDevice device) {
   if (inputs.size() != method.inputs.size()) {
-    refuse(method, "got ", inputs.size(), " inputs; it takes (", join(names_of(method.inputs)),
+    reject(method, "got ", inputs.size(), " inputs; it takes (", join(names_of(method.inputs)),
            ")");
   }
   std::vector<DimUse> uses;
   for (size_t index = 0; index < inputs.size(); ++index) {
     const TensorSpec& spec = method.inputs[index];
     const Tensor& tensor = inputs[index];
-    check_kind(method, spec, tensor, device);
+    check_type_and_device(method, spec, tensor, device);
     for (size_t position = 0; position < spec.shape.size(); ++position) {
       const Axis& axis = spec.shape[position];
       const int64_t excess = tensor.shape()[position] - axis.offset;
-      if (axis.dim.empty() ? excess : excess % axis.scale) refuse_shape(method, spec, tensor);
+      if (axis.dim.empty() ? excess : excess % axis.scale) reject_shape(method, spec, tensor);
       if (axis.dim.empty()) continue;
 
       const int64_t size = excess / axis.scale;
       const Dim& dim = dims.at(axis.dim);
       if (size < dim.min || size > dim.max) {
-        refuse(method, "dim '", axis.dim, "' must be from ", dim.min, " to ", dim.max,
+        reject(method, "dim '", axis.dim, "' must be from ", dim.min, " to ", dim.max,
                ", but input '", spec.name, "' makes it ", size);
       }
       const auto first = std::find_if(uses.begin(), uses.end(),
@@ -79,7 +79,7 @@ void check_inputs(const MethodSignature& method, const std::map<std::string, Dim
       if (first == uses.end()) {
         uses.push_back({&axis.dim, size, &spec.name});
       } else if (first->size != size) {
-        refuse(method, "dim '", axis.dim, "' (", dim.min, " to ", dim.max, ") is ", first->size,
+        reject(method, "dim '", axis.dim, "' (", dim.min, " to ", dim.max, ") is ", first->size,
                " in input '", *first->input, "' but ", size, " in input '", spec.name, "'");
       }
     }
@@ -97,7 +97,7 @@ std::vector<Tensor> order_inputs(const MethodSignature& method,
   if (ordered.size() != method.inputs.size() || ordered.size() != inputs.size()) {
     std::vector<std::string> given;
     for (const auto& input : inputs) given.push_back(input.first);
-    refuse(method, "got the inputs (", join(given), "); it takes (", join(names_of(method.inputs)),
+    reject(method, "got the inputs (", join(given), "); it takes (", join(names_of(method.inputs)),
            ")");
   }
   return ordered;

@@ -1,6 +1,5 @@
 // Checks a call against a method's signature. Compiled code itself checks nothing.
-#ifndef TORCH_ARTIFACTS_ARGUMENTS_H_
-#define TORCH_ARTIFACTS_ARGUMENTS_H_
+#pragma once
 
 #include <map>
 #include <string>
@@ -11,16 +10,14 @@
 
 namespace torch_artifacts {
 
-// Throws InputError, in the words of the Python runtime.
+// Throws InputError unless the inputs match the signature. The messages are the same as Python's.
 void check_inputs(const MethodSignature& method, const std::map<std::string, Dim>& dims,
                   const std::vector<Tensor>& inputs, DLDevice device);
 
-// The inputs in the signature's order. Throws InputError unless the names are just its own.
+// Returns the inputs in the signature's order. Throws InputError for a missing or unknown name.
 std::vector<Tensor> order_inputs(const MethodSignature& method,
                                  const std::map<std::string, Tensor>& inputs);
 
 std::vector<std::string> names_of(const std::vector<TensorSpec>& specs);
 
 }  // namespace torch_artifacts
-
-#endif  // TORCH_ARTIFACTS_ARGUMENTS_H_

@@ -41,7 +41,7 @@ std::map<std::string, ProgramLoader>& backends() {
   return loaders;
 }
 
-// Links are not followed: under Bazel, their targets need not lie side by side.
+// Symlinks are not resolved: under Bazel, their targets may be in different folders.
 Manifest read_manifest_of(const std::filesystem::path& path) {
   const std::string name = path.filename().string();
   const size_t stem = name.size() - std::min(name.size(), kManifestSuffix.size());

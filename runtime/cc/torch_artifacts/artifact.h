@@ -1,6 +1,5 @@
 // Loads the artifacts that rules_torch_export builds, and checks every call against the manifest.
-#ifndef TORCH_ARTIFACTS_ARTIFACT_H_
-#define TORCH_ARTIFACTS_ARTIFACT_H_
+#pragma once
 
 #include <filesystem>
 #include <map>
@@ -16,8 +15,8 @@
 namespace torch_artifacts {
 
 struct LoadOptions {
-  std::string device;  // Such as "cuda:1". Empty for the CPU or the current GPU, as built.
-  int threads = 0;     // For each call. 0 leaves the back end's own setting.
+  std::string device;  // Such as "cuda:1". A GPU artifact defaults to the current GPU.
+  int threads = 0;     // How many threads a call uses. 0 means the back end's own setting.
   bool verify = true;  // Whether to check each file's SHA-256. Sizes are always checked.
 };
 
@@ -29,10 +28,10 @@ class Method {
  public:
   const MethodSignature& signature() const { return *signature_; }
 
-  // Inputs and outputs are in the signature's order. Throws InputError.
+  // Calls the method. Inputs and outputs are in the signature's order. Throws InputError.
   std::vector<Tensor> operator()(const std::vector<Tensor>& inputs) const;
 
-  // The same, by the names in the signature.
+  // Calls the method, with inputs and outputs keyed by their names in the signature.
   std::map<std::string, Tensor> call_named(const std::map<std::string, Tensor>& inputs) const;
 
  private:
@@ -43,24 +42,24 @@ class Method {
   const MethodSignature* signature_;
 };
 
-// A handle: its copies share one state. Any number of threads may call it.
+// A handle to a loaded model. Copies share one state. Any number of threads may call it.
 class Artifact {
  public:
   const Manifest& manifest() const;
 
-  // Where its inputs and outputs are.
+  // Returns the device of its inputs and outputs.
   DLDevice device() const;
 
   // Calls `forward`, or the only method.
   std::vector<Tensor> operator()(const std::vector<Tensor>& inputs) const;
 
-  // Throws InputError if there is none.
+  // Returns the model's method of that name, or throws InputError.
   Method method(std::string_view name) const;
 
-  // Puts the state back to its initial value.
+  // Restores the initial state.
   void reset() const;
 
-  // Another instance over the same code and weights, with its own initial state.
+  // Returns another instance that shares the code and weights, with its own initial state.
   Artifact new_instance() const;
 
  private:
@@ -71,9 +70,7 @@ class Artifact {
   std::shared_ptr<Instance> instance_;
 };
 
-// Takes the artifact or its manifest, which lie in one folder. Throws LoadError.
+// Loads an artifact by its own path or its manifest's, which is beside it. Throws LoadError.
 Artifact load(const std::filesystem::path& path, const LoadOptions& options = {});
 
 }  // namespace torch_artifacts
-
-#endif  // TORCH_ARTIFACTS_ARTIFACT_H_

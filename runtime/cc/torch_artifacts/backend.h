@@ -1,7 +1,7 @@
-// The interface of a back end's runtime. Linking one into a program registers it.
-// A back end for GPUs uses the calling thread's current one.
-#ifndef TORCH_ARTIFACTS_BACKEND_H_
-#define TORCH_ARTIFACTS_BACKEND_H_
+// What the runtime needs from a back end: a Program, which makes a Session for each instance. Most
+// back ends subclass BaseProgram in state.h. Each calls register_backend when its library is linked
+// in, and runs on the calling thread's current GPU if it uses one.
+#pragma once
 
 #include <any>
 #include <filesystem>
@@ -14,7 +14,7 @@
 
 namespace torch_artifacts {
 
-// One copy of the state. If there is any, its calls come one at a time.
+// One instance's state. If the model has state, the runtime makes one call at a time.
 class Session {
  public:
   virtual ~Session() = default;
@@ -30,7 +30,7 @@ class Session {
   virtual void restore(const std::any& snapshot) = 0;
 };
 
-// Code and weights. It outlives its sessions.
+// The loaded code and weights, which all instances share. It outlives its sessions.
 class Program {
  public:
   virtual ~Program() = default;
@@ -44,12 +44,10 @@ using ProgramLoader = std::unique_ptr<Program> (*)(const Manifest& manifest,
 
 class Artifact;
 
-// For a back end that holds other artifacts, and makes their calls one at a time.
+// Returns an artifact's session, for a back end that holds artifacts. Access to it is not locked.
 Session& session_of(const Artifact& artifact);
 
-// Returns true, so that it can initialize a global.
+// Registers the loader for a manifest's `backend`. Returns true, so it can initialize a global.
 bool register_backend(const std::string& name, ProgramLoader loader);
 
 }  // namespace torch_artifacts
-
-#endif  // TORCH_ARTIFACTS_BACKEND_H_

@@ -7,13 +7,13 @@
 namespace torch_artifacts {
 namespace {
 
-struct Known {
+struct DtypeInfo {
   std::string_view name;
   std::string_view safetensors_name;
   DLDataType dtype;
 };
 
-constexpr Known kKnown[] = {
+constexpr DtypeInfo kDtypes[] = {
     {"bool", "BOOL", dtype_of<bool>()},    {"uint8", "U8", dtype_of<uint8_t>()},
     {"int8", "I8", dtype_of<int8_t>()},    {"int16", "I16", dtype_of<int16_t>()},
     {"int32", "I32", dtype_of<int32_t>()}, {"int64", "I64", dtype_of<int64_t>()},
@@ -24,16 +24,16 @@ constexpr Known kKnown[] = {
 }  // namespace
 
 std::string dtype_name(DLDataType dtype) {
-  for (const Known& known : kKnown) {
-    if (same_dtype(known.dtype, dtype)) return std::string(known.name);
+  for (const DtypeInfo& info : kDtypes) {
+    if (same_dtype(info.dtype, dtype)) return std::string(info.name);
   }
   return concat("DLPack type ", +dtype.code, " of ", +dtype.bits, " bits and ", dtype.lanes,
                 " lanes");
 }
 
 DLDataType parse_dtype(std::string_view name) {
-  for (const Known& known : kKnown) {
-    if (name == known.name || name == known.safetensors_name) return known.dtype;
+  for (const DtypeInfo& info : kDtypes) {
+    if (name == info.name || name == info.safetensors_name) return info.dtype;
   }
   throw std::invalid_argument(concat("unknown dtype '", name, "'"));
 }

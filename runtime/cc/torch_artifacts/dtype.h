@@ -1,6 +1,5 @@
 // The element types that a signature can name.
-#ifndef TORCH_ARTIFACTS_DTYPE_H_
-#define TORCH_ARTIFACTS_DTYPE_H_
+#pragma once
 
 #include <dlpack/dlpack.h>
 
@@ -46,12 +45,10 @@ constexpr bool same_dtype(DLDataType a, DLDataType b) {
   return a.code == b.code && a.bits == b.bits && a.lanes == b.lanes;
 }
 
-// PyTorch's name for it, such as "float32".
+// Returns PyTorch's name for the type, such as "float32".
 std::string dtype_name(DLDataType dtype);
 
-// Throws std::invalid_argument unless the name is PyTorch's or safetensors' for a known type.
+// Parses a type's name in PyTorch or in safetensors. Throws std::invalid_argument if it is unknown.
 DLDataType parse_dtype(std::string_view name);
 
 }  // namespace torch_artifacts
-
-#endif  // TORCH_ARTIFACTS_DTYPE_H_

@@ -1,11 +1,11 @@
-#ifndef TORCH_ARTIFACTS_ERRORS_H_
-#define TORCH_ARTIFACTS_ERRORS_H_
+// The runtime's exceptions.
+#pragma once
 
 #include <stdexcept>
 
 namespace torch_artifacts {
 
-// A call does not fit the method, or an index is out of range. State is unchanged.
+// A call does not match the signature, or an index is out of range. The state is unchanged.
 class InputError : public std::invalid_argument {
  public:
   using std::invalid_argument::invalid_argument;
@@ -18,5 +18,3 @@ class LoadError : public std::runtime_error {
 };
 
 }  // namespace torch_artifacts
-
-#endif  // TORCH_ARTIFACTS_ERRORS_H_

@@ -10,11 +10,10 @@
 
 namespace torch_artifacts {
 
-std::string read_file(const std::filesystem::path& path, uint64_t most_bytes) {
+std::string read_file(const std::filesystem::path& path, uint64_t max_bytes) {
   const uint64_t size = std::filesystem::file_size(path);
-  if (size > most_bytes) {
-    throw std::invalid_argument(
-        concat("it is larger than the limit of ", most_bytes >> 20, " MiB"));
+  if (size > max_bytes) {
+    throw std::invalid_argument(concat("it is larger than the limit of ", max_bytes >> 20, " MiB"));
   }
   std::string bytes(size, '\0');
   if (!std::ifstream(path, std::ios::binary).read(bytes.data(), bytes.size())) {

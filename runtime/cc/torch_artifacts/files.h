@@ -1,5 +1,5 @@
-#ifndef TORCH_ARTIFACTS_FILES_H_
-#define TORCH_ARTIFACTS_FILES_H_
+// Reads files and hashes their bytes.
+#pragma once
 
 #include <cstdint>
 #include <filesystem>
@@ -8,11 +8,9 @@
 
 namespace torch_artifacts {
 
-std::string read_file(const std::filesystem::path& path, uint64_t most_bytes = UINT64_MAX);
+std::string read_file(const std::filesystem::path& path, uint64_t max_bytes = UINT64_MAX);
 
-// In hexadecimal.
+// Returns the digest in hexadecimal.
 std::string sha256_of(std::string_view bytes);
 
 }  // namespace torch_artifacts
-
-#endif  // TORCH_ARTIFACTS_FILES_H_

@@ -5,8 +5,8 @@
 namespace torch_artifacts {
 namespace {
 
-// Calls share it, and a fork has it alone. With the default kind, a steady stream of calls would
-// keep a fork waiting for ever.
+// Calls take the read lock, and a fork takes the write lock. It prefers writers, or a steady stream
+// of calls would starve a fork.
 const pthread_rwlock_t kUnlocked = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
 pthread_rwlock_t calls = kUnlocked;
 thread_local int depth = 0;

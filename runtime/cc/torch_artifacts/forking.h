@@ -1,13 +1,12 @@
 // Lets a process fork at any time, as pre-forking servers do.
 //
 // A child has only the thread that forked. A lock that another thread held during a call would stay
-// locked for good, in our code or in a back end's. So a fork waits for the calls in progress.
-#ifndef TORCH_ARTIFACTS_FORKING_H_
-#define TORCH_ARTIFACTS_FORKING_H_
+// locked forever, in our code or in a back end's. So a fork waits for the calls in progress.
+#pragma once
 
 namespace torch_artifacts {
 
-// While one exists, no other thread can fork. They may nest.
+// While one exists, no other thread can fork. A thread may hold several.
 class DelayFork {
  public:
   DelayFork();
@@ -17,5 +16,3 @@ class DelayFork {
 };
 
 }  // namespace torch_artifacts
-
-#endif  // TORCH_ARTIFACTS_FORKING_H_

@@ -13,7 +13,7 @@
 namespace torch_artifacts::gpu {
 namespace {
 
-constexpr int kMajor = 75, kMinor = 76;  // Of the compute capability, as attributes of a device.
+constexpr int kMajor = 75, kMinor = 76;  // The driver's attribute ids for the compute capability.
 
 void* driver() {
   static void* const library = [] {
@@ -32,8 +32,8 @@ class Function {
  public:
   explicit constexpr Function(const char* name) : name_(name) {}
 
-  // Returns its status. The arguments must have the sizes that cuda.h declares. Handles and device
-  // addresses are 64 bits.
+  // Calls it and returns its status. The arguments must have the sizes that cuda.h declares.
+  // Handles and device addresses are 64 bits.
   template <typename... Arguments>
   int try_call(Arguments... arguments) const {
     if (!address_) address_ = dlsym(driver(), name_);
@@ -86,7 +86,7 @@ int handle_of(int device) {
   return handle;
 }
 
-// The one that the CUDA runtime uses. It is kept for good.
+// Returns the context that the CUDA runtime uses too. It is never released.
 void* primary_context(int device) {
   static std::mutex mutex;
   static auto& contexts = *new std::map<int, void*>;

@@ -1,7 +1,6 @@
-// The little of CUDA that all back ends need. NVIDIA's driver is loaded on first use, so a program
-// that links this still starts without one.
-#ifndef TORCH_ARTIFACTS_GPU_H_
-#define TORCH_ARTIFACTS_GPU_H_
+// The few CUDA functions that all back ends need. NVIDIA's driver is loaded on first use, so a
+// program that links this still starts without one.
+#pragma once
 
 #include <cstddef>
 #include <memory>
@@ -9,10 +8,10 @@
 
 namespace torch_artifacts::gpu {
 
-// Of each visible GPU, such as 86. Throws LoadError if there is none.
+// Returns each visible GPU's architecture, such as 86. Throws LoadError if there is none.
 std::vector<int> architectures();
 
-// The calling thread's, or 0 if it has none yet.
+// Returns the calling thread's current GPU, or 0 if it has none yet.
 int current_device();
 
 // Makes a GPU the calling thread's current one, also for the CUDA runtime and libtorch.
@@ -29,9 +28,7 @@ class DeviceScope {
 
 std::shared_ptr<void> allocate(int device, size_t bytes);
 
-// Between that GPU and the host, another GPU or itself. It is over when this returns.
+// Copies synchronously between that GPU and the host, another GPU or itself.
 void copy(int device, void* to, const void* from, size_t bytes);
 
 }  // namespace torch_artifacts::gpu
-
-#endif  // TORCH_ARTIFACTS_GPU_H_

@@ -1,5 +1,5 @@
-#ifndef TORCH_ARTIFACTS_JSON_H_
-#define TORCH_ARTIFACTS_JSON_H_
+// Parses JSON, with a limit on its depth.
+#pragma once
 
 #include <nlohmann/json.hpp>
 #include <stdexcept>
@@ -11,8 +11,8 @@
 namespace torch_artifacts {
 
 inline void require_shallow(const nlohmann::json& node, int depth = 1) {
-  if (depth > kMostJsonDepth) {
-    throw std::invalid_argument(concat("it is nested more than ", kMostJsonDepth, " levels deep"));
+  if (depth > kMaxJsonDepth) {
+    throw std::invalid_argument(concat("it is nested more than ", kMaxJsonDepth, " levels deep"));
   }
   if (!node.is_structured()) return;
   for (const nlohmann::json& item : node) require_shallow(item, depth + 1);
@@ -26,5 +26,3 @@ inline nlohmann::json parse_json(std::string_view text) {
 }
 
 }  // namespace torch_artifacts
-
-#endif  // TORCH_ARTIFACTS_JSON_H_

@@ -44,12 +44,12 @@ static void from_json(const json& node, File& file) {
   file = {node.at("name"), node.at("size"), node.at("sha256")};
 }
 
-// What the checks of a call rely on.
+// Throws unless the manifest has the properties that loading and the input checks rely on.
 static void validate(const Manifest& manifest) {
   const auto elsewhere = [](const File& file) { return file.name.find('/') != std::string::npos; };
   if (manifest.files.empty() ||
       std::any_of(manifest.files.begin(), manifest.files.end(), elsewhere)) {
-    throw std::invalid_argument("its files must lie beside it");
+    throw std::invalid_argument("its files must be in the same folder");
   }
   for (const MethodSignature& method : manifest.signature.methods) {
     for (const TensorSpec& spec : method.inputs) {
@@ -63,7 +63,7 @@ static void validate(const Manifest& manifest) {
   }
 }
 
-// Compiled code trusts the manifest: with a wider dim, it would run past its buffers.
+// Checks the SHA-256. Compiled code trusts the manifest: a wider dim would overrun its buffers.
 static void require_unchanged(json& root) {
   const std::string stated = root.at("sha256");
   root.erase("sha256");
@@ -78,7 +78,7 @@ Manifest Manifest::read(const std::filesystem::path& path) {
                            ". Keep the manifest beside its artifact."));
   }
   try {
-    json root = parse_json(read_file(path, kMostManifestBytes));
+    json root = parse_json(read_file(path, kMaxManifestBytes));
     if (root.at("format_version") != kManifestFormatVersion) {
       throw LoadError(concat(path.string(), " has format version ",
                              root.at("format_version").dump(), ", but this runtime reads version ",

@@ -1,6 +1,5 @@
-// The `<name>.manifest.json` beside each artifact. docs/formats.md describes it.
-#ifndef TORCH_ARTIFACTS_MANIFEST_H_
-#define TORCH_ARTIFACTS_MANIFEST_H_
+// Reads an artifact's `<name>.manifest.json`. docs/reference/formats.md describes it.
+#pragma once
 
 #include <cstdint>
 #include <filesystem>
@@ -16,7 +15,7 @@ namespace torch_artifacts {
 inline constexpr int kManifestFormatVersion = 1;
 inline constexpr std::string_view kManifestSuffix = ".manifest.json";
 
-// A size that may differ from call to call. Both bounds are allowed.
+// A size that may differ from call to call. Both bounds are inclusive.
 struct Dim {
   int64_t min, typical, max;
 };
@@ -37,7 +36,7 @@ struct TensorSpec {
   Layout layout;
 };
 
-// Nested inputs and outputs are flat here, and named by their paths: "features.dense".
+// Inputs and outputs are the leaves of pytrees, named by their paths: "features.dense".
 struct MethodSignature {
   std::string name;
   std::vector<TensorSpec> inputs;
@@ -57,7 +56,7 @@ struct Target {
   std::string cpu;
   std::vector<std::string> cpu_features;  // Spelt as in /proc/cpuinfo.
   std::vector<int> cuda_archs;            // 86 for SM 8.6.
-  bool later_gpus = false;  // Whether any architecture above the least of those will do.
+  bool later_gpus = false;  // Whether it also runs on any GPU newer than the oldest of those.
 };
 
 struct File {
@@ -73,13 +72,11 @@ struct Manifest {
   std::string backend;
   std::map<std::string, std::string> versions;
   Target target;
-  std::string precision;    // The coarsest float type that it computes in.
+  std::string precision;    // The least precise float type that it computes in.
   std::string quantize;     // Empty if it is not quantized.
   std::vector<File> files;  // The artifact itself comes first.
   Signature signature;
-  std::string details_json;  // The back end's own.
+  std::string details_json;  // Whatever else the back end's loader needs.
 };
 
 }  // namespace torch_artifacts
-
-#endif  // TORCH_ARTIFACTS_MANIFEST_H_

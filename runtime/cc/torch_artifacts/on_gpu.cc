@@ -8,7 +8,7 @@
 namespace torch_artifacts {
 namespace {
 
-constexpr uintptr_t kAlignment = 256;  // TensorRT's. Triton's kernels assume 16.
+constexpr uintptr_t kAlignment = 256;  // In bytes, as TensorRT requires. Triton needs only 16.
 
 class GpuProgram final : public Program {
  public:

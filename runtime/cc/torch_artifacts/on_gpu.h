@@ -1,5 +1,5 @@
-#ifndef TORCH_ARTIFACTS_ON_GPU_H_
-#define TORCH_ARTIFACTS_ON_GPU_H_
+// Ties a back end's program to one GPU, whichever device its callers have chosen.
+#pragma once
 
 #include <functional>
 #include <memory>
@@ -8,9 +8,7 @@
 
 namespace torch_artifacts {
 
-// Ties a back end's program to one GPU, whichever its callers have chosen. Each call waits for it.
+// Returns a program that loads and runs on that GPU. Each call waits for the GPU to finish.
 std::unique_ptr<Program> on_gpu(const std::function<std::unique_ptr<Program>()>& load, int device);
 
 }  // namespace torch_artifacts
-
-#endif  // TORCH_ARTIFACTS_ON_GPU_H_

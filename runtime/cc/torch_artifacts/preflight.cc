@@ -35,7 +35,7 @@ std::pair<int, int> major_and_minor(const std::string& version) {
   return {std::stoi(version), std::stoi(version.substr(version.find('.') + 1))};
 }
 
-std::optional<int> gpu_named(const std::string& device) {
+std::optional<int> parse_gpu_index(const std::string& device) {
   constexpr std::string_view kPrefix = "cuda:";
   if (device.rfind(kPrefix, 0) != 0) return std::nullopt;
   const char* last = device.data() + device.size();
@@ -52,8 +52,10 @@ DLDevice choose_gpu(const Target& target, std::optional<int> asked) {
         concat("There is no cuda:", index, ": this process sees ", present.size(), " GPUs."));
   }
   const int arch = present[index];
-  const auto suits = [&](int built) { return target.later_gpus ? arch >= built : arch == built; };
-  if (std::none_of(target.cuda_archs.begin(), target.cuda_archs.end(), suits)) {
+  const auto is_compatible = [&](int built) {
+    return target.later_gpus ? arch >= built : arch == built;
+  };
+  if (std::none_of(target.cuda_archs.begin(), target.cuda_archs.end(), is_compatible)) {
     throw LoadError(concat("The artifact was built for the GPU architectures (",
                            join(target.cuda_archs), "), but cuda:", index, " is ", arch,
                            ". Build it with ", arch, " in `cuda_archs`."));
@@ -87,7 +89,7 @@ void check_files(const Manifest& manifest, const std::filesystem::path& folder, 
 }
 
 DLDevice check_hardware(const Target& target, const std::string& device) {
-  const std::optional<int> index = target.device == "cuda" ? gpu_named(device) : std::nullopt;
+  const std::optional<int> index = target.device == "cuda" ? parse_gpu_index(device) : std::nullopt;
   if (!device.empty() && device != target.device && !index) {
     throw LoadError(
         concat("The artifact was built for device '", target.device, "', not '", device, "'."));
@@ -111,10 +113,10 @@ DLDevice check_hardware(const Target& target, const std::string& device) {
 }
 
 void check_version(const Manifest& manifest, const std::string& library, const std::string& running,
-                   bool later_will_do) {
+                   bool allow_newer) {
   const std::string& built = manifest.versions.at(library);
   const auto needed = major_and_minor(built), present = major_and_minor(running);
-  if (present < needed || (present > needed && !later_will_do)) {
+  if (present < needed || (present > needed && !allow_newer)) {
     throw LoadError(concat("The artifact was built with ", library, " ", built,
                            ", but this process has ", running, ". Run it with ", library, " ",
                            built, ", or build it again."));

@@ -1,6 +1,5 @@
-// The checks that come before any of an artifact's code runs. Each throws LoadError.
-#ifndef TORCH_ARTIFACTS_PREFLIGHT_H_
-#define TORCH_ARTIFACTS_PREFLIGHT_H_
+// The checks that run before any of an artifact's code does. Each throws LoadError.
+#pragma once
 
 #include <filesystem>
 #include <string>
@@ -14,10 +13,9 @@ void check_files(const Manifest& manifest, const std::filesystem::path& folder, 
 // Returns the device to run on. An empty `device` accepts the artifact's own.
 DLDevice check_hardware(const Target& target, const std::string& device);
 
-// Patch releases keep their binary interface; others may not, unless the format promises so.
+// Checks that the running library has the major and minor version that built the artifact. Only
+// patch releases keep the ABI. `allow_newer` is for formats that later releases still read.
 void check_version(const Manifest& manifest, const std::string& library, const std::string& running,
-                   bool later_will_do = false);
+                   bool allow_newer = false);
 
 }  // namespace torch_artifacts
-
-#endif  // TORCH_ARTIFACTS_PREFLIGHT_H_

@@ -6,10 +6,10 @@
 namespace torch_artifacts {
 namespace {
 
-// For each byte of state, how long calls may run between two copies. Copying then takes about 2% of
-// the time. Keep runtime/python/torch_artifacts/backends/recovery.py in step.
-constexpr std::chrono::nanoseconds kTimeAByte{25};
-constexpr int64_t kBytesATensor = 512;  // Besides its elements.
+// How long calls may run between two snapshots, for each byte of state. Snapshots then take about
+// 2% of the time. Keep runtime/python/torch_artifacts/backends/recovery.py in sync.
+constexpr std::chrono::nanoseconds kTimePerByte{25};
+constexpr int64_t kTensorOverhead = 512;  // The bytes of a logged tensor, besides its elements.
 
 class RecoverableSession final : public Session {
  public:
@@ -18,23 +18,23 @@ class RecoverableSession final : public Session {
 
   std::vector<Tensor> run(const MethodSignature& method,
                           const std::vector<Tensor>& inputs) override {
-    // A new copy, so that a stream of bad requests does not repeat the same calls.
+    // Take a new snapshot, so that a run of bad requests does not replay the same log.
     if (has_failed_) start_from(snapshot());
-    has_failed_ = true;  // Until the call is both made and recorded.
+    has_failed_ = true;  // This stays set unless the call both returns and is logged.
     const auto start = std::chrono::steady_clock::now();
     std::vector<Tensor> outputs = session_->run(method, inputs);
     time_ += std::chrono::steady_clock::now() - start;
-    bytes_ += kBytesATensor;
+    bytes_ += kTensorOverhead;
     for (const Tensor& input : inputs) bytes_ += input.numel() * input.dtype().bits / 8;
-    bytes_ += kBytesATensor * inputs.size();
-    if (bytes_ > state_bytes_ || time_ > state_bytes_ * kTimeAByte) {
+    bytes_ += kTensorOverhead * inputs.size();
+    if (bytes_ > state_bytes_ || time_ > state_bytes_ * kTimePerByte) {
       start_from(session_->snapshot());
     } else {
       std::vector<Tensor> kept;
       for (const Tensor& input : inputs) {
         kept.push_back(input.clone(method.inputs[kept.size()].layout));
       }
-      calls_.emplace_back(&method, std::move(kept));
+      log_.emplace_back(&method, std::move(kept));
     }
     has_failed_ = false;
     return outputs;
@@ -48,7 +48,7 @@ class RecoverableSession final : public Session {
   std::any snapshot() const override {
     if (has_failed_) {
       snapshot_.has_value() ? session_->restore(snapshot_) : session_->reset();
-      for (const auto& [method, inputs] : calls_) session_->run(*method, inputs);
+      for (const auto& [method, inputs] : log_) session_->run(*method, inputs);
     }
     return session_->snapshot();
   }
@@ -59,10 +59,10 @@ class RecoverableSession final : public Session {
   }
 
  private:
-  // No value stands for the initial state, which needs no copy.
+  // Starts an empty log at the snapshot. An empty std::any stands for the initial state.
   void start_from(std::any snapshot) {
     snapshot_ = std::move(snapshot);
-    calls_.clear();
+    log_.clear();
     bytes_ = 0;
     time_ = {};
     has_failed_ = false;
@@ -71,7 +71,7 @@ class RecoverableSession final : public Session {
   const std::unique_ptr<Session> session_;
   const int64_t state_bytes_;
   std::any snapshot_;
-  std::vector<std::pair<const MethodSignature*, std::vector<Tensor>>> calls_;
+  std::vector<std::pair<const MethodSignature*, std::vector<Tensor>>> log_;
   int64_t bytes_ = 0;
   std::chrono::nanoseconds time_{};
   bool has_failed_ = false;

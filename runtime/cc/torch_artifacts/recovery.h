@@ -1,10 +1,9 @@
-// Undoes a failed call, for back ends that update their state in place.
+// Rolls back a failed call, for back ends that update their state in place.
 //
-// Copying the state before each call would cost more than the call, if that writes one row of a
-// large KV cache. So the state is copied only now and then, and the inputs of the calls since are
-// kept. The next call after a failure first restores the copy, and makes those calls again.
-#ifndef TORCH_ARTIFACTS_RECOVERY_H_
-#define TORCH_ARTIFACTS_RECOVERY_H_
+// Copying a large KV cache before each call would cost more than a call that writes one row of it.
+// So a snapshot is taken only now and then, and the inputs of later calls are logged. The first
+// call after a failure restores the snapshot and replays the log.
+#pragma once
 
 #include <memory>
 #include <vector>
@@ -18,5 +17,3 @@ std::unique_ptr<Session> recoverable(std::unique_ptr<Session> session,
                                      const std::vector<TensorSpec>& state);
 
 }  // namespace torch_artifacts
-
-#endif  // TORCH_ARTIFACTS_RECOVERY_H_

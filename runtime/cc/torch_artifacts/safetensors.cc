@@ -9,7 +9,7 @@ namespace torch_artifacts {
 namespace {
 
 void require(bool condition) {
-  if (!condition) throw std::invalid_argument("the safetensors data is cut short or damaged");
+  if (!condition) throw std::invalid_argument("the safetensors data is truncated or damaged");
 }
 
 }  // namespace
@@ -25,7 +25,7 @@ Safetensors Safetensors::parse(std::string_view bytes) {
 
   require(header.is_object());
   Safetensors result;
-  uint64_t unclaimed = bytes.size();  // Or a small file could ask for any amount of memory.
+  uint64_t unclaimed = bytes.size();  // Overlapping tensors could otherwise exhaust memory.
   for (const auto& [name, entry] : header.items()) {
     if (name == "__metadata__") {
       entry.get_to(result.metadata);

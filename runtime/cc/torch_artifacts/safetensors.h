@@ -1,6 +1,5 @@
 // Reads safetensors, for which no C++ library is packaged.
-#ifndef TORCH_ARTIFACTS_SAFETENSORS_H_
-#define TORCH_ARTIFACTS_SAFETENSORS_H_
+#pragma once
 
 #include <map>
 #include <string>
@@ -19,5 +18,3 @@ struct Safetensors {
 };
 
 }  // namespace torch_artifacts
-
-#endif  // TORCH_ARTIFACTS_SAFETENSORS_H_

@@ -1,5 +1,5 @@
-#ifndef TORCH_ARTIFACTS_SCRATCH_H_
-#define TORCH_ARTIFACTS_SCRATCH_H_
+// A temporary folder that is removed with its owner.
+#pragma once
 
 #include <stdlib.h>
 
@@ -12,7 +12,6 @@
 
 namespace torch_artifacts {
 
-// A temporary folder.
 class Scratch {
  public:
   Scratch() {
@@ -29,10 +28,10 @@ class Scratch {
 
   const std::filesystem::path& folder() const { return folder_; }
 
-  // `fill` takes the new file's stream. Returns its path.
+  // Creates a file, passes its stream to `fill`, and returns its path.
   template <typename Fill>
   std::string write(std::string name, const Fill& fill) const {
-    // Flat, and so inside the folder whatever the name holds.
+    // Without slashes, no name can lead outside the folder.
     std::replace(name.begin(), name.end(), '/', '_');
     const std::string path = (folder_ / name).string();
     std::ofstream file(path, std::ios::binary);
@@ -46,5 +45,3 @@ class Scratch {
 };
 
 }  // namespace torch_artifacts
-
-#endif  // TORCH_ARTIFACTS_SCRATCH_H_

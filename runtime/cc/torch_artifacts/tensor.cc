@@ -49,10 +49,10 @@ bool same_device(DLDevice first, DLDevice second) {
 
 Shape strides_for(const Shape& shape, Layout layout) {
   Shape strides(shape.size());
-  int64_t step = 1;
+  int64_t stride = 1;
   const auto place = [&](size_t axis) {
-    strides[axis] = step;
-    if (__builtin_mul_overflow(step, std::max<int64_t>(shape[axis], 1), &step)) {
+    strides[axis] = stride;
+    if (__builtin_mul_overflow(stride, std::max<int64_t>(shape[axis], 1), &stride)) {
       throw InputError(concat("shape (", join(shape), ") has too many elements"));
     }
   };
@@ -101,7 +101,7 @@ DLTensor Tensor::dl_tensor() const {
 
 Tensor Tensor::in_layout(Layout layout) const {
   Tensor result = *this;
-  // Convolutions guess the layout from the strides of axes of length 1 too, so those are set.
+  // Set the strides of axes of length 1 too, since convolutions infer the layout from them.
   result.strides_ = strides_for(shape_, layout);
   bool fits = reinterpret_cast<uintptr_t>(data_) % std::max(dtype_.bits / 8, 1) == 0;
   for (size_t axis = 0; axis < shape_.size(); ++axis) {
@@ -131,7 +131,7 @@ Tensor Tensor::copied_to(DLDevice device) const {
       throw InputError(concat("cannot copy a tensor to or from ", device_name(each)));
     }
   }
-  // All that lies between its lowest and its highest address, counted from the first element.
+  // Copy all bytes from the lowest to the highest address. Offsets count from the first element.
   const int64_t width = dtype_.bits / 8;
   int64_t begin = 0, end = numel() ? width : 0;
   for (size_t axis = 0; numel() && axis < shape_.size(); ++axis) {

@@ -1,5 +1,5 @@
-#ifndef TORCH_ARTIFACTS_TENSOR_H_
-#define TORCH_ARTIFACTS_TENSOR_H_
+// The tensor type of the C++ interface. It is based on DLPack, and does not need libtorch.
+#pragma once
 
 #include <dlpack/dlpack.h>
 
@@ -19,11 +19,11 @@ enum class Layout { kContiguous, kChannelsLast };
 
 inline constexpr DLDevice kCpu{kDLCPU, 0};
 
-// "cpu" or "cuda:1".
+// Returns a name such as "cpu" or "cuda:1".
 std::string device_name(DLDevice device);
 bool same_device(DLDevice first, DLDevice second);
 
-// The strides, in elements, that the layout gives the shape.
+// Returns the strides, in elements, of the shape in that layout.
 Shape strides_for(const Shape& shape, Layout layout = Layout::kContiguous);
 
 // A DLPack tensor that may share ownership of its memory. Copies share the elements.
@@ -46,18 +46,18 @@ class Tensor {
   int64_t numel() const;
   void* raw_data() const { return data_; }
 
-  // Valid for as long as this object is.
+  // Returns a view that is valid for as long as this object is.
   DLTensor dl_tensor() const;
 
-  // On its device. `strides` leads from this first element to the others. Throws InputError for
-  // another dtype.
+  // Returns the address of the first element, on the tensor's device. Use `strides` to reach the
+  // others. Throws InputError if T is not its dtype.
   template <typename T>
   const T* data() const {
     require_dtype(dtype_of<T>());
     return static_cast<const T*>(data_);
   }
 
-  // A copy of the elements in row-major order, whatever the layout and device.
+  // Returns a copy of the elements in row-major order, whatever the layout and device.
   template <typename T>
   std::vector<T> to_vector() const {
     const Tensor ordered = to(kCpu).in_layout(Layout::kContiguous);
@@ -65,14 +65,13 @@ class Tensor {
     return std::vector<T>(first, first + numel());
   }
 
-  // The tensor with exactly that layout's strides, copied only if its elements lie otherwise.
+  // Returns the tensor with exactly that layout's strides. It is copied only if necessary.
   Tensor in_layout(Layout layout) const;
 
-  // A copy that owns its memory. On a GPU, a change of layout goes through the host.
+  // Returns a copy that owns its memory. On a GPU, a change of layout goes through the host.
   Tensor clone(Layout layout = Layout::kContiguous) const;
 
-  // The tensor on the CPU or on a CUDA device, with the same strides. Copied only if it is
-  // elsewhere.
+  // Returns the tensor on the CPU or a GPU, with the same strides. It is copied only if necessary.
   Tensor to(DLDevice device) const;
 
  private:
@@ -88,5 +87,3 @@ class Tensor {
 };
 
 }  // namespace torch_artifacts
-
-#endif  // TORCH_ARTIFACTS_TENSOR_H_

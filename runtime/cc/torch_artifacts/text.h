@@ -1,6 +1,5 @@
 // Builds error messages.
-#ifndef TORCH_ARTIFACTS_TEXT_H_
-#define TORCH_ARTIFACTS_TEXT_H_
+#pragma once
 
 #include <locale>
 #include <sstream>
@@ -16,7 +15,7 @@ std::string concat(const Parts&... parts) {
   return text.str();
 }
 
-// The items with ", " between them.
+// Returns the items with ", " between them.
 template <typename Items>
 std::string join(const Items& items) {
   std::string text;
@@ -29,5 +28,3 @@ std::string join(const Items& items) {
 }
 
 }  // namespace torch_artifacts
-
-#endif  // TORCH_ARTIFACTS_TEXT_H_

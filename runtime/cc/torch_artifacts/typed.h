@@ -1,6 +1,5 @@
-// What the classes of cc_artifact_library are made of.
-#ifndef TORCH_ARTIFACTS_TYPED_H_
-#define TORCH_ARTIFACTS_TYPED_H_
+// Support code for the classes that cc_artifact_library generates.
+#pragma once
 
 #include <filesystem>
 #include <string>
@@ -11,7 +10,7 @@
 
 namespace torch_artifacts {
 
-// A Tensor whose element type the compiler knows. That of one made from a Tensor is checked in use.
+// A Tensor with a static element type. If made from a plain Tensor, its dtype is checked on use.
 template <typename T>
 class TensorOf : public Tensor {
  public:
@@ -26,7 +25,7 @@ class TensorOf : public Tensor {
   std::vector<T> to_vector() const { return Tensor::to_vector<T>(); }
 };
 
-// What a class was generated for.
+// These two describe the signature that a class was generated for.
 struct ExpectedTensor {
   ExpectedTensor(std::string name, std::string dtype)
       : name(std::move(name)), dtype(std::move(dtype)) {}
@@ -39,17 +38,15 @@ struct ExpectedMethod {
   std::vector<ExpectedTensor> inputs, outputs;
 };
 
-// Looks beside the program, and then where Bazel's variables point. Throws LoadError.
+// Finds a file in the runfiles beside the program, or else by Bazel's variables. Throws LoadError.
 std::filesystem::path find_runfile(const std::string& path);
 
-// Also throws LoadError if the artifact's methods are not those.
+// Loads an artifact, and throws LoadError unless it has the expected methods.
 Artifact load_typed(const std::filesystem::path& manifest, const LoadOptions& options,
                     const std::vector<ExpectedMethod>& methods);
 
-// If all inputs are on the CPU, so are the outputs, wherever the artifact runs.
+// Calls a method. If all inputs are on the CPU, so are the outputs, wherever the artifact runs.
 std::vector<Tensor> call_typed(const Artifact& artifact, const std::string& method,
                                std::vector<Tensor> inputs);
 
 }  // namespace torch_artifacts
-
-#endif  // TORCH_ARTIFACTS_TYPED_H_

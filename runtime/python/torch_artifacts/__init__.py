@@ -1,4 +1,10 @@
-"""Loads the artifacts that rules_torch_export builds, and checks calls against the manifest."""
+"""Loads the artifacts that rules_torch_export builds, and checks calls against the manifest.
+
+`load` (artifact.py) reads the manifest, checks the files and hardware (preflight.py), and has a
+loader in backends/ open the artifact. A call (method.py) flattens its arguments into tensors,
+checks them against the signature (arguments.py), runs the back end, and rebuilds the result's
+pytree.
+"""
 
 from torch_artifacts.artifact import Artifact, load
 from torch_artifacts.errors import InputError, LoadError

@@ -14,7 +14,7 @@ _CPU = torch.device("cpu")
 def flatten_arguments(
     method: MethodSignature, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> list[Any]:
-    """Binds the arguments as the original method did, and returns the leaves in order."""
+    """Binds the arguments as the original method did, and returns their pytree leaves in order."""
     leaves: list[Any] = []
     used = 0
     for parameter in method.parameters:
@@ -41,7 +41,7 @@ def flatten_result(method: MethodSignature, result: Any) -> list[torch.Tensor]:
 
 
 def _as_tensor(leaf: Any) -> torch.Tensor:
-    """A number that depends on the inputs travels as a tensor of its full precision."""
+    """Returns the leaf as a tensor. A Python number keeps its full precision."""
     if isinstance(leaf, torch.Tensor):
         return leaf
     return torch.tensor(leaf, dtype=torch.float64 if isinstance(leaf, float) else None)
@@ -53,9 +53,10 @@ def check_tensors(
     leaves: Sequence[Any],
     device: torch.device = _CPU,
 ) -> None:
+    """Raises InputError unless each leaf has its input's dtype, device and an allowed shape."""
     sizes: dict[str, tuple[int, str]] = {}
     for spec, tensor in zip(method.inputs, leaves, strict=True):
-        _check_kind(spec, tensor, device)
+        _check_type_and_device(spec, tensor, device)
         shape = tensor.shape
         if len(shape) != len(spec.shape):
             raise _wrong_shape(spec, shape)
@@ -82,7 +83,7 @@ def check_tensors(
 
 
 def in_layout(spec: TensorSpec, tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor with exactly the spec's strides, copied only if its elements lie otherwise."""
+    """Returns the tensor with exactly the spec's strides. It is copied only if necessary."""
     if tensor.requires_grad or tensor.is_neg():
         tensor = tensor.detach().resolve_neg()
     shape = tensor.shape
@@ -90,14 +91,14 @@ def in_layout(spec: TensorSpec, tensor: torch.Tensor) -> torch.Tensor:
     actual = tensor.stride()
     if actual == strides:
         return tensor
-    # Convolutions guess the layout from the strides of axes of length 1 too, so those are set.
+    # Set the strides of axes of length 1 too, since convolutions infer the layout from them.
     if all(length == 1 or a == b for length, a, b in zip(shape, actual, strides, strict=True)):
         return tensor.as_strided(shape, strides)
     copy = torch.empty_strided(shape, strides, dtype=tensor.dtype, device=tensor.device)
     return copy.copy_(tensor)
 
 
-def _check_kind(spec: TensorSpec, tensor: Any, device: torch.device) -> None:
+def _check_type_and_device(spec: TensorSpec, tensor: Any, device: torch.device) -> None:
     if not isinstance(tensor, torch.Tensor):
         problem = f"must be a torch.Tensor, got {type(tensor).__name__}"
     elif tensor.dtype is not DTYPES[spec.dtype]:

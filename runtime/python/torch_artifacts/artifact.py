@@ -15,27 +15,9 @@ from torch_artifacts.manifest import SUFFIX, Manifest
 from torch_artifacts.method import Method
 
 
-def load(
-    path: str | os.PathLike[str],
-    *,
-    device: str | torch.device | None = None,
-    threads: int | None = None,
-    verify: bool = True,
-) -> "Artifact":
-    """Loads an artifact, or raises LoadError. It never starts a compiler.
-
-    Args:
-        path: The artifact or its manifest. The two lie in one folder.
-        device: Where to run, such as "cuda:1". By default the CPU or the current GPU, as built.
-        threads: How many threads a call uses. By default, the back end's own setting.
-        verify: Whether to check each file's SHA-256. Sizes are always checked.
-    """
-    return Artifact.load(path, device=device, threads=threads, verify=verify)
-
-
-def manifest_of(given: Path) -> Manifest:
-    """Takes an artifact or its manifest."""
-    # Links are not followed: under Bazel, their targets need not lie side by side.
+def read_manifest_of(given: Path) -> Manifest:
+    """Returns the manifest, given its own path or its artifact's."""
+    # Symlinks are not resolved: under Bazel, their targets may be in different folders.
     is_manifest = given.name.endswith(SUFFIX)
     manifest = Manifest.read(given if is_manifest else given.parent / (given.stem + SUFFIX))
     if not is_manifest and given.name not in (file.name for file in manifest.files):
@@ -44,16 +26,16 @@ def manifest_of(given: Path) -> Manifest:
 
 
 class Artifact(torch.nn.Module):
-    """Is called like the model that it was built from. Any number of threads may call it.
+    """A loaded model, which is called like the original. Any number of threads may call it.
 
-    As a module it has no parameters, passes no gradients on, and stays on its device.
+    As a module it has no parameters, does not propagate gradients, and stays on its device.
     """
 
     def __init__(self, manifest: Manifest, program: backends.Program, device: torch.device) -> None:
         super().__init__()
         self.training = False
         self.manifest = manifest
-        self.device = device  # Where its inputs and outputs are.
+        self.device = device  # The device of its inputs and outputs.
         self._program = program
         self._session = program.new_session()
         self._lock = threading.Lock() if manifest.signature.state else None
@@ -73,11 +55,18 @@ class Artifact(torch.nn.Module):
         threads: int | None = None,
         verify: bool = True,
     ) -> Self:
-        """As `torch_artifacts.load`, for a subclass."""
+        """Loads an artifact, or raises LoadError. It never starts a compiler.
+
+        Args:
+            path: The artifact or its manifest. Both must be in the same folder.
+            device: Where to run, such as "cuda:1". A GPU artifact defaults to the current GPU.
+            threads: How many threads a call uses. By default, the back end's own setting.
+            verify: Whether to check each file's SHA-256. Sizes are always checked.
+        """
         if threads is not None and (type(threads) is not int or threads < 1):
             raise LoadError(f"threads must be a positive integer, got {threads!r}.")
         given = Path(path)
-        manifest = manifest_of(given)
+        manifest = read_manifest_of(given)
         chosen = preflight.check_hardware(manifest.target, None if device is None else str(device))
         preflight.check_files(manifest, given.parent, digests=verify)
         with delay_fork():
@@ -90,7 +79,7 @@ class Artifact(torch.nn.Module):
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any:
-            """The model's other methods, where this class leaves the name free."""
+            """Returns the model's method of that name, unless this class uses the name."""
             if "manifest" in vars(self) and name in self.manifest.signature.methods:
                 return self.method(name)
             return super().__getattr__(name)
@@ -102,17 +91,21 @@ class Artifact(torch.nn.Module):
         )
 
     def method(self, name: str) -> Method:
+        """Returns the model's method of that name, or raises InputError."""
         methods = self._methods
         if name not in methods:
             raise InputError(f"there is no method '{name}'; the artifact has {', '.join(methods)}")
         return methods[name]
 
     def reset(self) -> None:
-        """Puts the state back to its initial value."""
+        """Restores the initial state."""
         with delay_fork(), self._lock or contextlib.nullcontext():
             self._session.reset()
 
     def new_instance(self) -> Self:
-        """Another instance over the same code and weights, with its own initial state."""
+        """Returns another instance that shares the code and weights, with its own initial state."""
         with delay_fork():
             return type(self)(self.manifest, self._program, self.device)
+
+
+load = Artifact.load

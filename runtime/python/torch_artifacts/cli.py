@@ -1,11 +1,11 @@
-"""The `torch-artifacts` command."""
+"""The `torch-artifacts` command, which inspects or verifies an artifact outside Bazel."""
 
 import argparse
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from torch_artifacts.artifact import Artifact, load, manifest_of
+from torch_artifacts.artifact import Artifact, load, read_manifest_of
 from torch_artifacts.errors import InputError, LoadError
 from torch_artifacts.manifest import Manifest
 from torch_artifacts.signature import TensorSpec
@@ -17,18 +17,18 @@ from torch_artifacts.testing.replay import flat_caller, replay, why_outside
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="torch-artifacts")
     commands = parser.add_subparsers(dest="command", required=True)
-    inspect = commands.add_parser("inspect", help="show what the manifest says; it loads nothing")
+    inspect = commands.add_parser("inspect", help="summarize the manifest; nothing is loaded")
     verify = commands.add_parser("verify", help="check the files, and load the artifact here")
     for command in (inspect, verify):
         command.add_argument("path", type=Path, help="the artifact or its manifest")
     verify.add_argument("--references", type=Path, help="also replay the model's stored cases")
-    verify.add_argument("--device", help="such as cuda:1")
+    verify.add_argument("--device", help="where to run, such as cuda:1")
     for name in ("--rtol", "--atol", "--min-cosine"):
-        verify.add_argument(name, type=float, help="as for py_artifact_test")
+        verify.add_argument(name, type=float, help="a tolerance, as in py_artifact_test")
     options = parser.parse_args(arguments)
     try:
         if options.command == "inspect":
-            print("\n".join(_summary(manifest_of(options.path))))
+            print("\n".join(_summary(read_manifest_of(options.path))))
             return
         artifact = load(options.path, device=options.device)
         print(f"{options.path} is intact, and loads on {artifact.device}.")

@@ -1,4 +1,4 @@
-"""Looks into nested values in the model's own classes, and swaps their tensors."""
+"""Walks pytrees that are made of the model's own container classes."""
 
 import copy
 import dataclasses
@@ -9,7 +9,7 @@ import torch
 
 
 def parts_of(value: Any) -> tuple[str | None, dict[Any, Any]]:
-    """The value's kind of Nest, or None if it is no container; and its parts by key."""
+    """Returns the value's kind of pytree node (None for a leaf), and its children by key."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         return "record" if isinstance(value, Mapping) else "dataclass", fields
@@ -25,6 +25,7 @@ def parts_of(value: Any) -> tuple[str | None, dict[Any, Any]]:
 
 
 def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """Returns a copy of the pytree with `change` applied to each tensor."""
     if isinstance(value, torch.Tensor):
         return change(value)
     kind, parts = parts_of(value)
@@ -38,7 +39,7 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> A
     if kind == "dict":
         return parts
     if kind == "dataclass":
-        # Not built anew, since __post_init__ has run on these values already.
+        # Copy it, since the constructor would run __post_init__ on these values a second time.
         value = copy.copy(value)
         for key, part in parts.items():
             object.__setattr__(value, key, part)

@@ -2,7 +2,7 @@
 
 
 class InputError(ValueError):
-    """A call does not fit the method, or an index is out of range. State is unchanged."""
+    """A call does not match the signature, or an index is out of range. The state is unchanged."""
 
 
 class LoadError(RuntimeError):

@@ -1,7 +1,7 @@
 """Lets a process fork at any time, as pre-forking servers do.
 
 A child has only the thread that forked. A lock that another thread held during a call would stay
-locked for good, in our code or in a back end's. So a fork waits for the calls in progress.
+locked forever, in our code or in a back end's. So a fork waits for the calls in progress.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ _held_for_fork: list[Any] = []
 
 
 class _ThisThread(threading.local):
-    """One lock for each thread costs a call less than a count that all threads share."""
+    """Holds a lock for each thread, which is cheaper per call than a shared counter."""
 
     def __init__(self) -> None:
         self.lock: Any = threading.RLock()
@@ -30,7 +30,7 @@ _this_thread = _ThisThread()
 def delay_fork() -> Any:
     """Returns a context manager. While it is entered, no other thread can fork."""
     lock = _this_thread.lock
-    # Python's locks are not fair, so a thread that calls in a loop must stand back by itself.
+    # Python's locks are not fair, so a thread that calls in a loop must yield to a waiting fork.
     if _held_for_fork and not lock._is_owned():
         with _FORKING:
             pass

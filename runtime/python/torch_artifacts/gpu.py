@@ -1,4 +1,4 @@
-"""Asks NVIDIA's driver which GPUs are here. torch's own answer hides why there are none."""
+"""Asks NVIDIA's driver which GPUs are present. Unlike torch, it can say why there are none."""
 
 import ctypes
 
@@ -8,11 +8,11 @@ from torch_artifacts.errors import LoadError
 from torch_artifacts.manifest import Target
 
 _DRIVER = "libcuda.so.1"
-_MAJOR, _MINOR = 75, 76  # Of the compute capability, as attributes of a device.
+_MAJOR, _MINOR = 75, 76  # The driver's attribute ids for the compute capability.
 
 
 def architectures() -> list[int]:
-    """Of each visible GPU, such as 86. Raises LoadError if there is none."""
+    """Returns each visible GPU's architecture, such as 86, or raises LoadError if there is none."""
     try:
         driver = ctypes.CDLL(_DRIVER)
     except OSError as error:
@@ -44,7 +44,7 @@ def architectures() -> list[int]:
 
 
 def choose(target: Target, index: int | None) -> torch.device:
-    """That GPU or torch's current one, if the artifact can run there."""
+    """Returns GPU `index`, or torch's current one. Raises LoadError if the target excludes it."""
     present = architectures()
     if index is None:
         index = torch.cuda.current_device() if torch.cuda.is_initialized() else 0

@@ -1,4 +1,4 @@
-"""How large our files may be. Keep runtime/cc/torch_artifacts/limits.h in step."""
+"""Size limits for the files that we read. Keep runtime/cc/torch_artifacts/limits.h in sync."""
 
 import json
 from typing import Any
@@ -6,12 +6,12 @@ from typing import Any
 MANIFEST_BYTES = 16 * 2**20
 CASE_FILE_BYTES = 4 * 2**30
 CASE_FILE_CALLS = 20_000
-NESTING = 32  # Of containers, in an argument or a result.
-JSON_DEPTH = 100  # Each of those takes two levels.
+NESTING = 32  # The depth of the pytree of an argument or a result.
+JSON_DEPTH = 100  # Each level of a pytree takes two levels of JSON.
 
 
 def parse_json(text: str | bytes) -> Any:
-    """Raises ValueError."""
+    """Returns the parsed JSON, or raises ValueError if it is malformed or nested too deeply."""
     too_deep = ValueError(f"it is nested more than {JSON_DEPTH} levels deep")
     try:
         content = json.loads(text)

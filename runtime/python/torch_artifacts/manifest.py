@@ -1,4 +1,4 @@
-"""The `<name>.manifest.json` beside each artifact. docs/formats.md describes it."""
+"""Reads and writes an artifact's `<name>.manifest.json`. See docs/reference/formats.md."""
 
 import dataclasses
 import hashlib
@@ -18,10 +18,13 @@ _TOO_LARGE = f"is larger than the limit of {limits.MANIFEST_BYTES >> 20} MiB"
 
 
 def digest(content: Mapping[str, Any]) -> str:
-    """Compiled code trusts the manifest: with a wider dim, it would run past its buffers."""
+    """Returns the SHA-256 of the manifest's content, by which loading detects edits.
+
+    Compiled code trusts the manifest: with a wider dim, it would run past its buffers.
+    """
 
     def refuse(number: str) -> None:
-        raise ValueError(f"it holds the float {number}, which C++ may spell otherwise")
+        raise ValueError(f"it holds the float {number}, which C++ may format differently")
 
     plain = json.loads(json.dumps(content), parse_float=refuse, parse_constant=refuse)
     canonical = json.dumps(plain, sort_keys=True, separators=(",", ":"))
@@ -52,21 +55,21 @@ class Target:
     cpu: str
     cpu_features: list[str]
     cuda_archs: list[int] = dataclasses.field(default_factory=list)  # 86 for SM 8.6.
-    later_gpus: bool = False  # Whether any architecture above the least of those will do.
+    later_gpus: bool = False  # Whether it also runs on any GPU newer than the oldest of those.
 
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
     backend: str
-    versions: Mapping[str, str]  # Of the libraries that built the artifact.
+    versions: Mapping[str, str]  # The versions of the libraries that built the artifact.
     target: Target
-    precision: str  # The coarsest float type that it computes in.
+    precision: str  # The least precise float type that it computes in.
     quantize: str | None
-    weights: Mapping[str, Any]  # Where they came from.
+    weights: Mapping[str, Any]  # Where the weights came from.
     files: tuple[File, ...]  # The artifact itself comes first.
     signature: Signature
     stock_loader: Mapping[str, str]  # For each method, how to call it without this package.
-    details: Mapping[str, Any]  # The back end's own.
+    details: Mapping[str, Any]  # Whatever else the back end's loader needs.
 
     def write(self, path: Path) -> None:
         content = {"format_version": FORMAT_VERSION, **vars(self)}
@@ -93,7 +96,7 @@ class Manifest:
                 raise ValueError("it was edited or damaged, as its SHA-256 shows")
             files = tuple(File(**file) for file in content["files"])
             if not files or any("/" in file.name for file in files):
-                raise ValueError("its files must lie beside it")
+                raise ValueError("its files must be in the same folder")
             return cls(
                 backend=content["backend"],
                 versions=content["versions"],

@@ -1,4 +1,4 @@
-"""The way of a call from its arguments to a back end. Every microsecond here is paid per call."""
+"""Takes a call from its arguments to the back end. This is the hot path of every call."""
 
 import threading
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,7 @@ from torch_artifacts.arguments import check_tensors, flatten_arguments, in_layou
 from torch_artifacts.backends import Session
 from torch_artifacts.errors import InputError
 from torch_artifacts.forking import delay_fork
-from torch_artifacts.known_inputs import KnownInputs
+from torch_artifacts.guard_cache import GuardCache
 from torch_artifacts.signature import Dim, MethodSignature
 
 
@@ -31,12 +31,12 @@ class Method:
             each.nest.kind == "tensor" and each.position == position
             for position, each in enumerate(signature.parameters)
         )
-        self._plain_arguments = len(signature.parameters) if is_flat else None
-        self._known = KnownInputs()
+        self._flat_argument_count = len(signature.parameters) if is_flat else None
+        self._guards = GuardCache()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         leaves: Sequence[Any] = args
-        if kwargs or len(args) != self._plain_arguments:
+        if kwargs or len(args) != self._flat_argument_count:
             try:
                 leaves = flatten_arguments(self.signature, args, kwargs)
             except InputError as error:
@@ -45,10 +45,10 @@ class Method:
         return outputs[0] if result.kind == "tensor" else result.build(iter(outputs).__next__)
 
     def call_flat(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """Takes and gives tensors in the order of the signature's `inputs` and `outputs`."""
-        if torch.compiler.is_exporting() or not self._known.has(inputs):
+        """Calls the method on flat tensors, ordered as the signature's `inputs` and `outputs`."""
+        if torch.compiler.is_exporting() or not self._guards.matches(inputs):
             if torch.is_autocast_enabled(self._device.type):
-                # It would change the dtype of what torch's own kernels hand to compiled code.
+                # Autocast would change the dtype of what torch's kernels pass to compiled code.
                 with torch.autocast(self._device.type, enabled=False):
                     return self.call_flat(inputs)
             inputs = self._checked(inputs)
@@ -59,7 +59,7 @@ class Method:
                 return self._session.run(self.signature.name, [*inputs])
 
     def _checked(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
-        """In their compiled layout."""
+        """Returns the inputs in their compiled layout, or raises InputError."""
         specs = self.signature.inputs
         try:
             if torch.jit.is_tracing() or torch.compiler.is_exporting():
@@ -70,7 +70,7 @@ class Method:
         except InputError as error:
             raise InputError(f"{self.signature.name}: {error}") from None
         ready = list(map(in_layout, specs, inputs))
-        # With no tensor, there is nothing by which to see autocast or tracing.
+        # A guard on no tensors could not detect autocast or tracing.
         if ready and all(given is each for given, each in zip(inputs, ready, strict=True)):
-            self._known.add(ready)
+            self._guards.add(ready)
         return ready

@@ -1,4 +1,4 @@
-"""How tensors are nested in arguments and results, described without the model's own classes."""
+"""Describes the pytrees of arguments and results, without needing the model's own classes."""
 
 import collections
 import dataclasses
@@ -16,7 +16,7 @@ _ABSENT = object()
 
 @dataclasses.dataclass(frozen=True)
 class Nest:
-    """One node of a nested value.
+    """One node in the structure of a pytree, like torch's TreeSpec.
 
     A `tensor` or `number` takes the next of the flat tensors, depth first. A `constant` has a
     `value`. A `tuple` or `list` has `items`. A `dict` also has `keys`, and a `namedtuple`,
@@ -54,57 +54,57 @@ class Nest:
         )
 
     def flatten(self, value: Any, path: str, leaves: list[Any]) -> None:
-        """Appends the value's leaves, or raises InputError where it is nested differently."""
+        """Appends the value's leaves to `leaves`. Raises InputError if its structure differs."""
         if self.kind in ("tensor", "number"):
             leaves.append(value)
         elif self.kind == "constant":
             if type(value) is not type(self.value) or repr(value) != repr(self.value):
-                raise InputError(f"'{path}' was compiled as {self.value!r}, got {_brief(value)}")
+                raise InputError(f"'{path}' was compiled as {self.value!r}, got {_describe(value)}")
         else:
-            parts = self._parts(value, path)
-            labels = self.keys or range(len(parts))
-            for item, label, part in zip(self.items, labels, parts, strict=True):
-                item.flatten(part, f"{path}.{label}", leaves)
+            children = self._children(value, path)
+            labels = self.keys or range(len(children))
+            for item, label, child in zip(self.items, labels, children, strict=True):
+                item.flatten(child, f"{path}.{label}", leaves)
 
     def build(self, next_tensor: Callable[[], torch.Tensor]) -> Any:
-        """The nested value, with its tensors taken in order."""
+        """Returns a pytree of this structure, whose leaves come from `next_tensor` in order."""
         if self.kind == "tensor":
             return next_tensor()
         if self.kind == "number":
             return next_tensor().item()
         if self.kind == "constant":
             return self.value
-        parts = [item.build(next_tensor) for item in self.items]
+        children = [item.build(next_tensor) for item in self.items]
         if self.kind in _SEQUENCES:
-            return parts if self.kind == "list" else tuple(parts)
+            return children if self.kind == "list" else tuple(children)
         if self.kind == "dict":
-            return dict(zip(self.keys, parts, strict=True))
-        return _stand_in_class(self.kind, self.type_name, self.keys)(*parts)
+            return dict(zip(self.keys, children, strict=True))
+        return _substitute_class(self.kind, self.type_name, self.keys)(*children)
 
-    def _parts(self, value: Any, path: str) -> Sequence[Any]:
+    def _children(self, value: Any, path: str) -> Sequence[Any]:
         if self.kind in _SEQUENCES or (self.kind == "namedtuple" and type(value) is tuple):
             if not isinstance(value, tuple | list) or len(value) != len(self.items):
                 raise InputError(
-                    f"'{path}' must be a {self.kind} of {len(self.items)}, got {_brief(value)}"
+                    f"'{path}' must be a {self.kind} of {len(self.items)}, got {_describe(value)}"
                 )
             return value
         if self.kind == "dict":
             if not isinstance(value, Mapping) or value.keys() != set(self.keys):
                 raise InputError(
-                    f"'{path}' must be a dict with keys {list(self.keys)}, got {_brief(value)}"
+                    f"'{path}' must be a dict with keys {list(self.keys)}, got {_describe(value)}"
                 )
             return [value[key] for key in self.keys]
-        parts = [getattr(value, key, _ABSENT) for key in self.keys]
-        if any(part is _ABSENT for part in parts):
+        children = [getattr(value, key, _ABSENT) for key in self.keys]
+        if any(child is _ABSENT for child in children):
             raise InputError(
                 f"'{path}' must have the fields of {self.type_name}, {list(self.keys)}, "
-                f"got {_brief(value)}"
+                f"got {_describe(value)}"
             )
-        return parts
+        return children
 
 
 class Record(dict[str, Any]):
-    """Stands for a Hugging Face output: a dict of the fields that are not None.
+    """Replaces a Hugging Face ModelOutput: a dict of the fields that are not None.
 
     Every field is also an attribute, and an integer or a slice indexes the values.
     """
@@ -124,7 +124,7 @@ class Record(dict[str, Any]):
 
 
 @functools.cache
-def _stand_in_class(kind: str, name: str, fields: tuple[str, ...]) -> Callable[..., Any]:
+def _substitute_class(kind: str, name: str, fields: tuple[str, ...]) -> Callable[..., Any]:
     if kind == "namedtuple":
         return collections.namedtuple(name, fields, rename=True)
     if kind == "dataclass":
@@ -132,7 +132,7 @@ def _stand_in_class(kind: str, name: str, fields: tuple[str, ...]) -> Callable[.
     return type(name, (Record,), {"_fields": fields})
 
 
-def _brief(value: Any) -> str:
+def _describe(value: Any) -> str:
     if isinstance(value, Mapping):
         return f"a dict with keys {list(value)}"
     if isinstance(value, tuple | list):

@@ -1,4 +1,4 @@
-"""The checks that come before any of an artifact's code runs."""
+"""The checks that run before any of an artifact's code does. Each raises LoadError."""
 
 import platform
 import re
@@ -31,7 +31,7 @@ def check_files(manifest: Manifest, folder: Path, *, digests: bool) -> None:
 
 
 def check_hardware(target: Target, device: str | None) -> torch.device:
-    """Returns the device to run on."""
+    """Checks that this machine can run the target, and returns the device to run on."""
     asked = re.fullmatch(r"(cpu)|(cuda)(?::([0-9]{1,2}))?", device or target.device)
     if not asked or (asked[1] or asked[2]) != target.device:
         raise LoadError(f"The artifact was built for device '{target.device}', not '{device}'.")
@@ -53,12 +53,15 @@ def check_hardware(target: Target, device: str | None) -> torch.device:
 
 
 def check_version(
-    manifest: Manifest, library: str, running: str, *, later_will_do: bool = False
+    manifest: Manifest, library: str, running: str, *, allow_newer: bool = False
 ) -> None:
-    """Patch releases keep their binary interface; others may not, unless the format promises so."""
+    """Checks that the running library has the major and minor version that built the artifact.
+
+    Only patch releases keep the ABI. `allow_newer` is for formats that later releases still read.
+    """
     built = manifest.versions[library]
     needed, present = (list(map(int, re.findall(r"\d+", each)[:2])) for each in (built, running))
-    if present < needed or (present > needed and not later_will_do):
+    if present < needed or (present > needed and not allow_newer):
         raise LoadError(
             f"The artifact was built with {library} {built}, but this process has {running}. "
             f"Run it with {library} {built}, or build it again."

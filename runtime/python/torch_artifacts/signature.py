@@ -1,4 +1,4 @@
-"""What a model's methods take and return. docs/formats.md describes the JSON."""
+"""What a model's methods take and return. docs/reference/formats.md describes the JSON."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ from torch_artifacts.nesting import Nest
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
 _EXACT = ("bool", "uint8", "int8", "int16", "int32", "int64")
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in (*_EXACT, *_FLOATS)}
-PRECISIONS = ("bfloat16", "float16", "tf32", "float32", "float64")  # From coarse to fine.
+PRECISIONS = ("bfloat16", "float16", "tf32", "float32", "float64")  # Least precise first.
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -20,7 +20,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Dim:
-    """A size that may differ from call to call. Both bounds are allowed."""
+    """A size that may differ from call to call. Both bounds are inclusive."""
 
     min: int
     typical: int
@@ -45,7 +45,7 @@ class Axis:
 
 @dataclasses.dataclass(frozen=True)
 class TensorSpec:
-    """An input, output or piece of state. None in a shape is a length known only after the call."""
+    """An input, output or state tensor. None in a shape is a length known only after the call."""
 
     name: str
     dtype: str
@@ -53,7 +53,7 @@ class TensorSpec:
     layout: str = "contiguous"  # Or "channels_last".
 
     def shape_at(self, sizes: Mapping[str, int]) -> list[int]:
-        """The shape of an input or of state, given a size for each dim."""
+        """Returns the shape of an input or a state tensor, given a size for each dim."""
         return [
             axis.length(sizes[axis.dim]) if isinstance(axis, Axis) else axis
             for axis in self.shape
@@ -61,15 +61,15 @@ class TensorSpec:
         ]
 
     def strides(self, shape: Sequence[int]) -> tuple[int, ...]:
-        """The strides, in elements, that the layout gives this shape."""
+        """Returns the strides, in elements, of this shape in the spec's layout."""
         innermost_first = list(reversed(range(len(shape))))
         if self.layout == "channels_last":
             innermost_first = [1, *innermost_first[:-2], 0]
         strides = [0] * len(shape)
-        step = 1
+        stride = 1
         for axis in innermost_first:
-            strides[axis] = step
-            step *= max(shape[axis], 1)
+            strides[axis] = stride
+            stride *= max(shape[axis], 1)
         return tuple(strides)
 
     def shape_text(self) -> str:
@@ -88,7 +88,7 @@ class TensorSpec:
 
 @dataclasses.dataclass(frozen=True)
 class Parameter:
-    """One argument of a method. `position` is None where only its keyword can give it."""
+    """One parameter of a method. `position` is None if it is keyword-only."""
 
     name: str
     position: int | None
@@ -97,7 +97,7 @@ class Parameter:
 
 @dataclasses.dataclass(frozen=True)
 class MethodSignature:
-    """`inputs` and `outputs` are flat; `parameters` and `result` say how they are nested."""
+    """One method. `inputs` and `outputs` are the leaves of `parameters` and `result`."""
 
     name: str
     parameters: tuple[Parameter, ...]

@@ -13,12 +13,14 @@ import torch
 from torch_artifacts.artifact import load
 from torch_artifacts.errors import InputError, LoadError
 
+# This prefix marks an InputError, since TorchScript keeps an exception's text but not its type.
 INPUT_ERROR = "An artifact within the module refuses its input: "
 
 _LIBRARY = torch.library.Library("torch_artifacts", "DEF")
 
 
 def handle_for(artifact: Any) -> torch.Tensor:
+    """Returns a tensor that keeps the artifact alive, which TorchScript can store and pass on."""
     handle = torch.empty(0)
     vars(handle)["artifact"] = artifact
     return handle
@@ -31,7 +33,7 @@ def artifact_of(handle: torch.Tensor) -> Any:
 
 
 def _open(names: list[str], files: list[torch.Tensor]) -> torch.Tensor:
-    """The manifest comes first."""
+    """Loads an artifact from its files' bytes, the manifest first, and returns a handle."""
     with tempfile.TemporaryDirectory(prefix="torch_artifacts_") as folder:
         paths = [Path(folder, Path(name).name) for name in names]
         for path, content in zip(paths, files, strict=True):
@@ -40,7 +42,7 @@ def _open(names: list[str], files: list[torch.Tensor]) -> torch.Tensor:
 
 
 def _call(handle: torch.Tensor, method: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-    """The outputs come back to where the inputs are."""
+    """Calls a method, and returns its outputs on the device of the inputs."""
     artifact = artifact_of(handle)
     try:
         outputs = artifact.method(method).call_flat([each.to(artifact.device) for each in inputs])

@@ -1,4 +1,4 @@
-"""What the classes of py_artifact_library are made of."""
+"""Support code for the classes that py_artifact_library generates."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -11,7 +11,10 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def calls(method: str, original_names: Mapping[str, str]) -> Callable[[_Function], _Function]:
-    """Keeps only the signature. The artifact binds the arguments, and raises InputError."""
+    """Returns a decorator that turns a typed stub into a call of the artifact's method.
+
+    `original_names` maps the stub's parameter names to the model's, where they differ.
+    """
 
     def decorate(declaration: _Function) -> _Function:
         @functools.wraps(declaration)

@@ -74,7 +74,7 @@ int cuMemAlloc_v2(void** data, size_t bytes) {
   Gpu& gpu = current();
   const Access access(gpu);
   if (gpu.used + bytes > kCapacity) return kOutOfMemory;
-  // NaN in every float type, so that reading what was never written shows.
+  // These bytes are NaN in every float type, which exposes reads of uninitialized memory.
   *data = std::memset(gpu.memory + gpu.used, 0xFF, bytes + kAlignment);
   gpu.used += (bytes / kAlignment + 2) * kAlignment;
   return 0;
@@ -107,7 +107,7 @@ int cuLaunchKernelEx(const LaunchConfig* config, void (*launch)(unsigned, unsign
 }
 
 int cuModuleUnload(void*) { return 0; }
-// TVM's library names these, but has no cause to call them.
+// TVM's library links against these, but never calls them here.
 int cuDeviceGetName() { std::abort(); }
 int cuFuncSetAttribute() { std::abort(); }
 int cuTensorMapEncodeTiled() { std::abort(); }

@@ -1,4 +1,4 @@
-// Lets a C++ compiler take the CUDA source that TVM writes, and runs it a block at a time.
+// Lets a C++ compiler compile TVM's CUDA source, and runs it on the CPU one block at a time.
 #ifndef TESTS_GPU_SIMULATED_KERNELS_H_
 #define TESTS_GPU_SIMULATED_KERNELS_H_
 

@@ -1,3 +1,5 @@
+// Tests the TF32 switches during and after a call. They exist even without a GPU.
+
 #include "torch_artifacts/backends/tf32.h"
 
 #include <gtest/gtest.h>

@@ -1,4 +1,4 @@
-"""torch's switches for TF32 exist without a GPU, so their state during a call can be seen."""
+"""Tests the TF32 switches during and after a call. They exist even without a GPU."""
 
 import concurrent.futures
 import time

@@ -1,4 +1,4 @@
-// The C++ runtime on a host with two GPUs, which simulated_test.py simulates.
+// Tests the C++ runtime on a host with two GPUs, which simulated_test.py simulates.
 
 #include <gtest/gtest.h>
 

@@ -1,4 +1,4 @@
-"""Loading an artifact for GPUs where there is none."""
+"""Tests the errors from loading a GPU artifact on a machine without a GPU."""
 
 import ctypes
 import re

@@ -1,15 +1,15 @@
-"""What the tests in this folder share."""
+"""The back ends, inputs and checks that the tests in this folder share."""
 
 import pytest
 import torch
 
-BACK_ENDS = ["aoti", "executorch", "package", "tvm"]
-WITH_CC = [name for name in BACK_ENDS if name != "package"]
-each_back_end = pytest.mark.parametrize("back_end", BACK_ENDS)
+BACKENDS = ["aoti", "executorch", "package", "tvm"]
+WITH_CC = [name for name in BACKENDS if name != "package"]
+each_backend = pytest.mark.parametrize("backend", BACKENDS)
 
 
-def manifest_of(back_end):
-    return f"tests/unit/hazards/{back_end}.manifest.json"
+def manifest_of(backend):
+    return f"tests/unit/hazards/{backend}.manifest.json"
 
 
 def forward_inputs(batch=3):

@@ -1,4 +1,5 @@
-// calls_test.py does the same from Python. This also runs under the sanitizers.
+// Tests bad inputs, state and threads on each CPU back end, as calls_test.py does from Python.
+// This also runs under the sanitizers.
 
 #include <gtest/gtest.h>
 
@@ -17,8 +18,10 @@ const float kImage[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11};
 
 class Calls : public ::testing::TestWithParam<std::string> {
  protected:
-  // The thread sanitizer cannot see into the back ends' own pools, so they stay idle.
-  Artifact fresh() const { return load("tests/unit/hazards/" + GetParam() + ".manifest.json", {"", 1}); }
+  // Loads with one thread, since the thread sanitizer cannot see into the back ends' thread pools.
+  Artifact fresh() const {
+    return load("tests/unit/hazards/" + GetParam() + ".manifest.json", {"", 1});
+  }
 
   static Tensor image() { return Tensor::view(kImage, {1, 2, 2, 3}); }
 
@@ -99,7 +102,7 @@ TEST_P(Calls, OutputsOutliveTheArtifact) {
   EXPECT_EQ(results.at(0).to_vector<float>(), (std::vector<float>{0, -0.5, -1, -1.5}));
 }
 
-TEST_P(Calls, StateStartsAfresh) {
+TEST_P(Calls, NewInstancesAndResetGiveTheInitialState) {
   for (int64_t expected : {8, 9, 10}) EXPECT_EQ(count(artifact_), expected);
   EXPECT_EQ(count(artifact_.new_instance()), 8);
   artifact_.reset();
@@ -121,7 +124,7 @@ TEST_P(Calls, EightThreadsLoadAndCallAtOnce) {
   EXPECT_EQ(count(artifact_), 408);
 }
 
-TEST_P(Calls, NoCopiesPileUp) {
+TEST_P(Calls, RepeatedLoadsLeakNoFilesOrMappings) {
   const auto held = [&] {
     check_forward(fresh(), 1);
     std::ifstream maps("/proc/self/maps");
@@ -160,7 +163,7 @@ TEST_P(Calls, ALoadedArtifactDoesNotDependOnItsFiles) {
   EXPECT_EQ(count(artifact.new_instance()), 8);
 }
 
-INSTANTIATE_TEST_SUITE_P(BackEnds, Calls, ::testing::Values("aoti", "executorch", "tvm"),
+INSTANTIATE_TEST_SUITE_P(Backends, Calls, ::testing::Values("aoti", "executorch", "tvm"),
                          [](const auto& info) { return info.param; });
 
 }  // namespace

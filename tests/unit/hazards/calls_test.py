@@ -1,4 +1,4 @@
-"""calls_test.cc does the same from C++."""
+"""Tests bad inputs, state and threads on each CPU back end. calls_test.cc does so from C++."""
 
 import concurrent.futures
 import dataclasses
@@ -7,11 +7,11 @@ import sys
 
 import pytest
 import torch
-from artifacts import check_forward, each_back_end, forward_inputs, manifest_of
+from artifacts import check_forward, each_backend, forward_inputs, manifest_of
 
 import torch_artifacts
 
-pytestmark = each_back_end
+pytestmark = each_backend
 COUNT_INPUTS = (
     torch.tensor([1, 2**53 + 1]),
     torch.tensor([True, False]),
@@ -23,8 +23,8 @@ COUNT_INPUTS = (
 
 
 @pytest.fixture
-def artifact(back_end):
-    return torch_artifacts.load(manifest_of(back_end))
+def artifact(backend):
+    return torch_artifacts.load(manifest_of(backend))
 
 
 def count(artifact):
@@ -47,7 +47,7 @@ def test_bad_tensors(artifact):
             artifact(x, *forward_inputs()[1:])
 
 
-def test_any_storage_gives_the_same_result(artifact):
+def test_any_strides_give_the_same_result(artifact):
     x, y, image = forward_inputs()
     for stored in (
         x.T.contiguous().T,
@@ -60,7 +60,7 @@ def test_any_storage_gives_the_same_result(artifact):
 
 
 @pytest.mark.parametrize("batch", [1, 2, 16])
-def test_eval_mode_and_inputs_that_were_one_tensor_hold_at_every_size(artifact, batch):
+def test_eval_mode_and_aliased_example_inputs_work_at_every_size(artifact, batch):
     check_forward(artifact, *forward_inputs(batch))
 
 
@@ -73,14 +73,14 @@ def test_state(artifact):
 
 def test_a_call_that_fails_half_way_leaves_the_state_as_it_was(artifact):
     good, bad = torch.tensor([3]), torch.tensor([2**14])
-    for votes in range(1, 300):  # Enough for the state to be copied anew in between.
+    for votes in range(1, 300):  # Enough calls for recovery to take several snapshots.
         assert artifact.vote(good, good) == votes
         if votes % 97 < 2:
             with pytest.raises(torch_artifacts.InputError, match="vote: an index is out of range"):
                 artifact.vote(good, bad)
 
 
-def test_results_keep_their_nesting_and_dtypes_without_the_models_libraries(artifact):
+def test_results_keep_their_structure_and_dtypes_without_the_models_libraries(artifact):
     result = artifact.count(*COUNT_INPUTS)
     assert "transformers" not in sys.modules and "hazards" not in sys.modules
     assert dataclasses.is_dataclass(result) and (result.nothing, result.version) == (None, 3)
@@ -97,9 +97,9 @@ def test_results_keep_their_nesting_and_dtypes_without_the_models_libraries(arti
     torch.testing.assert_close(result.halves._asdict() | result.others, expected, rtol=0, atol=0)
 
 
-def test_eight_threads_load_and_call_at_once(back_end, artifact):
+def test_eight_threads_load_and_call_at_once(backend, artifact):
     def load_and_call(_):
-        check_forward(torch_artifacts.load(manifest_of(back_end)), *forward_inputs())
+        check_forward(torch_artifacts.load(manifest_of(backend)), *forward_inputs())
 
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         list(pool.map(load_and_call, range(8)))

@@ -1,4 +1,4 @@
-// forking_test.py does the same from Python.
+// Tests that a forked child can use artifacts, as forking_test.py does from Python.
 
 #include <gtest/gtest.h>
 #include <sys/wait.h>

@@ -1,20 +1,20 @@
-"""forking_test.cc does the same from C++."""
+"""Tests that a forked child can use artifacts. forking_test.cc does so from C++."""
 
 import multiprocessing
 import threading
 
 import pytest
 import torch
-from artifacts import each_back_end, manifest_of
+from artifacts import each_backend, manifest_of
 
 import torch_artifacts
 
-pytestmark = each_back_end
+pytestmark = each_backend
 
 
 @pytest.mark.parametrize("is_busy", [False, True], ids=["after a call", "during calls"])
-def test_a_forked_child_can_call_and_load(back_end, is_busy):
-    artifact, x = torch_artifacts.load(manifest_of(back_end), threads=2), torch.rand(512)
+def test_a_forked_child_can_call_and_load(backend, is_busy):
+    artifact, x = torch_artifacts.load(manifest_of(backend), threads=2), torch.rand(512)
     expected, is_done = artifact.spread(x), threading.Event()
 
     def keep_calling():
@@ -23,7 +23,7 @@ def test_a_forked_child_can_call_and_load(back_end, is_busy):
 
     def in_child():
         torch.testing.assert_close(artifact.spread(x), expected)
-        torch.testing.assert_close(torch_artifacts.load(manifest_of(back_end)).spread(x), expected)
+        torch.testing.assert_close(torch_artifacts.load(manifest_of(backend)).spread(x), expected)
 
     (caller := threading.Thread(target=keep_calling)).start()
     try:

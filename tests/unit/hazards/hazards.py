@@ -1,4 +1,4 @@
-"""One model with all that goes wrong at capture, for every back end to get right."""
+"""One model with the features that capture often gets wrong. Every back end must handle it."""
 
 import collections
 import dataclasses
@@ -11,7 +11,7 @@ Pair = collections.namedtuple("Pair", ["first", "second"])
 
 
 @dataclasses.dataclass
-class Kinds:
+class MixedOutputs:
     halves: Pair
     others: dict
     encoded: BaseModelOutput
@@ -37,7 +37,7 @@ class Hazards(nn.Module):
         self.calls += 1
         others = {"ids": ids + 2**40, "mask": ~mask, "scalar": scalar * 2, "empty": empty + 1}
         encoded = BaseModelOutput(last_hidden_state=self.calls.clone())
-        return Kinds(Pair(half + 1, brain * 2), others, encoded)
+        return MixedOutputs(Pair(half + 1, brain * 2), others, encoded)
 
     def vote(self, first, second):
         """Returns the votes for `first`. A bad `second` is found only after those are counted."""
@@ -45,7 +45,7 @@ class Hazards(nn.Module):
         return self.tally[first] + self.tally[second + self.tally[first] * 0] * 0
 
     def spread(self, x):
-        """Has enough work for several threads."""
+        """Does enough work to use several threads."""
         return ((x[:, None] * x).sigmoid() @ (x[:, None] + x)).mean(0)
 
 

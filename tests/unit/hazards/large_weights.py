@@ -1,3 +1,5 @@
+"""A model with more than 2 GiB of weights."""
+
 import torch
 from torch import nn
 

@@ -1,3 +1,5 @@
+"""Tests loading moved, damaged and incompatible artifacts, from Python and from C++."""
+
 import dataclasses
 import gc
 import json
@@ -8,46 +10,49 @@ from pathlib import Path
 
 import pytest
 import torch
-from artifacts import WITH_CC, check_forward, each_back_end, forward_inputs, manifest_of
+from artifacts import WITH_CC, check_forward, each_backend, forward_inputs, manifest_of
 from scratch_artifacts import run_cases
 
 import torch_artifacts
 from torch_artifacts import limits
 from torch_artifacts.manifest import Manifest
 
-pytestmark = each_back_end
+pytestmark = each_backend
 CASES = "tests/unit/hazards/hazards.cases.safetensors"
 
 
-class Copy:
-    def __init__(self, back_end, folder):
-        self.back_end, source = back_end, Path(manifest_of(back_end))
+class ArtifactCopy:
+    """A copy of an artifact's files, which a test may damage."""
+
+    def __init__(self, backend, folder):
+        self.backend, source = backend, Path(manifest_of(backend))
         self.manifest, self.path = Manifest.read(source), folder / source.name
         self.files = [folder / file.name for file in self.manifest.files]
         for path in self.path, *self.files:
             shutil.copyfile(source.parent / path.name, path)
 
-    def said_by_cc(self, **variables):
-        if self.back_end not in WITH_CC:
+    def cc_failures(self, **variables):
+        """Returns the C++ test runner's output if it fails, or None if there is no C++ loader."""
+        if self.backend not in WITH_CC:
             return None
         scratch = Path(tempfile.mkdtemp(dir=self.path.parent.parent))
-        return run_cases(self.back_end, self.path, CASES, scratch, os.environ | variables)
+        return run_cases(self.backend, self.path, CASES, scratch, os.environ | variables)
 
     def assert_loads(self):
         check_forward(torch_artifacts.load(self.files[0]), *forward_inputs())
-        assert not self.said_by_cc()
+        assert not self.cc_failures()
 
     def assert_refused(self, message):
         with pytest.raises(torch_artifacts.LoadError, match=message):
             torch_artifacts.load(self.path)
-        said = self.said_by_cc()
-        assert said is None or (said.startswith("FAILED LoadError") and message in said)
+        output = self.cc_failures()
+        assert output is None or (output.startswith("FAILED LoadError") and message in output)
 
 
 @pytest.fixture
-def copy(back_end, tmp_path):
+def copy(backend, tmp_path):
     (folder := tmp_path / "moved, with späces").mkdir()
-    return Copy(back_end, folder)
+    return ArtifactCopy(backend, folder)
 
 
 def test_a_moved_folder_loads_with_its_manifest_as_an_editor_saves_it(copy):
@@ -59,9 +64,9 @@ def test_a_moved_folder_loads_with_its_manifest_as_an_editor_saves_it(copy):
 def test_a_loaded_artifact_does_not_depend_on_its_files(copy):
     artifact, x = torch_artifacts.load(copy.path), torch.rand(512)
     expected = artifact.spread(x)
-    for spoil in (lambda content: bytes(len(content)), lambda content: b""):
+    for corrupt in (lambda content: bytes(len(content)), lambda content: b""):
         for file in copy.files:
-            file.write_bytes(spoil(file.read_bytes()))
+            file.write_bytes(corrupt(file.read_bytes()))
         for each in (artifact, artifact.new_instance()):
             check_forward(each, *forward_inputs())
             assert each.spread(x).equal(expected)
@@ -116,7 +121,7 @@ def test_bad_options(copy):
             torch_artifacts.load(copy.path, **options)
 
 
-def test_no_copies_pile_up(copy, tmp_path, monkeypatch):
+def test_repeated_loads_leak_no_files_or_mappings(copy, tmp_path, monkeypatch):
     def held():
         check_forward(torch_artifacts.load(copy.path), *forward_inputs())
         gc.collect()
@@ -131,10 +136,10 @@ def test_no_copies_pile_up(copy, tmp_path, monkeypatch):
 
 def test_a_read_only_temporary_folder_is_not_needed_or_is_named(copy, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", "/proc")
-    if copy.back_end == "aoti":
+    if copy.backend == "aoti":
         with pytest.raises(torch_artifacts.LoadError, match="TMPDIR must name a writable folder"):
             torch_artifacts.load(copy.path)
-        assert "TMPDIR must name a writable folder" in copy.said_by_cc(TMPDIR="/proc")
+        assert "TMPDIR must name a writable folder" in copy.cc_failures(TMPDIR="/proc")
     else:
         check_forward(torch_artifacts.load(copy.path), *forward_inputs())
-        assert not copy.said_by_cc(TMPDIR="/proc")
+        assert not copy.cc_failures(TMPDIR="/proc")

@@ -1,3 +1,5 @@
+// Tests loading and calling through the C++ runtime.
+
 #include "torch_artifacts/artifact.h"
 
 #include <gtest/gtest.h>

@@ -1,3 +1,5 @@
+"""Tests calls through the Python runtime: argument checks, pytrees, state and layouts."""
+
 import dataclasses
 import re
 
@@ -39,7 +41,7 @@ def refused(message):
         ({"other": 1}, "call it as forward(features, pairs, negate=...)"),
     ],
 )
-def test_bad_nesting(awkward, changes, message):
+def test_arguments_with_the_wrong_structure(awkward, changes, message):
     with refused(message):
         awkward(**awkward_arguments(**changes))
 
@@ -51,7 +53,7 @@ def test_missing_argument_and_method(linear):
         linear.method("encode")
 
 
-def test_results_keep_their_nesting(awkward):
+def test_results_keep_their_pytree_structure(awkward):
     arguments = awkward_arguments()
     dense = arguments["features"]["dense"]
     result = awkward(arguments["features"], arguments["pairs"], negate=True)
@@ -99,7 +101,7 @@ def test_the_callers_autocast_changes_nothing():
     assert result.equal(model(image)[0])
 
 
-def test_thread_count_is_put_back():
+def test_thread_count_is_restored():
     path, image = "tests/unit/aoti/convolutions_aoti.pt2", torch.randn(1, 1, 12, 16)
     before = torch.get_num_threads()
     result = torch_artifacts.load(path, threads=before + 1)(image)
@@ -107,7 +109,7 @@ def test_thread_count_is_put_back():
     torch.testing.assert_close(result, torch_artifacts.load(path)(image))
 
 
-def test_a_call_that_passed_excuses_no_later_one(linear):
+def test_cached_guards_do_not_accept_different_inputs(linear):
     x = torch.randn(4, 4)
     expected = linear(x)
     with refused("must be float32, got int32"):

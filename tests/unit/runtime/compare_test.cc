@@ -1,4 +1,4 @@
-// compare_test.py runs the same table.
+// Tests the comparison of outputs with references. compare_test.py runs the same table.
 
 #include "torch_artifacts/testing/compare.h"
 

@@ -1,4 +1,4 @@
-"""compare_test.cc runs the same table."""
+"""Tests the comparison of outputs with references. compare_test.cc runs the same table."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-// Feeds seeded mutations of real files to our parsers. FUZZ_ROUNDS asks for more of them.
+// Feeds seeded mutations of real files to our parsers. FUZZ_ROUNDS sets how many.
 
 #include <gtest/gtest.h>
 
@@ -34,7 +34,7 @@ class Fuzz : public ::testing::Test {
     return bytes;
   }
 
-  // Bytes alone seldom get past the JSON parser.
+  // Mutates one JSON node, since mutated bytes seldom get past the JSON parser.
   json changed(json root) {
     static const json odd = json::parse(R"([null, true, "", "batch", "I64", [], {}, [[0]], 0, 1, -1,
         1.5, 1e300, 4294967296, 4611686018427387904, 9223372036854775807, -9223372036854775808,
@@ -53,8 +53,8 @@ class Fuzz : public ::testing::Test {
     return root;
   }
 
-  // `use` throws if it refuses the file. Both outcomes must occur, or the mutations miss their
-  // mark.
+  // Passes mutated files from `make` to `use`, which throws if it rejects one. Both outcomes must
+  // occur, or the mutations test too little.
   template <typename Refusal, typename Make, typename Use>
   void run(Make make, Use use) {
     const char* asked = std::getenv("FUZZ_ROUNDS");

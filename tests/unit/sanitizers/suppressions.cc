@@ -1,6 +1,6 @@
-// What the sanitizers report of the back ends' own libraries, which are not instrumented.
+// Suppresses sanitizer reports about the back ends' own libraries, which are not instrumented.
 
-// TVM's reference counts order these accesses, but its half of each count is not seen.
+// TVM's reference counts order these accesses, but the sanitizer cannot see TVM's updates of them.
 extern "C" const char* __tsan_default_suppressions() { return "race:tvm::ffi::Tensor::~Tensor"; }
 
 // On each load, compiled code keeps a handle of about 150 bytes for each weight that it borrows.

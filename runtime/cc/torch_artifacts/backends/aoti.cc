@@ -10,15 +10,14 @@
 #include <nlohmann/json.hpp>
 #include <sstream>
 
-#include "torch_artifacts/backend.h"
 #include "torch_artifacts/backends/aoti_model.h"
 #include "torch_artifacts/backends/libtorch.h"
 #include "torch_artifacts/errors.h"
 #include "torch_artifacts/files.h"
 #include "torch_artifacts/preflight.h"
-#include "torch_artifacts/recovery.h"
 #include "torch_artifacts/safetensors.h"
 #include "torch_artifacts/scratch.h"
+#include "torch_artifacts/state.h"
 #include "torch_artifacts/text.h"
 
 namespace torch_artifacts {
@@ -27,7 +26,7 @@ namespace {
 namespace fs = std::filesystem;
 using nlohmann::json;
 
-// The package's entries are stored uncompressed, and the manifest says where each lies.
+// Copies one zip entry. Entries are stored uncompressed, and the manifest has their offsets.
 void copy_entry(const fs::path& package, const json& entry, std::ostream& destination) {
   std::ifstream source;
   source.exceptions(std::ios::failbit | std::ios::badbit);
@@ -46,8 +45,9 @@ std::string read_entry(const fs::path& package, const json& entry) {
   return std::move(bytes).str();
 }
 
-// Libraries are never unloaded. So each new folder gets the same path, and dlopen reuses its code.
-std::string lasting_path(const Scratch& scratch) {
+// Returns the same path for every folder, so that dlopen reuses the code of an artifact that is
+// loaded again. Libraries are never unloaded.
+std::string stable_path(const Scratch& scratch) {
   static const int reserved = open("/proc", O_RDONLY | O_CLOEXEC);
   const int folder = open(scratch.folder().c_str(), O_RDONLY | O_CLOEXEC);
   const int error = dup3(folder, reserved, O_CLOEXEC) < 0 ? errno : 0;
@@ -56,7 +56,8 @@ std::string lasting_path(const Scratch& scratch) {
   return concat("/proc/self/fd/", reserved);
 }
 
-// libtorch finds the other entries by the library's stem, so that stands for them all.
+// Extracts a library with its companion files, and returns its path. All are named after a hash of
+// their contents, since libtorch finds them by the library's stem.
 std::string extract_library(const Scratch& scratch, const fs::path& package, const json& entries) {
   std::string contents;
   for (const json& entry : entries) contents += read_entry(package, entry);
@@ -65,18 +66,19 @@ std::string extract_library(const Scratch& scratch, const fs::path& package, con
     scratch.write(stem + fs::path(entry.at("name").get<std::string>()).extension().string(),
                   [&](std::ostream& file) { copy_entry(package, entry, file); });
   }
-  return concat(lasting_path(scratch), "/", stem, ".so");
+  return concat(stable_path(scratch), "/", stem, ".so");
 }
 
-class AotiProgram final : public Program {
+class AotiProgram final : public BaseProgram<at::Tensor> {
  public:
   AotiProgram(const Manifest& manifest, const fs::path& package, int threads)
-      : threads(threads), state_specs_(manifest.signature.state) {
+      : BaseProgram(manifest.signature, /*updates_in_place=*/true), threads_(threads) {
     const json details = json::parse(manifest.details_json);
     if (!details.at("state").is_null()) {
       const Safetensors stored = Safetensors::parse(read_entry(package, details.at("state")));
       for (const TensorSpec& spec : manifest.signature.state) {
-        initial_state.emplace(spec.name, stored.tensors.at(spec.name).in_layout(spec.layout));
+        initial_state_[spec.name] =
+            to_aten(stored.tensors.at(spec.name).in_layout(spec.layout)).clone();
       }
     }
     try {
@@ -88,67 +90,18 @@ class AotiProgram final : public Program {
     }
   }
 
-  std::unique_ptr<Session> new_session() const override;
-
-  const int threads;
-  std::map<std::string, Tensor> initial_state;
-  std::map<std::string, AotiModel> models;
-
  private:
-  void start_models(const fs::path& package, const json& details) {
-    // libtorch's constructors are reported to corrupt memory when they run side by side.
-    static std::mutex construction;
-    const std::lock_guard lock(construction);
-    const Scratch scratch;  // Libraries load only from files, and then no longer need them.
-    std::vector<std::string> libraries;
-    for (const json& model : details.at("models")) {
-      libraries.push_back(extract_library(scratch, package, model.at("entries")));
-    }
-    // The last library lists every constant.
-    weights_owner_ = std::make_unique<AotiRunner>(libraries.at(libraries.size() - 1), 1);
-    weights_owner_->update_constant_buffer_from_blob(scratch.write(
-        "weights", [&](std::ostream& file) { copy_entry(package, details.at("weights"), file); }));
-    const AotiConstants constants = weights_owner_->extract_constants_map(/*use_inactive=*/false);
-    const ThreadCountScope scope(threads);
-    auto library = libraries.begin();
-    for (const json& model : details.at("models")) {
-      models.try_emplace(model.at("method"), *library++, constants, model.at("packing"));
-    }
-  }
+  State copy_state(const State& state) const override { return clone_all(state); }
 
-  const std::vector<TensorSpec> state_specs_;
-  std::unique_ptr<AotiRunner> weights_owner_;
-};
-
-class AotiSession final : public Session {
- public:
-  explicit AotiSession(const AotiProgram& program) : program_(program) { reset(); }
-
-  void reset() override {
-    for (const auto& [name, initial] : program_.initial_state) {
-      state_.insert_or_assign(name, to_aten(initial).clone());
-    }
-  }
-
-  std::any snapshot() const override { return copies(state_); }
-
-  void restore(const std::any& snapshot) override {
-    if (!state_.empty()) state_ = copies(std::any_cast<const NamedTensors&>(snapshot));
-  }
-
-  std::vector<Tensor> run(const MethodSignature& method,
-                          const std::vector<Tensor>& inputs) override {
-    std::vector<at::Tensor> arguments;
-    arguments.reserve(method.state.size() + inputs.size());
-    for (const std::string& name : method.state) arguments.push_back(state_.at(name));
-    for (const Tensor& input : inputs) arguments.push_back(to_aten(input));
-
-    const ThreadCountScope scope(program_.threads);
-    // The caller's autocast would change the dtype of what ATen hands to compiled code.
+  std::vector<Tensor> run(const MethodSignature& method, std::vector<at::Tensor>& state,
+                          const std::vector<Tensor>& inputs) const override {
+    const std::vector<at::Tensor> arguments = aten_arguments(state, inputs);
+    const ThreadCountScope scope(threads_);
+    // The caller's autocast would change the dtype of what ATen passes to compiled code.
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     std::vector<Tensor> outputs;
     try {
-      for (at::Tensor& output : program_.models.at(method.name).run(arguments)) {
+      for (at::Tensor& output : models_.at(method.name).run(arguments)) {
         outputs.push_back(from_aten(std::move(output)));
       }
     } catch (const std::exception& error) {
@@ -158,14 +111,31 @@ class AotiSession final : public Session {
     return outputs;
   }
 
- private:
-  const AotiProgram& program_;
-  NamedTensors state_;
-};
+  void start_models(const fs::path& package, const json& details) {
+    // libtorch's constructors are reported to corrupt memory when they run concurrently.
+    static std::mutex construction;
+    const std::lock_guard lock(construction);
+    const Scratch scratch;  // Libraries need their files only while they are being loaded.
+    std::vector<std::string> libraries;
+    for (const json& model : details.at("models")) {
+      libraries.push_back(extract_library(scratch, package, model.at("entries")));
+    }
+    // The last library lists every constant.
+    weights_owner_ = std::make_unique<AotiRunner>(libraries.at(libraries.size() - 1), 1);
+    weights_owner_->update_constant_buffer_from_blob(scratch.write(
+        "weights", [&](std::ostream& file) { copy_entry(package, details.at("weights"), file); }));
+    const AotiConstants constants = weights_owner_->extract_constants_map(/*use_inactive=*/false);
+    const ThreadCountScope scope(threads_);
+    auto library = libraries.begin();
+    for (const json& model : details.at("models")) {
+      models_.try_emplace(model.at("method"), *library++, constants, model.at("packing"));
+    }
+  }
 
-std::unique_ptr<Session> AotiProgram::new_session() const {
-  return recoverable(std::make_unique<AotiSession>(*this), state_specs_);
-}
+  const int threads_;
+  std::map<std::string, AotiModel> models_;
+  std::unique_ptr<AotiRunner> weights_owner_;
+};
 
 std::unique_ptr<Program> load_program(const Manifest& manifest, const fs::path& folder,
                                       int threads) {

@@ -1,6 +1,5 @@
-// One method's AOTInductor library, over constants that it borrows.
-#ifndef TORCH_ARTIFACTS_BACKENDS_AOTI_MODEL_H_
-#define TORCH_ARTIFACTS_BACKENDS_AOTI_MODEL_H_
+// Runs one method's AOTInductor library. It borrows the constants, which all methods share.
+#pragma once
 
 #include <ATen/Parallel.h>
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -28,28 +27,28 @@ class AotiModel {
       : plain_(borrowing_runner(library, constants)),
         packed_threads_(at::get_num_threads()),
         packed_shapes_(packing.at("shapes").get<std::vector<Shape>>()) {
-    for (const auto& [name, how] : packing.at("filters").items()) {
-      constants[name] = filters_.emplace_back(pack(constants.at(name), how));
+    for (const auto& [name, options] : packing.at("filters").items()) {
+      constants[name] = filters_.emplace_back(pack(constants.at(name), options));
     }
     if (filters_.empty()) return;
     packed_ = borrowing_runner(library, constants);
-    nothing_ = at::zeros({1}, at::kFloat).to_mkldnn();
+    placeholder_ = at::zeros({1}, at::kFloat).to_mkldnn();
   }
 
-  // Compiled code never lets go of a tensor that it has borrowed.
+  // Frees the packed weights' memory, since compiled code never releases a borrowed tensor.
   ~AotiModel() {
-    for (at::Tensor& filter : filters_) filter.set_data(nothing_);
+    for (at::Tensor& filter : filters_) filter.set_data(placeholder_);
   }
 
   std::vector<at::Tensor> run(const std::vector<at::Tensor>& arguments) const {
-    // oneDNN's layout for a filter suits just one CPU, thread count and input size.
-    const bool is_packed_for =
+    // oneDNN packs convolution weights for one CPU, thread count and input shape.
+    const bool use_packed =
         packed_ && at::get_num_threads() == packed_threads_ &&
         std::equal(arguments.begin(), arguments.end(), packed_shapes_.begin(), packed_shapes_.end(),
                    [](const at::Tensor& tensor, const Shape& shape) {
                      return tensor.sizes().equals(shape);
                    });
-    return (is_packed_for ? packed_ : plain_)->run(arguments);
+    return (use_packed ? packed_ : plain_)->run(arguments);
   }
 
  private:
@@ -66,9 +65,9 @@ class AotiModel {
     return runner;
   }
 
-  static at::Tensor pack(const at::Tensor& filter, const nlohmann::json& how) {
-    const auto list = [&](const char* key) { return how.at(key).get<Shape>(); };
-    const int64_t groups = how.at("groups");
+  static at::Tensor pack(const at::Tensor& filter, const nlohmann::json& options) {
+    const auto list = [&](const char* key) { return options.at(key).get<Shape>(); };
+    const int64_t groups = options.at("groups");
     torch::jit::Stack stack{filter,           list("padding"), list("stride"),
                             list("dilation"), groups,          list("input_size")};
     c10::Dispatcher::singleton()
@@ -82,9 +81,7 @@ class AotiModel {
   const std::vector<Shape> packed_shapes_;
   std::unique_ptr<AotiRunner> packed_;
   std::vector<at::Tensor> filters_;
-  at::Tensor nothing_;
+  at::Tensor placeholder_;
 };
 
 }  // namespace torch_artifacts
-
-#endif  // TORCH_ARTIFACTS_BACKENDS_AOTI_MODEL_H_

@@ -7,9 +7,9 @@
 #include <nlohmann/json.hpp>
 #include <numeric>
 
-#include "torch_artifacts/backend.h"
 #include "torch_artifacts/backends/executorch_process.h"
 #include "torch_artifacts/preflight.h"
+#include "torch_artifacts/state.h"
 #include "torch_artifacts/text.h"
 
 namespace torch_artifacts {
@@ -31,7 +31,7 @@ ScalarType scalar_type(DLDataType dtype) {
   return types.at(dtype_name(dtype));
 }
 
-// Borrows the memory.
+// Returns an ExecuTorch tensor that borrows the memory.
 TensorPtr to_executorch(const Tensor& tensor, Layout layout) {
   std::vector<executorch::aten::DimOrderType> order(tensor.shape().size());
   std::iota(order.begin(), order.end(), 0);
@@ -42,7 +42,7 @@ TensorPtr to_executorch(const Tensor& tensor, Layout layout) {
                                                 scalar_type(tensor.dtype()));
 }
 
-// A copy, since the next call overwrites the program's memory.
+// Returns a copy, since the next call overwrites the program's memory.
 Tensor from_executorch(const EValue& value, const TensorSpec& spec) {
   if (!value.isTensor() || value.toTensor().scalar_type() != scalar_type(spec.dtype)) {
     throw std::runtime_error(concat("'", spec.name, "' is not what the manifest says"));
@@ -68,16 +68,17 @@ std::vector<std::string> data_files(const Manifest& manifest, const fs::path& fo
   return paths;
 }
 
-class ExecutorchProgram final : public Program {
+class ExecutorchProgram final : public BaseProgram<Tensor> {
  public:
   ExecutorchProgram(const Manifest& manifest, const fs::path& folder, int threads)
-      : threads_(threads),
+      : BaseProgram(manifest.signature, /*updates_in_place=*/false),
+        threads_(threads),
         module_(std::make_unique<Module>((folder / manifest.files.front().name).string(),
                                          data_files(manifest, folder))) {
     {
-      const ExecutorchTurn turn(threads);
+      const ExecutorchLock lock(threads);
       for (const MethodSignature& method : manifest.signature.methods) {
-        turn.check(module_->load_method(method.name), method.name);
+        lock.check(module_->load_method(method.name), method.name);
       }
     }
     const std::vector<TensorSpec>& state = manifest.signature.state;
@@ -85,19 +86,39 @@ class ExecutorchProgram final : public Program {
     const auto getter = nlohmann::json::parse(manifest.details_json).at("initial_state");
     const std::vector<Tensor> values = call(getter, {}, state);
     for (size_t index = 0; index < state.size(); ++index) {
-      state_specs.emplace(state[index].name, state[index]);
-      initial_state.emplace(state[index].name, values[index]);
+      specs_by_name_.emplace(state[index].name, state[index]);
+      initial_state_.emplace(state[index].name, values[index]);
     }
   }
 
-  std::unique_ptr<Session> new_session() const override;
+ private:
+  // Calls replace these tensors, and never write to them.
+  State copy_state(const State& state) const override { return state; }
+
+  std::vector<Tensor> run(const MethodSignature& method, std::vector<Tensor>& state,
+                          const std::vector<Tensor>& inputs) const override {
+    std::vector<TensorPtr> arguments;
+    std::vector<TensorSpec> specs = method.outputs;
+    for (size_t index = 0; index < state.size(); ++index) {
+      specs.push_back(specs_by_name_.at(method.state[index]));
+      arguments.push_back(to_executorch(state[index], specs.back().layout));
+    }
+    for (size_t index = 0; index < inputs.size(); ++index) {
+      arguments.push_back(to_executorch(inputs[index], method.inputs[index].layout));
+    }
+    std::vector<Tensor> results = call(method.name, arguments, specs);
+    const auto new_state = results.begin() + method.outputs.size();
+    std::move(new_state, results.end(), state.begin());
+    results.erase(new_state, results.end());
+    return results;
+  }
 
   std::vector<Tensor> call(const std::string& method, const std::vector<TensorPtr>& arguments,
                            const std::vector<TensorSpec>& specs) const {
-    const ExecutorchTurn turn(threads_);
+    const ExecutorchLock lock(threads_);
     const auto values =
         module_->execute(method, std::vector<EValue>(arguments.begin(), arguments.end()));
-    turn.check_values(values.error(), method);
+    lock.check_call(values.error(), method);
     std::vector<Tensor> results;
     for (const TensorSpec& spec : specs) {
       results.push_back(from_executorch(values->at(results.size()), spec));
@@ -105,61 +126,14 @@ class ExecutorchProgram final : public Program {
     return results;
   }
 
-  std::map<std::string, TensorSpec> state_specs;
-  std::map<std::string, Tensor> initial_state;
-
- private:
+  std::map<std::string, TensorSpec> specs_by_name_;
   const int threads_;
   const std::unique_ptr<Module> module_;
 };
 
-class ExecutorchSession final : public Session {
- public:
-  explicit ExecutorchSession(const ExecutorchProgram& program)
-      : program_(program), state_(program.initial_state) {}
-
-  void reset() override {
-    if (!state_.empty()) state_ = program_.initial_state;
-  }
-
-  // A call replaces these tensors, and never writes to them.
-  std::any snapshot() const override { return state_; }
-
-  void restore(const std::any& snapshot) override {
-    if (!state_.empty()) state_ = std::any_cast<decltype(state_)>(snapshot);
-  }
-
-  std::vector<Tensor> run(const MethodSignature& method,
-                          const std::vector<Tensor>& inputs) override {
-    std::vector<TensorPtr> arguments;
-    std::vector<TensorSpec> specs = method.outputs;
-    for (const std::string& name : method.state) {
-      specs.push_back(program_.state_specs.at(name));
-      arguments.push_back(to_executorch(state_.at(name), specs.back().layout));
-    }
-    for (size_t index = 0; index < inputs.size(); ++index) {
-      arguments.push_back(to_executorch(inputs[index], method.inputs[index].layout));
-    }
-    std::vector<Tensor> results = program_.call(method.name, arguments, specs);
-    for (auto name = method.state.rbegin(); name != method.state.rend(); ++name) {
-      state_.at(*name) = std::move(results.back());
-      results.pop_back();
-    }
-    return results;
-  }
-
- private:
-  const ExecutorchProgram& program_;
-  std::map<std::string, Tensor> state_;
-};
-
-std::unique_ptr<Session> ExecutorchProgram::new_session() const {
-  return std::make_unique<ExecutorchSession>(*this);
-}
-
 std::unique_ptr<Program> load_program(const Manifest& manifest, const fs::path& folder,
                                       int threads) {
-  check_version(manifest, "executorch", EXECUTORCH_WHEEL_VERSION, /*later_will_do=*/true);
+  check_version(manifest, "executorch", EXECUTORCH_WHEEL_VERSION, /*allow_newer=*/true);
   return std::make_unique<ExecutorchProgram>(manifest, folder, threads);
 }
 

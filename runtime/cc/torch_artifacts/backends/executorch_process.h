@@ -1,6 +1,5 @@
-// What ExecuTorch has only one of in a process: its pool of threads, and its log.
-#ifndef TORCH_ARTIFACTS_BACKENDS_EXECUTORCH_PROCESS_H_
-#define TORCH_ARTIFACTS_BACKENDS_EXECUTORCH_PROCESS_H_
+// Guards ExecuTorch's process-wide resources: its thread pool and its log.
+#pragma once
 
 #include <executorch/runtime/core/error.h>
 #include <executorch/runtime/platform/platform.h>
@@ -23,16 +22,16 @@ pthreadpool* get_pthreadpool();
 
 namespace torch_artifacts {
 
-// Sole use of the pool. Meanwhile this thread's log is kept for exceptions, and not printed.
-class ExecutorchTurn {
+// Holds the thread pool exclusively. Meanwhile this thread's log goes into exceptions, not stderr.
+class ExecutorchLock {
  public:
-  // 0 leaves the pool as it is. ExecuTorch's own setter would free it under every loaded program.
-  explicit ExecutorchTurn(int threads) : lock_(mutex_) {
+  // Resizes the pool, unless given 0. ExecuTorch's own setter would free it while it is in use.
+  explicit ExecutorchLock(int threads) : lock_(mutex_) {
     if (!print_) {
       executorch::runtime::runtime_init();
       executorch::runtime::PalImpl platform = *executorch::runtime::get_pal_impl();
       print_ = platform.emit_log_message;
-      platform.emit_log_message = keep;
+      platform.emit_log_message = capture_log;
       log_ = &errors_;
       executorch::runtime::register_pal(platform);
     }
@@ -43,7 +42,7 @@ class ExecutorchTurn {
     pthreadpool_set_threads_count(pool_, threads);
   }
 
-  ~ExecutorchTurn() {
+  ~ExecutorchLock() {
     if (pool_) pthreadpool_set_threads_count(pool_, threads_before_);
     log_ = nullptr;
   }
@@ -54,8 +53,8 @@ class ExecutorchTurn {
         concat(method, ": ExecuTorch error ", static_cast<int>(error), errors_));
   }
 
-  // For a call. Shapes and dtypes were checked, and kernels refuse no other values than these.
-  void check_values(executorch::runtime::Error error, const std::string& method) const {
+  // Checks a call's status. Shapes and dtypes were checked, so only values can be invalid.
+  void check_call(executorch::runtime::Error error, const std::string& method) const {
     if (error == executorch::runtime::Error::InvalidArgument) {
       throw InputError(
           concat(method, ": an index is out of range, or an integer is divided by zero"));
@@ -64,8 +63,8 @@ class ExecutorchTurn {
   }
 
  private:
-  static void keep(et_timestamp_t time, et_pal_log_level_t level, const char* file,
-                   const char* function, size_t line, const char* message, size_t length) {
+  static void capture_log(et_timestamp_t time, et_pal_log_level_t level, const char* file,
+                          const char* function, size_t line, const char* message, size_t length) {
     if (!log_ || level == kFatal) {
       print_(time, level, file, function, line, message, length);
     } else if (level == kError) {
@@ -84,5 +83,3 @@ class ExecutorchTurn {
 };
 
 }  // namespace torch_artifacts
-
-#endif  // TORCH_ARTIFACTS_BACKENDS_EXECUTORCH_PROCESS_H_

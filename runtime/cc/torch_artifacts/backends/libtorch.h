@@ -1,8 +1,6 @@
-// What back ends that run on libtorch share.
-#ifndef TORCH_ARTIFACTS_BACKENDS_LIBTORCH_H_
-#define TORCH_ARTIFACTS_BACKENDS_LIBTORCH_H_
+// Tensor conversion, error translation and thread control for the back ends that run on libtorch.
+#pragma once
 
-#include <ATen/DLConvertor.h>
 #include <ATen/Parallel.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/from_blob.h>
@@ -22,6 +20,12 @@ extern "C" void omp_set_num_threads(int threads) noexcept;
 extern "C" int omp_pause_resource_all(int kind) noexcept;
 extern "C" int MKL_Set_Num_Threads_Local(int threads);
 
+// From ATen/DLConvertor.h, which includes every operator's header and so slows the build.
+namespace at {
+ScalarType toScalarType(const DLDataType& dtype);
+DLDataType getDLDataType(const Tensor& tensor);
+}  // namespace at
+
 namespace torch_artifacts {
 
 // A forked child would wait for OpenMP's worker threads, which it does not have. This ends them,
@@ -31,22 +35,24 @@ inline const int kOpenMpPausesAtFork =
 
 using NamedTensors = std::map<std::string, at::Tensor>;
 
-inline NamedTensors copies(NamedTensors tensors) {
+inline NamedTensors clone_all(NamedTensors tensors) {
   for (auto& [name, tensor] : tensors) tensor = tensor.clone();
   return tensors;
 }
 
-// Knows how ATen's kernels and Inductor's refuse an input's values. Keep libtorch.py in step.
+// Throws InputError if the message is one with which ATen's or Inductor's kernels reject an input's
+// values. They have no exception type of their own. Keep libtorch.py in sync.
 inline void throw_if_input_error(const std::string& method, std::string_view message) {
-  // TorchScript first quotes the model's source.
+  // Skip the model's source, which TorchScript quotes before the message.
   const size_t cause = message.rfind("\nRuntimeError: ");
   if (cause != message.npos) message.remove_prefix(cause);
-  for (const char* sign : {"out of bounds", "out of range", "out of DATA bounds",
-                           "Class values must", "valid range"}) {
-    if (message.find(sign) != message.npos) throw InputError(method + ": an index is out of range");
+  for (const char* phrase : {"out of bounds", "out of range", "out of DATA bounds",
+                             "Class values must", "valid range"}) {
+    if (message.find(phrase) != message.npos)
+      throw InputError(method + ": an index is out of range");
   }
-  for (const char* sign : {"but received", "Number of elements of source"}) {
-    if (message.find(sign) == message.npos) continue;
+  for (const char* phrase : {"but received", "Number of elements of source"}) {
+    if (message.find(phrase) == message.npos) continue;
     throw InputError(method + ": an index or a size is out of range");
   }
   if (message.find("ZeroDivisionError") != message.npos) {
@@ -57,17 +63,26 @@ inline void throw_if_input_error(const std::string& method, std::string_view mes
   }
 }
 
-// Borrows the memory.
+// Returns an ATen tensor that borrows the memory.
 inline at::Tensor to_aten(const Tensor& tensor) {
   const at::Device device = tensor.device().device_type == kDLCUDA
                                 ? at::Device(at::kCUDA, tensor.device().device_id)
                                 : at::Device(at::kCPU);
-  // Given no target device, it asks CUDA where the pointer lies, and an empty tensor has none.
+  // Without a target device, ATen asks CUDA about the pointer, which an empty tensor lacks.
   return at::for_blob(tensor.raw_data(), tensor.shape())
       .strides(tensor.strides())
       .options(at::TensorOptions(at::toScalarType(tensor.dtype())).device(device))
       .target_device(device)
       .make_tensor();
+}
+
+// Returns a compiled method's arguments: the state, and then the inputs.
+inline std::vector<at::Tensor> aten_arguments(const std::vector<at::Tensor>& state,
+                                              const std::vector<Tensor>& inputs) {
+  std::vector<at::Tensor> arguments = state;
+  arguments.reserve(state.size() + inputs.size());
+  for (const Tensor& input : inputs) arguments.push_back(to_aten(input));
+  return arguments;
 }
 
 inline Tensor from_aten(at::Tensor tensor) {
@@ -80,7 +95,7 @@ inline Tensor from_aten(at::Tensor tensor) {
       owner);
 }
 
-// Affects this thread alone. at::set_num_threads would also drop oneDNN's cached kernels.
+// Sets this thread's thread count. at::set_num_threads would also drop oneDNN's cached kernels.
 class ThreadCountScope {
  public:
   // 0 changes nothing.
@@ -104,5 +119,3 @@ class ThreadCountScope {
 };
 
 }  // namespace torch_artifacts
-
-#endif  // TORCH_ARTIFACTS_BACKENDS_LIBTORCH_H_

@@ -8,7 +8,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "torch_artifacts/backends/gpu_state.h"
+#include "torch_artifacts/backends/libtorch_gpu.h"
 #include "torch_artifacts/errors.h"
 #include "torch_artifacts/preflight.h"
 #include "torch_artifacts/text.h"
@@ -16,7 +16,7 @@
 namespace torch_artifacts {
 namespace {
 
-gpu_state::Function engine_function(const std::vector<std::string>& fields) {
+libtorch_gpu::Function engine_function(const std::vector<std::string>& fields) {
   const auto type = torch::getCustomClass("__torch__.torch.classes.tensorrt.Engine");
   const auto execute =
       c10::Dispatcher::singleton().findSchemaOrThrow("tensorrt::execute_engine", "");
@@ -29,10 +29,10 @@ gpu_state::Function engine_function(const std::vector<std::string>& fields) {
   };
 }
 
-gpu_state::Function script_function(const torch::jit::Module& method) {
+libtorch_gpu::Function script_function(const torch::jit::Module& method) {
   return [forward = method.get_method("forward")](std::vector<at::Tensor> inputs) {
     // TorchScript's optimizer would compile kernels of its own.
-    const torch::jit::GraphOptimizerEnabledGuard plain(false);
+    const torch::jit::GraphOptimizerEnabledGuard no_optimizer(false);
     return forward({std::move(inputs)}).toTensorVector();
   };
 }
@@ -47,11 +47,11 @@ std::unique_ptr<Program> load_program(const Manifest& manifest, const std::files
   check_version(manifest, "torch_tensorrt", TORCH_TENSORRT_WHEEL_VERSION);
   const std::filesystem::path path = folder / manifest.files.front().name;
   const auto details = nlohmann::json::parse(manifest.details_json);
-  gpu_state::Functions functions;
+  libtorch_gpu::Functions functions;
   if (details.at("format") == "torchscript") {
-    const torch::jit::Module whole = torch::jit::load(path, gpu_state::device_of(manifest));
+    const torch::jit::Module module = torch::jit::load(path, libtorch_gpu::device_of(manifest));
     for (const auto& [method, entry] : details.at("methods").items()) {
-      functions[method] = script_function(whole.attr(entry.at("module")).toModule());
+      functions[method] = script_function(module.attr(entry.at("module")).toModule());
     }
   } else {
     for (const auto& [method, entry] : details.at("methods").items()) {
@@ -60,7 +60,8 @@ std::unique_ptr<Program> load_program(const Manifest& manifest, const std::files
       functions[method] = engine_function(fields);
     }
   }
-  return std::make_unique<gpu_state::StateProgram>(manifest, folder, std::move(functions));
+  return std::make_unique<libtorch_gpu::FunctionProgram>(manifest, folder, std::move(functions),
+                                                         /*updates_in_place=*/false);
 }
 
 const bool kRegistered = register_backend("tensorrt", load_program);

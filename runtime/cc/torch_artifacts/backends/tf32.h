@@ -1,10 +1,8 @@
-// Makes torch's CUDA kernels use TF32 during a call just if the artifact was built for that.
+// Lets torch's CUDA kernels use TF32 during a call only if the artifact was built for it.
 //
-// By default cuDNN's float32 convolutions keep only 10 bits. torch has only process-wide switches
-// for this, so calls that agree share one setting, the others wait, and the last to leave restores
-// it.
-#ifndef TORCH_ARTIFACTS_BACKENDS_TF32_H_
-#define TORCH_ARTIFACTS_BACKENDS_TF32_H_
+// By default cuDNN's float32 convolutions keep only 10 mantissa bits. torch's switches for this are
+// process-wide, so calls that agree share a setting, others wait, and the last to end restores it.
+#pragma once
 
 #include <ATen/Context.h>
 
@@ -44,7 +42,7 @@ class Tf32Scope {
                                          at::Float32Op::MATMUL};
 
   static void switch_to(const Precisions& precisions) {
-    // Reading one of the older switches throws if it disagrees with the newer ones.
+    // Reading one of the legacy switches throws if it disagrees with the newer ones.
     at::globalContext().setAllowTF32CuDNN(precisions[0] == at::Float32Precision::TF32);
     const bool matmul = precisions[2] == at::Float32Precision::TF32;
     const auto on_cpu =
@@ -66,5 +64,3 @@ class Tf32Scope {
 };
 
 }  // namespace torch_artifacts
-
-#endif  // TORCH_ARTIFACTS_BACKENDS_TF32_H_

@@ -1,4 +1,4 @@
-// Runs the TorchScript of a torchscript_module. Its methods take and give nested values.
+// Runs the TorchScript of a torchscript_module. Its methods take and return pytrees.
 
 #include <ATen/ScalarOps.h>
 #include <ATen/core/grad_mode.h>
@@ -33,62 +33,64 @@ IValue plain_value(const json& value) {
   return value.is_null() ? IValue() : IValue(value.get<int64_t>());
 }
 
-// docs/formats.md describes a nest.
-IValue constant(const json& nest) {
-  if (!nest.contains("float")) return plain_value(nest.at("value"));
-  const std::string text = nest.at("float");
+// A `tree` is the JSON of a pytree node, as docs/reference/formats.md describes it.
+IValue constant(const json& tree) {
+  if (!tree.contains("float")) return plain_value(tree.at("value"));
+  const std::string text = tree.at("float");
   double number = 0;
   std::from_chars(text.data(), text.data() + text.size(), number);
   return number;
 }
 
-IValue nested(const json& nest, c10::TypePtr type, std::vector<Tensor>::const_iterator& next) {
-  const std::string kind = nest.at("kind");
+// Returns a pytree of that structure and type, whose leaves come from `next` in order.
+IValue unflatten(const json& tree, c10::TypePtr type, std::vector<Tensor>::const_iterator& next) {
+  const std::string kind = tree.at("kind");
   if (kind == "tensor") return to_aten(*next++);
-  if (kind == "constant") return constant(nest);
+  if (kind == "constant") return constant(tree);
   if (const auto optional = type->cast<c10::OptionalType>()) type = optional->getElementType();
-  const json items = nest.value("items", json::array());
+  const json items = tree.value("items", json::array());
   if (const auto dict_type = type->cast<c10::DictType>()) {
     c10::impl::GenericDict dict(dict_type->getKeyType(), dict_type->getValueType());
     for (size_t index = 0; index < items.size(); ++index) {
-      dict.insert(plain_value(nest.at("keys").at(index)),
-                  nested(items[index], dict_type->getValueType(), next));
+      dict.insert(plain_value(tree.at("keys").at(index)),
+                  unflatten(items[index], dict_type->getValueType(), next));
     }
     return dict;
   }
   if (const auto list_type = type->cast<c10::ListType>()) {
     c10::impl::GenericList list(list_type->getElementType());
-    for (const json& item : items) list.push_back(nested(item, list_type->getElementType(), next));
+    for (const json& item : items)
+      list.push_back(unflatten(item, list_type->getElementType(), next));
     return list;
   }
   const auto tuple_type = type->expect<c10::TupleType>();
   std::vector<IValue> parts;
   for (const json& item : items) {
-    parts.push_back(nested(item, tuple_type->elements().at(parts.size()), next));
+    parts.push_back(unflatten(item, tuple_type->elements().at(parts.size()), next));
   }
   return c10::ivalue::Tuple::createNamed(std::move(parts), tuple_type);
 }
 
-void flatten(const json& nest, const IValue& value, std::vector<Tensor>& outputs) {
+void flatten(const json& tree, const IValue& value, std::vector<Tensor>& outputs) {
   const auto require = [](bool holds) {
     if (!holds)
       throw std::runtime_error("The module's result is not nested as its signature says.");
   };
-  if (nest.at("kind") == "tensor" || nest.at("kind") == "number") {
+  if (tree.at("kind") == "tensor" || tree.at("kind") == "number") {
     const at::Tensor tensor =
         value.isTensor() ? value.toTensor() : at::scalar_to_tensor(value.toScalar());
     outputs.push_back(from_aten(tensor.clone(at::MemoryFormat::Contiguous)));
     return;
   }
-  if (nest.at("kind") == "constant") {
-    require(value == constant(nest));
+  if (tree.at("kind") == "constant") {
+    require(value == constant(tree));
     return;
   }
-  const json items = nest.value("items", json::array());
+  const json items = tree.value("items", json::array());
   std::vector<IValue> parts;
   if (value.isGenericDict()) {
     require(value.toGenericDict().size() == items.size());
-    for (const json& key : nest.value("keys", json::array())) {
+    for (const json& key : tree.value("keys", json::array())) {
       parts.push_back(value.toGenericDict().at(plain_value(key)));
     }
   } else {
@@ -99,7 +101,7 @@ void flatten(const json& nest, const IValue& value, std::vector<Tensor>& outputs
     flatten(items[index], parts[index], outputs);
 }
 
-// The module that holds what a path leads to, and that attribute's name.
+// Returns the submodule that owns the attribute at a dotted path, and the attribute's name.
 std::pair<Module, std::string> locate(Module module, const std::string& path) {
   size_t start = 0;
   for (size_t dot; (dot = path.find('.', start)) != std::string::npos; start = dot + 1) {
@@ -134,39 +136,39 @@ class ScriptSession final : public Session {
       state.buffers[path] = owner.attr(name).toTensor().clone();
     }
     for (const Artifact& each : artifacts_)
-      state.of_artifacts.push_back(session_of(each).snapshot());
+      state.artifact_states.push_back(session_of(each).snapshot());
     return state;
   }
 
   void restore(const std::any& snapshot) override {
     const State& state = std::any_cast<const State&>(snapshot);
     set_buffers(state.buffers);
-    auto next = state.of_artifacts.begin();
+    auto next = state.artifact_states.begin();
     for (const Artifact& each : artifacts_) session_of(each).restore(*next++);
   }
 
   std::vector<Tensor> run(const MethodSignature& signature,
                           const std::vector<Tensor>& inputs) override {
     const ThreadCountScope scope(threads_);
-    const c10::InferenceMode ordinary(false);
+    const c10::InferenceMode no_inference_mode(false);
     const at::NoGradGuard no_grad;
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     // TorchScript's optimizer would compile kernels of its own.
-    const torch::jit::GraphOptimizerEnabledGuard plain(false);
-    const json& nests = details_.at("methods").at(signature.name);
+    const torch::jit::GraphOptimizerEnabledGuard no_optimizer(false);
+    const json& trees = details_.at("methods").at(signature.name);
     const torch::jit::Method method = module_.get_method(signature.name);
     const c10::FunctionSchema& schema = method.function().getSchema();
     torch::jit::Kwargs arguments;
     auto next = inputs.begin();
-    for (const json& parameter : nests.at("parameters")) {
+    for (const json& parameter : trees.at("parameters")) {
       const std::string name = parameter.at("name");
       const c10::Argument& declared =
           schema.arguments().at(schema.argumentIndexWithName(name).value());
-      arguments.emplace(name, nested(parameter.at("nest"), declared.type(), next));
+      arguments.emplace(name, unflatten(parameter.at("nest"), declared.type(), next));
     }
     std::vector<Tensor> outputs;
     try {
-      flatten(nests.at("result"), method({}, arguments), outputs);
+      flatten(trees.at("result"), method({}, arguments), outputs);
     } catch (const std::exception& error) {
       const std::string text = error.what();
       const size_t found = text.rfind(kNestedInputError);
@@ -183,11 +185,11 @@ class ScriptSession final : public Session {
  private:
   struct State {
     NamedTensors buffers;
-    std::vector<std::any> of_artifacts;
+    std::vector<std::any> artifact_states;
   };
 
   void set_buffers(const NamedTensors& buffers) {
-    const c10::InferenceMode ordinary(false);
+    const c10::InferenceMode no_inference_mode(false);
     for (const auto& [path, value] : buffers) {
       auto [owner, name] = locate(module_, path);
       owner.setattr(name, value.clone());
@@ -212,9 +214,9 @@ class ScriptProgram final : public Program {
     if (state_specs_.empty()) std::string().swap(content_);
   }
 
-  // State lies among the weights, so a session that has any needs a module of its own.
+  // State lives in the module, so a session that has state needs a module of its own.
   std::unique_ptr<Session> new_session() const override {
-    const c10::InferenceMode ordinary(false);
+    const c10::InferenceMode no_inference_mode(false);
     const std::lock_guard lock(mutex_);
     const std::optional<Module> module =
         state_specs_.empty() ? unused_ : std::exchange(unused_, {});
@@ -225,7 +227,7 @@ class ScriptProgram final : public Program {
 
  private:
   Module read() const {
-    const c10::InferenceMode ordinary(false);
+    const c10::InferenceMode no_inference_mode(false);
     std::istringstream stream(content_);
     return torch::jit::load(stream);
   }
@@ -233,14 +235,14 @@ class ScriptProgram final : public Program {
   const json details_;
   const int threads_;
   const std::vector<TensorSpec> state_specs_;
-  std::string content_;  // In memory, since a new instance must not see a file that has changed.
+  std::string content_;  // The file may have changed by the time a new instance is made.
   mutable std::mutex mutex_;
   mutable std::optional<Module> unused_;
 };
 
 std::unique_ptr<Program> load_program(const Manifest& manifest, const std::filesystem::path& folder,
                                       int threads) {
-  check_version(manifest, "torch", TORCH_VERSION, /*later_will_do=*/true);
+  check_version(manifest, "torch", TORCH_VERSION, /*allow_newer=*/true);
   return std::make_unique<ScriptProgram>(manifest, read_file(folder / manifest.files.front().name),
                                          threads);
 }

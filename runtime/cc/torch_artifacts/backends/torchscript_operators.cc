@@ -17,7 +17,7 @@ namespace {
 
 void release(void* artifact) { delete static_cast<Artifact*>(artifact); }
 
-// The manifest comes first.
+// Loads an artifact from its files' bytes, the manifest first, and returns a handle.
 at::Tensor open_files(const std::vector<std::string>& names, const std::vector<at::Tensor>& files) {
   const Scratch scratch;
   std::vector<std::string> paths;
@@ -31,7 +31,7 @@ at::Tensor open_files(const std::vector<std::string>& names, const std::vector<a
   return at::for_blob(artifact, {0}).context(artifact, release).make_tensor();
 }
 
-// The outputs come back to where the inputs are.
+// Calls a method, and returns its outputs on the device of the inputs.
 std::vector<at::Tensor> call(at::Tensor& handle, const std::string& method,
                              const std::vector<at::Tensor>& inputs) {
   const Artifact& artifact = artifact_of(handle);
@@ -39,11 +39,11 @@ std::vector<at::Tensor> call(at::Tensor& handle, const std::string& method,
   for (const at::Tensor& input : inputs) {
     moved.push_back(from_aten(input.resolve_neg()).to(artifact.device()));
   }
-  const DLDevice home = inputs.empty() ? kCpu : from_aten(inputs.front()).device();
+  const DLDevice input_device = inputs.empty() ? kCpu : from_aten(inputs.front()).device();
   try {
     std::vector<at::Tensor> outputs;
     for (const Tensor& output : artifact.method(method)(moved)) {
-      outputs.push_back(to_aten(output.to(home)).clone());
+      outputs.push_back(to_aten(output.to(input_device)).clone());
     }
     return outputs;
   } catch (const InputError& error) {

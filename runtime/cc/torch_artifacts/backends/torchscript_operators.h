@@ -1,5 +1,5 @@
-#ifndef TORCH_ARTIFACTS_BACKENDS_TORCHSCRIPT_OPERATORS_H_
-#define TORCH_ARTIFACTS_BACKENDS_TORCHSCRIPT_OPERATORS_H_
+// What the TorchScript loader needs from the operators that call the artifacts within a module.
+#pragma once
 
 #include <ATen/core/Tensor.h>
 
@@ -9,7 +9,7 @@
 
 namespace torch_artifacts {
 
-// TorchScript's interpreter keeps an exception's text, but not its type.
+// This prefix marks an InputError, since TorchScript keeps an exception's text but not its type.
 inline constexpr std::string_view kNestedInputError =
     "An artifact within the module refuses its input: ";
 
@@ -17,5 +17,3 @@ inline constexpr std::string_view kNestedInputError =
 const Artifact& artifact_of(const at::Tensor& handle);
 
 }  // namespace torch_artifacts
-
-#endif  // TORCH_ARTIFACTS_BACKENDS_TORCHSCRIPT_OPERATORS_H_

@@ -1,6 +1,5 @@
-// What TVM keeps for a whole process, or for each of its threads: code, and pools of workers.
-#ifndef TORCH_ARTIFACTS_BACKENDS_TVM_PROCESS_H_
-#define TORCH_ARTIFACTS_BACKENDS_TVM_PROCESS_H_
+// Manages what TVM keeps outside any one artifact: loaded libraries and thread pools.
+#pragma once
 
 #include <dlfcn.h>
 #include <pthread.h>
@@ -25,7 +24,7 @@
 
 namespace torch_artifacts {
 
-// From memory, and for good: given a path again, dlopen would return the code that it once held.
+// Loads from a memory file that is never closed, since dlopen caches code by its path.
 inline tvm::ffi::Module load_tvm_library(const std::string& code) {
   static std::mutex mutex;
   static auto& loaded = *new std::map<std::string, tvm::ffi::Module>;
@@ -42,7 +41,7 @@ inline tvm::ffi::Module load_tvm_library(const std::string& code) {
   return loaded.emplace(code, loader(path, "so").cast<tvm::ffi::Module>()).first->second;
 }
 
-// Not linked, since it needs NVIDIA's driver, and a program could then not start without one.
+// Loads TVM's CUDA runtime. Linking it would stop a program from starting without NVIDIA's driver.
 inline void load_tvm_cuda() {
   if (!dlopen("libtvm_runtime_cuda.so", RTLD_NOW | RTLD_GLOBAL)) {
     throw LoadError(concat("Cannot load TVM's CUDA runtime (", dlerror(),
@@ -50,7 +49,7 @@ inline void load_tvm_cuda() {
   }
 }
 
-// TVM's own variables, or 0 for every CPU that the calling thread may use.
+// Returns the count in TVM's environment variables, or 0 for every CPU that this thread may use.
 inline int default_tvm_threads() {
   for (const char* name : {"TVM_NUM_THREADS", "OMP_NUM_THREADS"}) {
     if (const char* value = std::getenv(name)) return std::max(std::atoi(value), 1);
@@ -66,7 +65,7 @@ inline thread_local bool tvm_pool_is_lost = false;
 inline const int kTvmWatchesForks =
     pthread_atfork(nullptr, nullptr, [] { tvm_pool_is_lost = tvm_pool_size.has_value(); });
 
-// Left alone, TVM's pool takes half of the CPUs, and confines the calling thread to those.
+// Sizes this thread's pool. By default it takes half of the CPUs, and pins the thread to those.
 inline void use_tvm_threads(int count) {
   constexpr int kThreadsShareCpus = -3;
   if (tvm_pool_is_lost) count = 1;
@@ -85,5 +84,3 @@ inline void use_tvm_threads(int count) {
 }
 
 }  // namespace torch_artifacts
-
-#endif  // TORCH_ARTIFACTS_BACKENDS_TVM_PROCESS_H_

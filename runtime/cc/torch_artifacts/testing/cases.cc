@@ -14,7 +14,7 @@ using nlohmann::json;
 
 constexpr int kFormatVersion = 1;
 
-// Otherwise a comparison could pass without looking at the output.
+// Throws unless the values match the shape. If they did not, a comparison might check nothing.
 void validate(const Expected& expected) {
   const int64_t whole = Tensor::view(nullptr, expected.values.dtype(), expected.shape).numel();
   const int64_t count = expected.values.numel();
@@ -64,7 +64,7 @@ CaseFile parse(std::string_view bytes) {
 
 CaseFile CaseFile::read(const std::filesystem::path& path) {
   try {
-    return parse(read_file(path, kMostCaseFileBytes));
+    return parse(read_file(path, kMaxCaseFileBytes));
   } catch (const std::exception& error) {
     throw std::invalid_argument(
         concat(path.string(), " is not a file of cases (", error.what(), ")"));

@@ -1,6 +1,5 @@
-// Sequences of calls with their expected outputs. docs/formats.md describes the file.
-#ifndef TORCH_ARTIFACTS_TESTING_CASES_H_
-#define TORCH_ARTIFACTS_TESTING_CASES_H_
+// Test cases: calls and their expected outputs. docs/reference/formats.md describes the file.
+#pragma once
 
 #include <filesystem>
 #include <map>
@@ -12,7 +11,7 @@
 
 namespace torch_artifacts::testing {
 
-// An output: all of its elements in row-major order, or those at `indices`.
+// An expected output: all of its elements in row-major order, or those at `indices`.
 struct Expected {
   std::string name;
   Shape shape;
@@ -29,7 +28,7 @@ struct Call {
 // Calls that are made in order, starting from the initial state.
 struct Case {
   std::string name;
-  bool stored;  // It came from the references file, not from this build.
+  bool stored;  // Whether it came from the references file, and not from this build.
   std::vector<Call> calls;
 };
 
@@ -38,10 +37,8 @@ struct CaseFile {
   static CaseFile read(const std::filesystem::path& path);
 
   std::vector<Case> cases;
-  std::map<std::string, std::string> skipped;  // The reason, by case.
-  std::vector<std::string> problems;           // With the references.
+  std::map<std::string, std::string> skipped;  // Maps a case to the reason.
+  std::vector<std::string> problems;           // Faults in the references.
 };
 
 }  // namespace torch_artifacts::testing
-
-#endif  // TORCH_ARTIFACTS_TESTING_CASES_H_

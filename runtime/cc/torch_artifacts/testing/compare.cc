@@ -19,9 +19,9 @@ static_assert(std::numeric_limits<Number>::digits >= 64);
 
 // compare.py gives the reasons for these.
 constexpr double kQuantizedMinCosine = 0.99;
-constexpr double kQuantizedShareOfSize = 0.2;
-constexpr double kQuantizedShareOfSpread = 0.5;
-constexpr size_t kFewestToSpread = 4;
+constexpr double kQuantizedMaxRmsRatio = 0.2;
+constexpr double kQuantizedMaxStdRatio = 0.5;
+constexpr size_t kMinSampleSize = 4;
 
 double default_rtol(const std::string& precision) {
   static const std::map<std::string, double> defaults = {
@@ -41,9 +41,10 @@ Number from_half(uint16_t bits, int fraction_bits) {
   return bits & 0x8000 ? -magnitude : magnitude;
 }
 
-// The tensor must be contiguous.
+// Returns an element of a contiguous tensor.
 Number element(const Tensor& tensor, int64_t index) {
-  if (index < 0 || index >= tensor.numel()) throw std::out_of_range("a sample lies outside");
+  if (index < 0 || index >= tensor.numel())
+    throw std::out_of_range("a sampled index is out of range");
   const auto read = [&](auto zero) {
     return static_cast<decltype(zero)*>(tensor.raw_data())[index];
   };
@@ -65,12 +66,12 @@ Number element(const Tensor& tensor, int64_t index) {
 }
 
 struct Pair {
-  int64_t index;  // In the whole output.
+  int64_t index;  // The flat index in the whole output.
   Number got, want;
 };
 
-// Shrinks atol for small outputs, and never grows it.
-double scale(const std::vector<Pair>& pairs) {
+// Returns a factor of at most 1, which shrinks atol for small outputs.
+double atol_scale(const std::vector<Pair>& pairs) {
   std::vector<double> magnitudes;
   for (const Pair& pair : pairs) {
     if (pair.want != 0) magnitudes.push_back(std::abs(pair.want));
@@ -82,18 +83,18 @@ double scale(const std::vector<Pair>& pairs) {
 }
 
 double cosine(const std::vector<Pair>& pairs) {
-  Number product = 0, got_squares = 0, want_squares = 0;
+  Number dot = 0, got_squares = 0, want_squares = 0;
   for (const Pair& pair : pairs) {
-    product += pair.got * pair.want;
+    dot += pair.got * pair.want;
     got_squares += pair.got * pair.got;
     want_squares += pair.want * pair.want;
   }
-  const Number lengths = std::sqrt(got_squares * want_squares);
-  return lengths ? product / lengths : got_squares == want_squares;
+  const Number norms = std::sqrt(got_squares * want_squares);
+  return norms ? dot / norms : got_squares == want_squares;
 }
 
 struct Moments {
-  Number size, spread;  // The root mean square, and the standard deviation.
+  Number rms, stddev;
 };
 
 template <typename Value>
@@ -107,16 +108,16 @@ Moments moments(const std::vector<Pair>& pairs, const Value& value) {
 std::optional<std::string> quantization_problem(const std::vector<Pair>& pairs) {
   const Moments error = moments(pairs, [](const Pair& pair) { return pair.got - pair.want; });
   const Moments want = moments(pairs, [](const Pair& pair) { return pair.want; });
-  const bool is_few = pairs.size() < kFewestToSpread;
-  if (error.size > kQuantizedShareOfSize * std::max<Number>(want.size, is_few)) {
-    return concat(std::setprecision(3), "errors are about ", error.size, ", on values of about ",
-                  want.size);
+  const bool is_few = pairs.size() < kMinSampleSize;
+  if (error.rms > kQuantizedMaxRmsRatio * std::max<Number>(want.rms, is_few)) {
+    return concat(std::setprecision(3), "errors are about ", error.rms, ", on values of about ",
+                  want.rms);
   }
   const bool varies = std::any_of(pairs.begin(), pairs.end(),
                                   [&](const Pair& pair) { return pair.want != pairs[0].want; });
-  if (!is_few && varies && error.spread > kQuantizedShareOfSpread * want.spread) {
-    return concat(std::setprecision(3), "errors vary by ", error.spread, " and the values by ",
-                  want.spread, ", so their order is lost");
+  if (!is_few && varies && error.stddev > kQuantizedMaxStdRatio * want.stddev) {
+    return concat(std::setprecision(3), "errors vary by ", error.stddev, " and the values by ",
+                  want.stddev, ", so their order is lost");
   }
   return std::nullopt;
 }
@@ -136,7 +137,7 @@ std::optional<std::string> outside_tolerance(const std::vector<Pair>& pairs,
                                              const Expected& expected, const Tolerance& tolerance) {
   const double fallback = default_rtol(tolerance.precision);
   const double rtol = tolerance.rtol.value_or(fallback);
-  const double atol = tolerance.atol.value_or(fallback * scale(pairs));
+  const double atol = tolerance.atol.value_or(fallback * atol_scale(pairs));
   const auto error = [](const Pair& pair) { return std::abs(pair.got - pair.want); };
   const auto allowed = [&](const Pair& pair) { return atol + rtol * std::abs(pair.want); };
   const auto excess = [&](const Pair& pair) { return error(pair) - allowed(pair); };

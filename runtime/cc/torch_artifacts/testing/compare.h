@@ -1,6 +1,5 @@
 // Compares an output with its reference, by the rules of Python's torch_artifacts.testing.compare.
-#ifndef TORCH_ARTIFACTS_TESTING_COMPARE_H_
-#define TORCH_ARTIFACTS_TESTING_COMPARE_H_
+#pragma once
 
 #include <optional>
 #include <string>
@@ -10,7 +9,7 @@
 
 namespace torch_artifacts::testing {
 
-// For one output. What is not set follows `precision`.
+// The tolerance for one output. Fields that are not set default by `precision`.
 struct Tolerance {
   std::string precision;
   std::optional<double> rtol;
@@ -19,10 +18,8 @@ struct Tolerance {
   bool is_quantized = false;
 };
 
-// What is wrong with the output, if anything.
+// Returns what is wrong with the output, or nothing if it is within tolerance.
 std::optional<std::string> mismatch(const Tensor& actual, const Expected& expected,
                                     const Tolerance& tolerance);
 
 }  // namespace torch_artifacts::testing
-
-#endif  // TORCH_ARTIFACTS_TESTING_COMPARE_H_

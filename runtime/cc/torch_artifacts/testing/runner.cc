@@ -38,7 +38,7 @@ void check_output_names(const json& tolerances, const Signature& signature) {
   }
 }
 
-// A line for each wrong output.
+// Runs the case, and returns a line for each wrong output.
 std::string replay(const Case& test_case, const Artifact& artifact, const json& tolerances) {
   artifact.reset();
   std::string failures;

@@ -1,49 +1,49 @@
-"""The interface of a back end's runtime: a module here, named as in manifests, with `load`.
+"""The loaders of the back ends, and how to write one.
 
-A back end from another workspace names that module `torch_artifacts_<name>`.
-A back end for GPUs uses torch's current one, and its default stream.
+A loader is a module with `load(manifest, folder, threads)`. For the manifest's `backend`, the
+runtime imports the top-level module `torch_artifacts_<backend>`, which another workspace may
+supply, or else the module `<backend>` here. Most loaders subclass `BaseProgram`:
+
+    class MyProgram(BaseProgram):
+        def __init__(self, manifest, folder):
+            code, state = (folder / file.name for file in manifest.files)
+            super().__init__(manifest.signature, safetensors.torch.load(state.read_bytes()))
+            self.functions = my_runtime.open(code)
+
+        def run(self, method, state, inputs):  # Returns the outputs, and then the new state.
+            return list(self.functions[method.name](*inputs, *state))
+
+    def load(manifest, folder, threads):  # `threads` is None for the back end's own default.
+        return MyProgram(manifest, folder)
+
+The runtime checks the files, the hardware and each call's inputs, and on a GPU it selects the
+device and the default stream. A loader must not need its files once `load` returns, and should
+raise InputError for a bad input value, such as an index out of range. If state lives inside a
+module, as in torch_package.py, it implements the protocols of interface.py itself.
 """
 
 import functools
-import importlib.util
+import importlib
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Protocol
 
 import torch
 
 from torch_artifacts.backends import libtorch  # noqa: F401 - makes torch's threads safe to fork
+from torch_artifacts.backends.interface import Program, Session
 from torch_artifacts.backends.on_gpu import OnGpu
+from torch_artifacts.backends.state import BaseProgram
 from torch_artifacts.errors import LoadError
 from torch_artifacts.manifest import Manifest
 
-
-class Session(Protocol):
-    """One copy of the state. If there is any, its calls come one at a time."""
-
-    def run(self, method: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        """Takes checked inputs in their compiled layout. The caller owns the outputs.
-
-        A call that fails leaves the state as it was.
-        """
-
-    def reset(self) -> None: ...
-
-    def snapshot(self) -> Any:
-        """Returns the state, in a form that later calls do not change."""
-
-    def restore(self, snapshot: Any) -> None: ...
-
-
-class Program(Protocol):
-    """Code and weights."""
-
-    def new_session(self) -> Session: ...
+__all__ = ["BaseProgram", "Program", "Session", "load"]
 
 
 def load(manifest: Manifest, folder: Path, threads: int | None, device: torch.device) -> Program:
-    ours, theirs = f"{__name__}.{manifest.backend}", f"torch_artifacts_{manifest.backend}"
+    """Returns the program that the manifest's back end loads, or raises LoadError."""
+    builtin, external = f"{__name__}.{manifest.backend}", f"torch_artifacts_{manifest.backend}"
     try:
-        backend = importlib.import_module(theirs if importlib.util.find_spec(theirs) else ours)
+        loader = importlib.import_module(external if find_spec(external) else builtin)
     except ImportError as error:
         raise LoadError(
             f"The runtime of back end '{manifest.backend}' is not installed ({error}). "
@@ -51,7 +51,7 @@ def load(manifest: Manifest, folder: Path, threads: int | None, device: torch.de
             "torch-artifacts wheel."
         ) from error
     try:
-        load_program = functools.partial(backend.load, manifest, folder, threads)
+        load_program = functools.partial(loader.load, manifest, folder, threads)
         program: Program = OnGpu(load_program, device) if device.type == "cuda" else load_program()
     except LoadError:
         raise

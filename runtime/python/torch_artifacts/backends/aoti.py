@@ -20,18 +20,18 @@ import safetensors.torch
 import torch
 
 from torch_artifacts import preflight
-from torch_artifacts.backends import Session
-from torch_artifacts.backends.libtorch import copies, input_error, thread_count
-from torch_artifacts.backends.recovery import recoverable
+from torch_artifacts.backends import BaseProgram
+from torch_artifacts.backends.libtorch import input_error, thread_count
 from torch_artifacts.errors import LoadError
 from torch_artifacts.manifest import Manifest
+from torch_artifacts.signature import MethodSignature
 
 _Runner: Any = torch._C._aoti.AOTIModelContainerRunnerCpu
 _LOADING = threading.Lock()
 
 
-class _Model:
-    """One method's library, over constants that it borrows."""
+class _MethodRunner:
+    """Runs one method's library. It borrows the constants, which all methods share."""
 
     def __init__(
         self, library: str, constants: Mapping[str, torch.Tensor], packing: Mapping[str, Any]
@@ -40,14 +40,16 @@ class _Model:
         self._packed = None
         if not packing["filters"]:
             return
-        # oneDNN's layout for a filter suits just one CPU, thread count and input size.
+        # oneDNN packs convolution weights for one CPU, thread count and input shape.
         self._packed_for = torch.get_num_threads(), list(map(tuple, packing["shapes"]))
         pack = torch.ops.mkldnn._reorder_convolution_weight
-        filters = {name: pack(constants[name], **how) for name, how in packing["filters"].items()}
+        filters = {
+            name: pack(constants[name], **options) for name, options in packing["filters"].items()
+        }
         self._packed = _borrowing_runner(library, {**constants, **filters})
-        nothing = torch.zeros(1, dtype=torch.float32, device="cpu").to_mkldnn()
-        # Not at exit, when another thread may still be in a call.
-        weakref.finalize(self, _release, filters.values(), nothing).atexit = False
+        placeholder = torch.zeros(1, dtype=torch.float32, device="cpu").to_mkldnn()
+        # This must not run at exit, when another thread may still be in a call.
+        weakref.finalize(self, _free, filters.values(), placeholder).atexit = False
 
     def run(self, arguments: list[torch.Tensor]) -> list[torch.Tensor]:
         runner = self._plain
@@ -60,13 +62,15 @@ class _Model:
         return outputs
 
 
-class _Program:
+class _Program(BaseProgram):
+    updates_in_place = True
+
     def __init__(self, manifest: Manifest, folder: Path, threads: int | None) -> None:
-        self.signature = manifest.signature
-        self.threads = threads
-        self.initial_state = {}
+        super().__init__(manifest.signature, initial_state={})
+        self._threads = threads
         details = manifest.details
-        with zipfile.ZipFile(folder / manifest.files[0].name) as package, _scratch() as scratch:
+        path = folder / manifest.files[0].name
+        with zipfile.ZipFile(path) as package, _temporary_folder() as scratch:
             if details["state"]:
                 self.initial_state = safetensors.torch.load(package.read(details["state"]["name"]))
             libraries = [_extract(package, each["entries"], scratch) for each in details["models"]]
@@ -76,42 +80,22 @@ class _Program:
             self._weights_owner.update_constant_buffer_from_blob(blob)
             constants = self._weights_owner.extract_constants_map(False)
             with thread_count(threads):
-                self.models = {
-                    model["method"]: _Model(library, constants, model["packing"])
+                self._models = {
+                    model["method"]: _MethodRunner(library, constants, model["packing"])
                     for model, library in zip(details["models"], libraries, strict=True)
                 }
 
-    def new_session(self) -> Session:
-        return recoverable(_Session(self), self.signature)
-
-
-class _Session:
-    def __init__(self, program: _Program) -> None:
-        self._program = program
-        self.reset()
-
-    def reset(self) -> None:
-        self.restore(self._program.initial_state)
-
-    def snapshot(self) -> dict[str, torch.Tensor]:
-        return copies(self._state)
-
-    def restore(self, snapshot: Mapping[str, torch.Tensor]) -> None:
-        self._state = copies(snapshot)
-
-    def run(self, method: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        program = self._program
-        if self._state:
-            inputs = [
-                self._state[name] for name in program.signature.methods[method].state
-            ] + inputs
+    def run(
+        self, method: MethodSignature, state: list[torch.Tensor], inputs: list[torch.Tensor]
+    ) -> list[torch.Tensor]:
+        model = self._models[method.name]
         try:
-            if not program.threads:
-                return program.models[method].run(inputs)
-            with thread_count(program.threads):
-                return program.models[method].run(inputs)
+            if not self._threads:
+                return model.run(state + inputs)
+            with thread_count(self._threads):
+                return model.run(state + inputs)
         except RuntimeError as error:
-            raise input_error(method, error) or error from None
+            raise input_error(method.name, error) or error from None
 
 
 def load(manifest: Manifest, folder: Path, threads: int | None) -> _Program:
@@ -126,14 +110,17 @@ def _borrowing_runner(library: str, constants: Mapping[str, torch.Tensor]) -> An
     return runner
 
 
-def _release(filters: Iterable[torch.Tensor], nothing: torch.Tensor) -> None:
-    """Compiled code never lets go of a tensor that it has borrowed."""
+def _free(filters: Iterable[torch.Tensor], placeholder: torch.Tensor) -> None:
+    """Frees the packed weights' memory, since compiled code never releases a borrowed tensor."""
     for tensor in filters:
-        tensor.data = nothing
+        tensor.data = placeholder
 
 
 def _extract(package: zipfile.ZipFile, entries: Sequence[Mapping[str, Any]], folder: str) -> str:
-    """libtorch finds the other entries by the library's stem, so that stands for them all."""
+    """Extracts a library with its companion files, and returns its path.
+
+    All are named after a hash of their contents, since libtorch finds them by the library's stem.
+    """
     contents = {Path(each["name"]).suffix: package.read(each["name"]) for each in entries}
     stem = f"{folder}/{hashlib.sha256(b''.join(contents.values())).hexdigest()}"
     for suffix, content in contents.items():
@@ -142,10 +129,11 @@ def _extract(package: zipfile.ZipFile, entries: Sequence[Mapping[str, Any]], fol
 
 
 @contextlib.contextmanager
-def _scratch() -> Iterator[str]:
-    """Libraries load only from files. Once loaded, they no longer need them.
+def _temporary_folder() -> Iterator[str]:
+    """Yields a folder for libraries, which need their files only while they are being loaded.
 
-    They are never unloaded. So each new folder gets the same path, and dlopen reuses its code.
+    Libraries are never unloaded. Every folder is therefore reached through the same path, so that
+    dlopen reuses the code when an artifact is loaded again.
     """
     try:
         with _LOADING, tempfile.TemporaryDirectory(prefix="torch_artifacts_") as folder:

@@ -9,16 +9,14 @@ from typing import Any
 import torch
 
 from torch_artifacts import preflight
-from torch_artifacts.backends import Session, gpu_state
-from torch_artifacts.backends.recovery import recoverable
+from torch_artifacts.backends import gpu_state
 from torch_artifacts.manifest import Manifest
 
 _Loader: Any = torch._C._aoti.AOTIModelPackageLoader
 
 
 class _Program(gpu_state.Program):
-    def new_session(self) -> Session:
-        return recoverable(super().new_session(), self.signature)
+    updates_in_place = True
 
 
 def load(manifest: Manifest, folder: Path, threads: int | None) -> gpu_state.Program:
@@ -26,7 +24,7 @@ def load(manifest: Manifest, folder: Path, threads: int | None) -> gpu_state.Pro
     package = str(folder / manifest.files[0].name)
     index = torch.cuda.current_device() if manifest.target.device == "cuda" else -1
     functions = {
-        # Not single-threaded, and with one runner.
+        # The last arguments are run_single_threaded, num_runners and device_index.
         method: _Loader(package, model, False, 1, index).run
         for method, model in manifest.details["models"].items()
     }

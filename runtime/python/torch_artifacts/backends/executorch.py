@@ -20,19 +20,20 @@ from executorch.extension.pybindings import _C as native
 from torch_artifacts import preflight
 from torch_artifacts.arguments import in_layout
 from torch_artifacts.backends.memory_file import memory_file
+from torch_artifacts.backends.state import BaseProgram, State
 from torch_artifacts.errors import InputError
 from torch_artifacts.manifest import Manifest
+from torch_artifacts.signature import MethodSignature
 
-# The process has one pool of threads, and a program's methods share their working memory.
+# The process has one thread pool, and a program's methods share their working memory.
 _LOCK = threading.Lock()
 _INVALID_ARGUMENT = "error 0x12"
 
 
-class _Program:
+class _Program(BaseProgram):
     def __init__(self, manifest: Manifest, folder: Path, threads: int | None, traced: bool) -> None:
-        self.signature = manifest.signature
-        self.threads = threads
-        # ExecuTorch maps the files that it is given, and would see any later change to them.
+        self._threads = threads
+        # ExecuTorch mmaps its files and would see later changes to them, so it gets copies.
         with _LOCK, contextlib.ExitStack() as files:
             path, *data = (files.enter_context(_copied(folder / x.name)) for x in manifest.files)
             self.stock = native._load_program(
@@ -41,65 +42,42 @@ class _Program:
                 enable_etdump=traced,
                 program_verification=native.Verification.InternalConsistency,
             )
-            self.methods = {name: self.stock.load_method(name) for name in self.signature.methods}
+            self._methods = {x: self.stock.load_method(x) for x in manifest.signature.methods}
             getter = manifest.details["initial_state"]
             values = self.stock.load_method(getter)([]) if getter else []
-        self.state_specs = {spec.name: spec for spec in self.signature.state}
-        self.initial_state = dict(zip(self.state_specs, values, strict=True))
+        self._state_specs = {spec.name: spec for spec in manifest.signature.state}
+        super().__init__(manifest.signature, dict(zip(self._state_specs, values, strict=True)))
 
-    def execute(self, method: str, arguments: list[torch.Tensor]) -> list[torch.Tensor]:
+    def copy_state(self, state: State) -> dict[str, Any]:
+        return dict(state)  # Calls replace these tensors, and never write to them.
+
+    def run(
+        self, method: MethodSignature, state: list[torch.Tensor], inputs: list[torch.Tensor]
+    ) -> list[torch.Tensor]:
+        if state:
+            specs = [self._state_specs[name] for name in method.state]
+            inputs = [*map(in_layout, specs, state), *inputs]
         try:
             with _LOCK:
-                if not self.threads:
-                    return list(self.methods[method](arguments))
-                with _thread_count(self.threads):
-                    return list(self.methods[method](arguments))
+                if not self._threads:
+                    return list(self._methods[method.name](inputs))
+                with _thread_count(self._threads):
+                    return list(self._methods[method.name](inputs))
         except RuntimeError as error:
             if not str(error).endswith(_INVALID_ARGUMENT):
                 raise
-            # Shapes and dtypes were checked, and kernels refuse no other values than these.
+            # Shapes and dtypes were checked, and these are the only values that kernels reject.
             raise InputError(
-                f"{method}: an index is out of range, or an integer is divided by zero"
+                f"{method.name}: an index is out of range, or an integer is divided by zero"
             ) from None
-
-    def new_session(self) -> "_Session":
-        return _Session(self)
-
-
-class _Session:
-    def __init__(self, program: _Program) -> None:
-        self._program = program
-        self.reset()
-
-    def reset(self) -> None:
-        self.restore(self._program.initial_state)
-
-    def snapshot(self) -> dict[str, Any]:
-        return dict(self._state)  # A call replaces these tensors, and never writes to them.
-
-    def restore(self, snapshot: dict[str, Any]) -> None:
-        self._state: dict[str, Any] = dict(snapshot)
-
-    def run(self, method: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        program = self._program
-        signature = program.signature.methods[method]
-        if not signature.state:
-            return program.execute(method, inputs)
-        state = [
-            in_layout(program.state_specs[name], self._state[name]) for name in signature.state
-        ]
-        results = program.execute(method, state + inputs)
-        count = len(signature.outputs)
-        self._state.update(zip(signature.state, results[count:], strict=True))
-        return results[:count]
 
 
 def load(
     manifest: Manifest, folder: Path, threads: int | None, *, traced: bool = False
 ) -> _Program:
-    """`traced` has ExecuTorch record the time of each operator."""
+    """Returns the program. With `traced`, ExecuTorch records the time of each operator."""
     running = importlib.metadata.version("executorch")
-    preflight.check_version(manifest, "executorch", running, later_will_do=True)
+    preflight.check_version(manifest, "executorch", running, allow_newer=True)
     _library("kernels_quantized")
     return _Program(manifest, folder, threads, traced)
 
@@ -115,7 +93,10 @@ def _copied(path: Path) -> Iterator[str]:
 
 @contextlib.contextmanager
 def _thread_count(threads: int) -> Iterator[None]:
-    """ExecuTorch's own setter would free the pool under every program that is loaded."""
+    """Resizes the thread pool temporarily.
+
+    ExecuTorch's own setter would free the pool that every loaded program still points to.
+    """
     library, pool = _library("threadpool"), ctypes.c_void_p(_pool_getter()())
     before = library.pthreadpool_get_threads_count(pool)
     library.pthreadpool_set_threads_count(pool, ctypes.c_size_t(threads))

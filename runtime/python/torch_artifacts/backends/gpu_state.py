@@ -1,62 +1,48 @@
-"""The state of back ends whose compiled code takes it as arguments, in torch's GPU memory."""
+"""The program of the GPU back ends that run on libtorch: AOTInductor and TensorRT."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 
 import safetensors.torch
 import torch
 
 from torch_artifacts.arguments import in_layout
-from torch_artifacts.backends import Session, tf32
-from torch_artifacts.backends.libtorch import copies, input_error
+from torch_artifacts.backends import BaseProgram, tf32
+from torch_artifacts.backends.libtorch import input_error
 from torch_artifacts.errors import InputError
 from torch_artifacts.manifest import Manifest
+from torch_artifacts.signature import MethodSignature
 
-# Takes state and inputs. Gives the outputs, and then the new state unless it updated the old.
-# A method in the manifest's `flags_bad_index` also gives whether an index was out of range.
+# A compiled method. It takes state and then inputs, and returns what BaseProgram.run does. If the
+# manifest lists it in `flags_bad_index`, a last result says whether an index was out of range.
 Function = Callable[[list[torch.Tensor]], list[torch.Tensor]]
 
 
-class Program:
+class Program(BaseProgram):
     def __init__(self, manifest: Manifest, folder: Path, functions: Mapping[str, Function]) -> None:
-        self.signature, self.functions = manifest.signature, functions
-        self.flags_bad_index = manifest.details.get("flags_bad_index", ())
-        self.uses_tf32 = manifest.details.get("tf32", False)
+        self._functions, details = functions, manifest.details
+        self._flags_bad_index = details.get("flags_bad_index", ())
+        self._uses_tf32 = details.get("tf32", False)
+        # A plain engine runs none of torch's kernels, so it need not wait for the TF32 switches.
+        self._is_plain_engine = details.get("format") == "engine"
+        self._state_specs = {spec.name: spec for spec in manifest.signature.state}
         stored = safetensors.torch.load_file(folder / manifest.files[1].name)
-        self.initial_state = {
-            spec.name: in_layout(spec, stored[spec.name].to(manifest.target.device, copy=True))
-            for spec in self.signature.state
+        initial_state = {
+            name: in_layout(spec, stored[name].to(manifest.target.device, copy=True))
+            for name, spec in self._state_specs.items()
         }
+        super().__init__(manifest.signature, initial_state)
 
-    def new_session(self) -> Session:
-        return _Session(self)
-
-
-class _Session:
-    def __init__(self, program: Program) -> None:
-        self._program = program
-        self._specs = {spec.name: spec for spec in program.signature.state}
-        self.reset()
-
-    def reset(self) -> None:
-        self.restore(self._program.initial_state)
-
-    def snapshot(self) -> dict[str, torch.Tensor]:
-        return copies(self._state)
-
-    def restore(self, snapshot: Mapping[str, torch.Tensor]) -> None:
-        self._state = copies(snapshot)
-
-    def run(self, method: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        signature = self._program.signature.methods[method]
-        state = [self._state[name] for name in signature.state]
+    def run(
+        self, method: MethodSignature, state: list[torch.Tensor], inputs: list[torch.Tensor]
+    ) -> list[torch.Tensor]:
         try:
-            with tf32.allowed(self._program.uses_tf32):
-                results = self._program.functions[method](state + inputs)
+            with nullcontext() if self._is_plain_engine else tf32.allowed(self._uses_tf32):
+                results = self._functions[method.name](state + inputs)
         except (RuntimeError, torch.jit.Error) as error:
-            raise input_error(method, error) or error from None
-        if method in self._program.flags_bad_index and results.pop():
-            raise InputError(f"{method}: an index is out of range")
-        for name, value in zip(signature.state, results[len(signature.outputs) :], strict=False):
-            self._state[name] = in_layout(self._specs[name], value)
-        return list(map(in_layout, signature.outputs, results))
+            raise input_error(method.name, error) or error from None
+        if method.name in self._flags_bad_index and results.pop():
+            raise InputError(f"{method.name}: an index is out of range")
+        specs = [*method.outputs, *(self._state_specs[name] for name in method.state)]
+        return list(map(in_layout, specs, results))

@@ -1,19 +1,20 @@
-"""What back ends that run on libtorch share."""
+"""Error translation and thread control for the back ends that run on libtorch."""
 
 import contextlib
 import ctypes
 import functools
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import torch
 
 from torch_artifacts.errors import InputError
 
-_AS_IT_IS = contextlib.nullcontext()
-# How ATen's kernels and Inductor's refuse an input's values. Keep libtorch.h in step.
-_REFUSALS = {
+_NO_CHANGE = contextlib.nullcontext()
+# The messages with which ATen's and Inductor's kernels reject an input's values. They have no
+# exception type of their own. Keep libtorch.h in sync.
+_INPUT_ERROR_PATTERNS = {
     "an index is out of range": r"out of (DATA )?(bounds|range)|Class values must|valid range",
     "an index or a size is out of range": r"but received|Number of elements of source",
     "an integer is divided by zero": r"ZeroDivisionError",
@@ -23,26 +24,27 @@ _OMP_PAUSE_HARD = 2
 
 
 def input_error(method: str, error: Exception) -> InputError | None:
-    """Returns the error to raise in its place, if an input's values caused it."""
-    # TorchScript first quotes the model's source.
+    """Returns the InputError to raise instead, if an input's values caused the error."""
+    # Skip the model's source, which TorchScript quotes before the message.
     message = str(error).rpartition("\nRuntimeError: ")[2]
-    for cause, pattern in _REFUSALS.items():
+    for cause, pattern in _INPUT_ERROR_PATTERNS.items():
         if re.search(pattern, message):
             return InputError(f"{method}: {cause}")
     return None
 
 
-def copies(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    return {name: each.clone() for name, each in tensors.items()}
-
-
 def thread_count(threads: int | None) -> contextlib.AbstractContextManager[None]:
-    """Affects this thread alone. torch.set_num_threads would also drop oneDNN's cached kernels."""
-    return _AS_IT_IS if not threads or threads == torch.get_num_threads() else _changed(threads)
+    """Returns a context manager that sets torch's thread count for the calling thread only.
+
+    torch.set_num_threads would also drop oneDNN's cached kernels.
+    """
+    if not threads or threads == torch.get_num_threads():
+        return _NO_CHANGE
+    return _use_threads(threads)
 
 
 @contextlib.contextmanager
-def _changed(threads: int) -> Iterator[None]:
+def _use_threads(threads: int) -> Iterator[None]:
     library = _libtorch()
     before = torch.get_num_threads()
     library.omp_set_num_threads(threads)

@@ -3,65 +3,65 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-if TYPE_CHECKING:
-    from torch_artifacts.backends import Program, Session
+from torch_artifacts.backends.interface import Program, Session
 
-_ALIGNMENT = 256  # TensorRT's. Triton's kernels assume 16.
+_ALIGNMENT = 256  # In bytes, as TensorRT requires. Triton's kernels need only 16.
 
 
 class OnGpu:
-    def __init__(self, load: Callable[[], "Program"], device: torch.device) -> None:
+    def __init__(self, load: Callable[[], Program], device: torch.device) -> None:
         self._device = device
         self._lock = threading.Lock()  # An engine holds the addresses of one call at a time.
-        with self.entered():
+        with self.scope():
             self._program = load()
 
     @contextlib.contextmanager
-    def entered(self) -> Iterator[torch.cuda.Stream]:
-        """All work goes to the default stream, in order, since calls share state and scratch space.
+    def scope(self) -> Iterator[torch.cuda.Stream]:
+        """Switches to this GPU's default stream, and yields the caller's stream.
 
-        Gives the caller's stream, which sees that work as if it were its own.
+        Calls share state and scratch memory, so all work goes to one stream, in order. The caller's
+        stream is synchronized with it before and after.
         """
         with self._lock, torch.cuda.device(self._device), torch.inference_mode(False):
-            callers, default = torch.cuda.current_stream(), torch.cuda.default_stream()
-            if callers != default:
-                default.wait_stream(callers)
+            caller_stream, default = torch.cuda.current_stream(), torch.cuda.default_stream()
+            if caller_stream != default:
+                default.wait_stream(caller_stream)
             try:
                 with torch.cuda.stream(default), torch.no_grad():
-                    yield callers
+                    yield caller_stream
             finally:
-                if callers != default:
-                    callers.wait_stream(default)
+                if caller_stream != default:
+                    caller_stream.wait_stream(default)
 
     def new_session(self) -> "_Session":
-        with self.entered():
+        with self.scope():
             return _Session(self, self._program.new_session())
 
 
 class _Session:
-    def __init__(self, gpu: OnGpu, session: "Session") -> None:
+    def __init__(self, gpu: OnGpu, session: Session) -> None:
         self._gpu, self._session = gpu, session
 
     def reset(self) -> None:
-        with self._gpu.entered():
+        with self._gpu.scope():
             self._session.reset()
 
     def snapshot(self) -> Any:
-        with self._gpu.entered():
+        with self._gpu.scope():
             return self._session.snapshot()
 
     def restore(self, snapshot: Any) -> None:
-        with self._gpu.entered():
+        with self._gpu.scope():
             self._session.restore(snapshot)
 
     def run(self, method: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        with self._gpu.entered() as callers:
+        with self._gpu.scope() as caller_stream:
             aligned = [each.clone() if each.data_ptr() % _ALIGNMENT else each for each in inputs]
             outputs = self._session.run(method, aligned)
         for each in outputs:
-            each.record_stream(callers)
+            each.record_stream(caller_stream)
         return outputs

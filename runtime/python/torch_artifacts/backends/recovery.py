@@ -1,34 +1,32 @@
-"""Undoes a failed call, for back ends that update their state in place.
+"""Rolls back a failed call, for back ends that update their state in place.
 
-Copying the state before each call would cost more than the call, if that writes one row of a large
-KV cache. So the state is copied only now and then, and the inputs of the calls since are kept.
-The next call after a failure first restores the copy, and makes those calls again.
+Copying a large KV cache before each call would cost more than a call that writes one row of it. So
+a snapshot is taken only now and then, and the inputs of later calls are logged. The first call
+after a failure restores the snapshot and replays the log.
 """
 
 import math
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from torch_artifacts.backends.interface import Session
 from torch_artifacts.signature import DTYPES, Signature
 
-if TYPE_CHECKING:
-    from torch_artifacts.backends import Session
-
-# For each byte of state, how long calls may run between two copies. Copying then takes about 2% of
-# the time. Keep runtime/cc/torch_artifacts/recovery.cc in step.
-_SECONDS_A_BYTE = 25e-9
-_BYTES_A_TENSOR = 512  # Besides its elements.
+# How long calls may run between two snapshots, for each byte of state. Snapshots then take about 2%
+# of the time. Keep runtime/cc/torch_artifacts/recovery.cc in sync.
+_SECONDS_PER_BYTE = 25e-9
+_TENSOR_OVERHEAD = 512  # The bytes that a logged tensor takes besides its elements.
 
 
-def recoverable(session: "Session", signature: Signature) -> "Session":
+def recoverable(session: Session, signature: Signature) -> Session:
     """Returns a session whose failed calls leave the state as it was."""
     return _Recoverable(session, signature) if signature.state else session
 
 
 class _Recoverable:
-    def __init__(self, session: "Session", signature: Signature) -> None:
+    def __init__(self, session: Session, signature: Signature) -> None:
         self._session = session
         self._state_bytes = sum(
             math.prod(spec.shape_at({})) * DTYPES[spec.dtype].itemsize for spec in signature.state
@@ -36,25 +34,25 @@ class _Recoverable:
         self._start_from(None)
 
     def _start_from(self, snapshot: Any) -> None:
-        """None stands for the initial state, which needs no copy."""
+        """Starts an empty log at the snapshot. None stands for the initial state."""
         self._snapshot = snapshot
-        self._calls: list[tuple[str, list[torch.Tensor]]] = []
+        self._log: list[tuple[str, list[torch.Tensor]]] = []
         self._bytes, self._seconds = 0, 0.0
         self._has_failed = False
 
     def run(self, method: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         if self._has_failed:
-            # A new copy, so that a stream of bad requests does not repeat the same calls.
+            # Take a new snapshot, so that a run of bad requests does not replay the same log.
             self._start_from(self.snapshot())
-        self._has_failed = True  # Until the call is both made and recorded.
+        self._has_failed = True  # This stays set unless the call both returns and is logged.
         start = time.perf_counter()
         outputs = self._session.run(method, inputs)
         self._seconds += time.perf_counter() - start
-        self._bytes += _BYTES_A_TENSOR + sum([each.nbytes + _BYTES_A_TENSOR for each in inputs])
-        if self._bytes > self._state_bytes or self._seconds > self._state_bytes * _SECONDS_A_BYTE:
+        self._bytes += _TENSOR_OVERHEAD + sum([each.nbytes + _TENSOR_OVERHEAD for each in inputs])
+        if self._bytes > self._state_bytes or self._seconds > self._state_bytes * _SECONDS_PER_BYTE:
             self._start_from(self._session.snapshot())
         else:
-            self._calls.append((method, [each.clone() for each in inputs]))
+            self._log.append((method, [each.clone() for each in inputs]))
         self._has_failed = False
         return outputs
 
@@ -73,7 +71,7 @@ class _Recoverable:
             self._session.reset()
         else:
             self._session.restore(self._snapshot)
-        for method, inputs in self._calls:
+        for method, inputs in self._log:
             self._session.run(method, inputs)
 
     def restore(self, snapshot: Any) -> None:

@@ -17,8 +17,8 @@ from torch_artifacts.backends import gpu_state
 from torch_artifacts.errors import LoadError
 from torch_artifacts.manifest import Manifest
 
-# By the name in manifests: the package of TensorRT's libraries, and torch_tensorrt's distribution.
-_FLAVOURS = {
+# Maps an edition's name in manifests to its package of libraries and its torch_tensorrt wheel.
+_EDITIONS = {
     "tensorrt_rtx": ("tensorrt_rtx_libs", "torch-tensorrt-rtx"),
     "tensorrt": ("tensorrt_libs", "torch-tensorrt"),
 }
@@ -26,8 +26,8 @@ _LIBRARIES = ("libtensorrt_rtx.so.*", "libnvinfer.so.*", "libnvinfer_plugin.so.*
 
 
 def load(manifest: Manifest, folder: Path, threads: int | None) -> gpu_state.Program:
-    (flavour,) = _FLAVOURS.keys() & manifest.versions.keys()
-    preflight.check_version(manifest, "torch_tensorrt", load_runtime(flavour))
+    (edition,) = _EDITIONS.keys() & manifest.versions.keys()
+    preflight.check_version(manifest, "torch_tensorrt", load_runtime(edition))
     path, methods = folder / manifest.files[0].name, manifest.details["methods"]
     if manifest.details["format"] == "torchscript":
         module = torch.jit.load(path, map_location=f"cuda:{torch.cuda.current_device()}")
@@ -42,6 +42,8 @@ def load(manifest: Manifest, folder: Path, threads: int | None) -> gpu_state.Pro
 
 
 def scripted(method: Any) -> gpu_state.Function:
+    """Returns a function that calls a TorchScript method on a list of tensors."""
+
     def call(arguments: list[torch.Tensor]) -> list[torch.Tensor]:
         # TorchScript's optimizer would compile kernels of its own.
         with torch.jit.optimized_execution(False):
@@ -51,9 +53,9 @@ def scripted(method: Any) -> gpu_state.Function:
 
 
 @functools.cache
-def load_runtime(flavour: str) -> str:
-    """Returns torch_tensorrt's version."""
-    libraries, distribution = _FLAVOURS[flavour]
+def load_runtime(edition: str) -> str:
+    """Loads the libraries of TensorRT and torch_tensorrt, and returns the latter's version."""
+    libraries, distribution = _EDITIONS[edition]
     try:
         version = importlib.metadata.version(distribution)
     except importlib.metadata.PackageNotFoundError:

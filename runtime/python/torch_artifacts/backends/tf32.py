@@ -1,7 +1,7 @@
-"""Makes torch's CUDA kernels use TF32 during a call just if the artifact was built for that.
+"""Lets torch's CUDA kernels use TF32 during a call only if the artifact was built for it.
 
-By default cuDNN's float32 convolutions keep only 10 bits. torch has only process-wide switches for
-this, so calls that agree share one setting, the others wait, and the last to leave restores it.
+By default cuDNN's float32 convolutions keep only 10 mantissa bits. torch's switches for this are
+process-wide, so calls that agree share a setting, others wait, and the last to end restores it.
 """
 
 import contextlib
@@ -41,7 +41,7 @@ class _Setting:
 
 
 def _switch_to(precisions: list[str]) -> None:
-    """torch also has older switches, and reading one raises if it disagrees with these."""
+    """Sets the switches, and also torch's legacy ones, which raise when read if they disagree."""
     convolution, _, matmul = (each == "tf32" for each in precisions)
     if matmul != (torch.backends.cuda.matmul.fp32_precision == "tf32"):
         on_cpu = _ON_CPU.fp32_precision

@@ -1,4 +1,7 @@
-"""Runs torch.package archives, flattened or with the model's own classes."""
+"""Runs torch.package archives, flattened or with the model's own classes.
+
+State lives in the module, so each instance has a copy of the module that shares the weights.
+"""
 
 import contextlib
 import copy
@@ -17,7 +20,7 @@ import torch.package
 from torch_artifacts import containers, preflight
 from torch_artifacts.arguments import flatten_result, in_layout
 from torch_artifacts.backends import Session
-from torch_artifacts.backends.libtorch import copies, input_error, thread_count
+from torch_artifacts.backends.libtorch import input_error, thread_count
 from torch_artifacts.backends.recovery import recoverable
 from torch_artifacts.manifest import Manifest
 
@@ -30,9 +33,9 @@ class _Program:
         importer = torch.package.PackageImporter(str(folder / manifest.files[0].name))
         weakref.finalize(self, _forget_source, importer.id())
         self._initial: torch.nn.Module = importer.load_pickle("model", "model.pkl")
-        # These supply the model's own classes around the tensors.
+        # Inputs are put into copies of these, so that the model receives its own container classes.
         self.examples = importer.load_pickle("model", "example_inputs.pkl")
-        # A method may still import a module, and must not read a file that has changed by then.
+        # A method may import a module later, when the archive's file may have changed.
         importer.zip_reader = _sources_in_memory(folder / manifest.files[0].name)
         tensors = dict(
             itertools.chain(self._initial.named_parameters(), self._initial.named_buffers())
@@ -66,7 +69,7 @@ class _Session:
         return {x: operator.attrgetter(x)(self._module).detach() for x in self._program.state_names}
 
     def snapshot(self) -> dict[str, torch.Tensor]:
-        return copies(self._state())
+        return {name: tensor.clone() for name, tensor in self._state().items()}
 
     def restore(self, snapshot: dict[str, torch.Tensor]) -> None:
         with torch.inference_mode(False):
@@ -78,24 +81,24 @@ class _Session:
         try:
             return self._run(method, inputs)
         except (IndexError, RuntimeError) as error:
-            if refusal := input_error(method, error):
-                raise refusal from error  # Its traceback shows the line of the model.
+            if translated := input_error(method, error):
+                raise translated from error  # Its traceback shows the line of the model.
             raise
 
     def _run(self, method: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         program = self._program
-        # Through the module, so that its hooks run.
+        # Call `forward` through the module, so that its hooks run.
         function = self._module if method == "forward" else getattr(self._module, method)
         # nn.Transformer's fused path zeroes padding, unlike the references and the other back ends.
-        # It stands aside for any mode of this thread, such as a default device.
+        # Any active torch function mode disables that path, and a default device is such a mode.
         unfused = torch.device("cpu") if program.has_attention else contextlib.nullcontext()
         with torch.no_grad(), unfused, thread_count(program.threads):
             if not program.is_preserved:
                 result = function(*inputs)
                 return list(result) if isinstance(result, tuple) else [result]
             # The model's own code may keep an input as state, or return a weight.
-            copies = iter([each.clone() for each in inputs] if program.signature.state else inputs)
-            args, kwargs = containers.map_tensors(program.examples[method], lambda _: next(copies))
+            leaves = iter([each.clone() for each in inputs] if program.signature.state else inputs)
+            args, kwargs = containers.map_tensors(program.examples[method], lambda _: next(leaves))
             signature = program.signature.methods[method]
             outputs = flatten_result(signature, function(*args, **kwargs))
             return [
@@ -105,7 +108,7 @@ class _Session:
 
 
 def load(manifest: Manifest, folder: Path, threads: int | None) -> _Program:
-    preflight.check_version(manifest, "torch", torch.__version__, later_will_do=True)
+    preflight.check_version(manifest, "torch", torch.__version__, allow_newer=True)
     return _Program(manifest, folder, threads)
 
 
@@ -121,7 +124,7 @@ def _sources_in_memory(path: Path) -> Any:
 
 
 def _forget_source(importer_id: str) -> None:
-    """Through linecache, the importer would keep its modules and its open file for good."""
+    """Drops the importer's linecache entries, which would keep its modules and open file alive."""
     for name in list(linecache.cache):
         if name.startswith(f"{importer_id}."):
             linecache.cache.pop(name, None)

@@ -24,10 +24,10 @@ class _Program:
         self.manifest, self.threads, self._read = manifest, threads, read
         self._unused = [read()]
         if not manifest.signature.state:
-            del self._read  # Frees the file's bytes.
+            del self._read  # No second module is needed, so free the file's bytes.
 
     def new_session(self) -> Session:
-        """State lies among the weights, so a session that has any needs a module of its own."""
+        """Returns a session with its own module if there is state, which lives in the module."""
         if not self.manifest.signature.state:
             return ScriptSession(self.manifest, self._unused[0], self.threads)
         try:
@@ -39,22 +39,25 @@ class _Program:
 
 
 class ScriptSession:
+    """Runs a loaded module. Its state is its own buffers and the state of its artifacts."""
+
     def __init__(self, manifest: Manifest, module: Any, threads: int | None) -> None:
         self._manifest, self._threads, self._module = manifest, threads, module
         self._initial = self._copy_buffers()
-        self._artifacts = [artifact_of(self._at(x).handle) for x in manifest.details["handles"]]
+        handles = manifest.details["handles"]
+        self._artifacts = [artifact_of(self._attribute(path).handle) for path in handles]
 
-    def _at(self, path: str) -> Any:
+    def _attribute(self, path: str) -> Any:
         return operator.attrgetter(path)(self._module) if path else self._module
 
     def _copy_buffers(self) -> dict[str, torch.Tensor]:
-        return {path: self._at(path).clone() for path in self._manifest.details["buffers"]}
+        return {path: self._attribute(path).clone() for path in self._manifest.details["buffers"]}
 
     def _set_buffers(self, buffers: dict[str, torch.Tensor]) -> None:
         with torch.inference_mode(False):
             for path, value in buffers.items():
                 owner, _, name = path.rpartition(".")
-                setattr(self._at(owner), name, value.clone())
+                setattr(self._attribute(owner), name, value.clone())
 
     def reset(self) -> None:
         self._set_buffers(self._initial)
@@ -65,9 +68,9 @@ class ScriptSession:
         return self._copy_buffers(), [each._session.snapshot() for each in self._artifacts]
 
     def restore(self, snapshot: Any) -> None:
-        buffers, of_artifacts = snapshot
+        buffers, artifact_states = snapshot
         self._set_buffers(buffers)
-        for artifact, each in zip(self._artifacts, of_artifacts, strict=True):
+        for artifact, each in zip(self._artifacts, artifact_states, strict=True):
             artifact._session.restore(each)
 
     def run(self, method: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -95,8 +98,8 @@ class ScriptSession:
 
 
 def load(manifest: Manifest, folder: Path, threads: int | None) -> _Program:
-    preflight.check_version(manifest, "torch", torch.__version__, later_will_do=True)
-    # In memory, since a new instance must not see a file that has changed.
+    preflight.check_version(manifest, "torch", torch.__version__, allow_newer=True)
+    # Keep the bytes, since the file may have changed when a new instance is made.
     content = (folder / manifest.files[0].name).read_bytes()
     return _Program(manifest, functools.partial(_read, content), threads)
 

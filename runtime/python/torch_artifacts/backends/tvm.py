@@ -17,91 +17,68 @@ import tvm_ffi
 
 from torch_artifacts import preflight
 from torch_artifacts.backends.memory_file import memory_file
+from torch_artifacts.backends.state import BaseProgram, State
 from torch_artifacts.errors import InputError
 from torch_artifacts.manifest import Manifest
-from torch_artifacts.signature import TensorSpec
+from torch_artifacts.signature import MethodSignature, TensorSpec
 
 Instrument = Callable[..., None]  # The virtual machine calls it before and after each step.
 _CPU, _CUDA, _POOLED_ALLOCATOR, _THREADS_SHARE_CPUS = 1, 2, 2, -3
 _this_thread = threading.local()
 
 
-class _Program:
+class _Program(BaseProgram):
     def __init__(
         self, manifest: Manifest, folder: Path, threads: int | None, instrument: Instrument | None
     ) -> None:
-        self._instrument = instrument
+        self._instrument, self._threads = instrument, threads
         library, weights = (folder / file.name for file in manifest.files)
-        self.signature, self._threads = manifest.signature, threads
         self._device = manifest.target.device
         self._library = _load_library(library.read_bytes())
-        # Copies are aligned for vectors, and do not change when the file does.
+        # Copies are aligned for SIMD loads, and do not change when the file does.
         tensors = {
             name: tvm_ffi.from_dlpack(tensor.to(self._device, copy=True))
             for name, tensor in safetensors.torch.load_file(weights).items()
         }
-        self.initial_state = {
-            spec.name: tensors[f"state.{spec.name}"] for spec in self.signature.state
-        }
+        state = {spec.name: tensors[f"state.{spec.name}"] for spec in manifest.signature.state}
+        super().__init__(manifest.signature, state)
         methods = manifest.details["methods"]
         self._functions = {name: each["function"] for name, each in methods.items()}
         self._weights = {
             name: [tensors[x] for x in each["weights"]] for name, each in methods.items()
         }
-        self._idle = [self._new_machine()]
+        self._idle_vms = [self._new_vm()]
 
-    def _new_machine(self) -> dict[str, Any]:
-        """One runs one call at a time."""
-        machine = self._library["vm_load_executable"]()
+    def _new_vm(self) -> dict[str, Any]:
+        """Returns the methods of a new virtual machine, which can run one call at a time."""
+        vm = self._library["vm_load_executable"]()
         devices = [_CPU, 0, _POOLED_ALLOCATOR]
         if self._device == "cuda":
             devices = [_CUDA, torch.cuda.current_device(), _POOLED_ALLOCATOR, *devices]
-        machine["vm_initialization"](*devices)
+        vm["vm_initialization"](*devices)
         if self._instrument:
-            machine["set_instrument"](self._instrument)
-        return {name: machine[function] for name, function in self._functions.items()}
+            vm["set_instrument"](self._instrument)
+        return {name: vm[function] for name, function in self._functions.items()}
 
-    def call(self, method: str, arguments: list[Any]) -> list[Any]:
+    def copy_state(self, state: State) -> dict[str, Any]:
+        return dict(state)  # Calls replace these tensors, and never write to them.
+
+    def run(
+        self, method: MethodSignature, state: list[Any], inputs: list[torch.Tensor]
+    ) -> list[Any]:
         if self._device == "cpu":
             use_threads(self._threads or torch.get_num_threads())
+        arguments = [*state, *map(_to_tvm, method.inputs, inputs), *self._weights[method.name]]
         try:
-            machine = self._idle.pop()
+            vm = self._idle_vms.pop()
         except IndexError:
-            machine = self._new_machine()
+            vm = self._new_vm()
         try:
-            results = machine[method](*arguments, *self._weights[method])
-        except ValueError as error:  # From a check in the compiled code.
-            raise InputError(f"{method}: {error}") from None
-        self._idle.append(machine)
-        return list(results)
-
-    def new_session(self) -> "_Session":
-        return _Session(self)
-
-
-class _Session:
-    def __init__(self, program: _Program) -> None:
-        self._program = program
-        self.reset()
-
-    def reset(self) -> None:
-        self.restore(self._program.initial_state)
-
-    def snapshot(self) -> dict[str, Any]:
-        return dict(self._state)  # A call replaces these tensors, and never writes to them.
-
-    def restore(self, snapshot: dict[str, Any]) -> None:
-        self._state: dict[str, Any] = dict(snapshot)
-
-    def run(self, method: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        signature = self._program.signature.methods[method]
-        arguments = list(map(_to_tvm, signature.inputs, inputs))
-        if signature.state:
-            arguments[:0] = [self._state[name] for name in signature.state]
-        results = self._program.call(method, arguments)
-        if signature.state:
-            self._state.update(zip(signature.state, results[len(signature.outputs) :], strict=True))
-        return list(map(_from_tvm, signature.outputs, results))
+            results = list(vm[method.name](*arguments))
+        except ValueError as error:  # The checks in the compiled code raise this type.
+            raise InputError(f"{method.name}: {error}") from None
+        self._idle_vms.append(vm)
+        return [*map(_from_tvm, method.outputs, results), *results[len(method.outputs) :]]
 
 
 def load(
@@ -114,6 +91,7 @@ def load(
 
 
 def _to_tvm(spec: TensorSpec, tensor: torch.Tensor) -> Any:
+    """Returns a view for TVM, whose tensors are row-major: channels_last moves the channel axis."""
     return tvm_ffi.from_dlpack(tensor.movedim(1, -1) if spec.layout == "channels_last" else tensor)
 
 
@@ -127,16 +105,19 @@ def _from_tvm(spec: TensorSpec, tensor: Any) -> torch.Tensor:
 
 @functools.cache
 def _load_runtime() -> str:
-    """Returns its version."""
+    """Loads TVM's runtime library, and returns its version."""
     tvm_ffi.libinfo.load_lib_ctypes("apache-tvm", "tvm_runtime", "RTLD_GLOBAL")
-    # A forked child has the pool, but not its threads.
+    # A forked child inherits the thread pool, but not its threads.
     os.register_at_fork(after_in_child=_forget_pool)
     return importlib.metadata.version("apache-tvm")
 
 
 @functools.cache
 def _load_library(code: bytes) -> Any:
-    """From memory, and for good: given a path again, dlopen would return the code it once held."""
+    """Loads a library from a memory file that is never closed.
+
+    If a path were used twice, dlopen would return the code that it held the first time.
+    """
     descriptor = memory_file("tvm_module")
     with open(descriptor, "wb", closefd=False) as file:
         file.write(code)
@@ -145,7 +126,10 @@ def _load_library(code: bytes) -> Any:
 
 
 def use_threads(count: int) -> None:
-    """Left alone, TVM's pool takes half of the CPUs, and confines the calling thread to those."""
+    """Sets the size of this thread's TVM thread pool.
+
+    By default the pool takes half of the CPUs, and pins the calling thread to those.
+    """
     count = 1 if getattr(_this_thread, "lost_pool", False) else count
     if getattr(_this_thread, "count", None) != count:
         cpus = [str(cpu) for cpu in sorted(os.sched_getaffinity(0))]

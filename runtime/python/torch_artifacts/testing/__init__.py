@@ -1,1 +1,1 @@
-"""Stored cases, and the comparison of results with them."""
+"""Reads test cases (cases.py), runs them (replay.py) and compares the results (compare.py)."""

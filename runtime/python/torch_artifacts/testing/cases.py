@@ -1,4 +1,4 @@
-"""Sequences of calls with their expected outputs, in a safetensors file. See docs/formats.md."""
+"""Test cases: calls and their expected outputs. docs/reference/formats.md describes the file."""
 
 import dataclasses
 import json
@@ -23,7 +23,7 @@ class CasesError(ValueError):
 
 @dataclasses.dataclass(frozen=True)
 class Expected:
-    """An output: all of its elements in row-major order, or those at `indices`."""
+    """An expected output: all of its elements in row-major order, or those at `indices`."""
 
     name: str
     shape: list[int]
@@ -43,7 +43,7 @@ class Expected:
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """`inputs` is None when they were too large to store; `recipe` then says how to make them."""
+    """One call. `inputs` is None if they were too large to store; `recipe` then recreates them."""
 
     method: str
     inputs: Mapping[str, torch.Tensor] | None
@@ -57,14 +57,14 @@ class Case:
 
     name: str
     calls: list[Call]
-    stored: bool = False  # It came from the references file, not from this build.
+    stored: bool = False  # Whether it came from the references file, and not from this build.
 
 
 @dataclasses.dataclass
 class CaseFile:
     cases: list[Case] = dataclasses.field(default_factory=list)
-    skipped: dict[str, str] = dataclasses.field(default_factory=dict)  # The reason, by case.
-    problems: list[str] = dataclasses.field(default_factory=list)  # With the references.
+    skipped: dict[str, str] = dataclasses.field(default_factory=dict)  # Maps a case to the reason.
+    problems: list[str] = dataclasses.field(default_factory=list)  # Faults in the references.
 
     def write(self, path: Path) -> None:
         tensors: dict[str, torch.Tensor] = {}
@@ -158,7 +158,7 @@ def _call(call: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) -> Call:
 
 
 def _fits_its_shape(output: Expected) -> bool:
-    """Otherwise a comparison could pass without looking at the output."""
+    """Returns whether the values match the shape. If not, a comparison might check nothing."""
     if not all(type(length) is int and 0 <= length < 2**63 for length in output.shape):
         return False
     whole, indices = math.prod(output.shape), output.indices

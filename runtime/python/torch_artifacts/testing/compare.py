@@ -1,4 +1,4 @@
-"""Compares an output with its reference. runtime/cc/testing/compare.cc follows the same rules."""
+"""Compares an output with its reference. The C++ testing/compare.cc follows the same rules."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -12,13 +12,13 @@ from torch_artifacts.testing.cases import Expected
 # last place, since eager rounds after each operator and compilers do not. TF32 has float16's
 # 10 bits.
 DEFAULT_RTOL = {"float64": 1e-9, "float32": 1e-4, "tf32": 1e-2, "float16": 1e-2, "bfloat16": 5e-2}
-# Rounding to int8 moves single elements a long way, but barely turns the output as a whole.
+# Quantization can put large errors in single elements, but barely changes the output's direction.
 QUANTIZED_MIN_COSINE = 0.99
-# A cosine ignores scale, so errors must also be small beside the values. It also ignores the order
-# of scores that share a large offset, so errors must be small beside their standard deviation.
-_QUANTIZED_SHARE_OF_SIZE = 0.2
-_QUANTIZED_SHARE_OF_SPREAD = 0.5
-FEWEST_TO_SPREAD = 4  # Fewer values may be near each other, or near zero, by chance.
+# Cosine similarity ignores scale, so the error's RMS is limited relative to the values'. It also
+# misses the order of scores with a large common offset, so the error's std is limited likewise.
+_QUANTIZED_MAX_RMS_RATIO = 0.2
+_QUANTIZED_MAX_STD_RATIO = 0.5
+_MIN_SAMPLE_SIZE = 4  # Fewer values may be near each other, or near zero, by chance.
 
 _Setting = float | Mapping[str, float] | None
 
@@ -34,7 +34,7 @@ class Tolerances:
     is_quantized: bool = False
 
     def problem_with(self, signature: Signature) -> str | None:
-        """A misspelt output would silently keep its default."""
+        """Returns an error if a setting names an unknown output, which would go unnoticed."""
         settings = (self.rtol, self.atol, self.min_cosine)
         named = {name for each in settings if isinstance(each, Mapping) for name in each}
         outputs = {spec.name for method in signature.methods.values() for spec in method.outputs}
@@ -47,7 +47,7 @@ class Tolerances:
 
 
 def mismatch(actual: torch.Tensor, expected: Expected, tolerances: Tolerances) -> str | None:
-    """What is wrong with the output, or None."""
+    """Returns what is wrong with the output, or None if it is within tolerance."""
     if actual.dtype != expected.values.dtype:
         return f"dtype is {dtype_name(actual.dtype)}, expected {dtype_name(expected.values.dtype)}"
     if list(actual.shape) != expected.shape:
@@ -57,11 +57,11 @@ def mismatch(actual: torch.Tensor, expected: Expected, tolerances: Tolerances) -
     def report(wrong: torch.Tensor, worst: torch.Tensor) -> str:
         flat = worst if expected.indices is None else expected.indices[worst]
         position = [int(index) for index in torch.unravel_index(flat, expected.shape or [1])]
-        spelling = ".9g" if want.is_floating_point() else "d"
+        format_spec = ".9g" if want.is_floating_point() else "d"
         return (
             f"{int(wrong.sum())} of {len(want)} elements differ; the worst, at "
-            f"{position[: len(expected.shape)]}, is {got[worst].item():{spelling}}, "
-            f"expected {want[worst].item():{spelling}}"
+            f"{position[: len(expected.shape)]}, is {got[worst].item():{format_spec}}, "
+            f"expected {want[worst].item():{format_spec}}"
         )
 
     # Integers, booleans, NaN and infinity have no tolerance.
@@ -84,7 +84,7 @@ def mismatch(actual: torch.Tensor, expected: Expected, tolerances: Tolerances) -
 
     default = DEFAULT_RTOL[tolerances.precision]
     rtol = default if rtol is None else rtol
-    atol = default * _scale(want64) if atol is None else atol
+    atol = default * _atol_scale(want64) if atol is None else atol
     error = (got64 - want64).abs()
     allowed = atol + rtol * want64.abs()
     wrong = error > allowed
@@ -98,7 +98,7 @@ def mismatch(actual: torch.Tensor, expected: Expected, tolerances: Tolerances) -
 
 
 def distance(actual: torch.Tensor, expected: Expected) -> tuple[float, float] | None:
-    """The largest error and the cosine. None if the shape, a NaN or an infinity differs."""
+    """Returns the largest error and the cosine, or None if a shape, NaN or infinity differs."""
     if list(actual.shape) != expected.shape:
         return None
     got, want = at_stored_positions(actual, expected).double(), expected.values.double()
@@ -110,6 +110,7 @@ def distance(actual: torch.Tensor, expected: Expected) -> tuple[float, float] | 
 
 
 def at_stored_positions(actual: torch.Tensor, expected: Expected) -> torch.Tensor:
+    """Returns the elements that correspond to `expected.values`."""
     flat = actual.detach().reshape(-1)
     return flat if expected.indices is None else flat[expected.indices]
 
@@ -118,10 +119,10 @@ def _for_output(setting: _Setting, name: str) -> float | None:
     return setting.get(name) if isinstance(setting, Mapping) else setting
 
 
-def _scale(values: torch.Tensor) -> float:
-    """Shrinks atol for small outputs, which a fixed one would let pass whatever they held.
+def _atol_scale(values: torch.Tensor) -> float:
+    """Returns a factor that shrinks atol for small outputs, where a fixed one accepts anything.
 
-    It never grows it, or a mask of -1e9 would excuse errors in the other elements.
+    It is at most 1, or a mask of -1e9 would excuse errors in the other elements.
     """
     magnitudes = values[values != 0].abs()
     return min(1.0, float(magnitudes.median())) if len(magnitudes) else 1.0
@@ -130,21 +131,21 @@ def _scale(values: torch.Tensor) -> float:
 def _quantization_problem(got: torch.Tensor, want: torch.Tensor) -> str | None:
     if problem := _cosine_problem(got, want, QUANTIZED_MIN_COSINE):
         return problem
-    is_few = len(want) < FEWEST_TO_SPREAD
-    error, size = (float(each.square().mean().sqrt()) for each in (got - want, want))
-    if error > _QUANTIZED_SHARE_OF_SIZE * max(size, is_few):
-        return f"errors are about {error:.3g}, on values of about {size:.3g}"
-    error, spread = (float(each.std(correction=0)) for each in (got - want, want))
-    if not is_few and want.min() < want.max() and error > _QUANTIZED_SHARE_OF_SPREAD * spread:
-        return f"errors vary by {error:.3g} and the values by {spread:.3g}, so their order is lost"
+    is_few = len(want) < _MIN_SAMPLE_SIZE
+    error, rms = (float(each.square().mean().sqrt()) for each in (got - want, want))
+    if error > _QUANTIZED_MAX_RMS_RATIO * max(rms, is_few):
+        return f"errors are about {error:.3g}, on values of about {rms:.3g}"
+    error, std = (float(each.std(correction=0)) for each in (got - want, want))
+    if not is_few and want.min() < want.max() and error > _QUANTIZED_MAX_STD_RATIO * std:
+        return f"errors vary by {error:.3g} and the values by {std:.3g}, so their order is lost"
     return None
 
 
-def _cosine_problem(got: torch.Tensor, want: torch.Tensor, least: float) -> str | None:
+def _cosine_problem(got: torch.Tensor, want: torch.Tensor, minimum: float) -> str | None:
     cosine = _cosine(got, want)
-    return None if cosine >= least else f"cosine is {cosine:.9g}, below {least:.9g}"
+    return None if cosine >= minimum else f"cosine is {cosine:.9g}, below {minimum:.9g}"
 
 
 def _cosine(first: torch.Tensor, second: torch.Tensor) -> float:
-    lengths = float(first.norm() * second.norm())
-    return float(first.dot(second)) / lengths if lengths else float(first.equal(second))
+    norms = float(first.norm() * second.norm())
+    return float(first.dot(second)) / norms if norms else float(first.equal(second))

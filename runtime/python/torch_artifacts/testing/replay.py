@@ -23,7 +23,7 @@ def replay(
     *,
     layouts: bool = True,
 ) -> list[str]:
-    """A line for each wrong output. The callee must be in its initial state."""
+    """Runs the case, and returns a line for each wrong output. The state must be freshly reset."""
     failures: list[str] = []
     for number, step in enumerate(case.calls, 1):
         assert step.inputs is not None, "inputs that were not stored must be made again first"
@@ -46,7 +46,7 @@ def replay(
 
 
 def why_outside(case: Case, signature: Signature) -> str | None:
-    """Why something with that signature cannot take the case."""
+    """Returns why the signature does not accept the case, or None if it does."""
     for call in case.calls:
         if call.method not in signature.methods:
             return f"it has no method '{call.method}'"
@@ -60,7 +60,7 @@ def why_outside(case: Case, signature: Signature) -> str | None:
 
 
 def flat_caller(artifact: Artifact) -> FlatCaller:
-    """Goes through the artifact's public interface, so that nesting is tested too."""
+    """Returns a caller that uses the artifact's public interface, so pytrees are tested too."""
 
     def call(method: MethodSignature, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         next_input = (each.to(artifact.device) for each in inputs).__next__
