@@ -1,20 +1,25 @@
-"""The TvmCompile action. It never sees the weights' values."""
+"""The TvmCompile action: compiles the graph to a library. It never sees the weights' values."""
 
 import json
 from typing import Any
 
+from torch_artifacts.signature import Signature
 from torch_exporter.backends import CompileRequest
-from torch_exporter.backends.tvm import native, packing
-from torch_exporter.backends.tvm.codegen.module import Module, target
-from torch_exporter.backends.tvm.layout import DETAILS, LIBRARY, RECIPE
-from torch_exporter.backends.tvm.library import Library
-from torch_exporter.backends.tvm.recipe import Recipe
-from torch_exporter.backends.tvm.schedules import Options, Scheduler
-from torch_exporter.backends.tvm.tuning_log import TuningLog, require_pinned_dims
+from torch_exporter.backends.tvm import as_export_errors
+from torch_exporter.backends.tvm.linking import DETAILS, LIBRARY, WEIGHT_PLAN
+from torch_exporter.backends.tvm.methods import Translator
 from torch_exporter.errors import ExportError, while_doing
-from torch_exporter.hardware import Gpus
+from torch_exporter.hardware import Gpus, cpu_level
+from torch_kernels.cpu.kernel import Cpu
+from torch_kernels.cpu.target import CpuTarget
+from torch_kernels.ir.schedules import Options, Scheduler
+from torch_kernels.ir.target import Target
+from torch_kernels.quant.weights import int8_words, to_half
+from torch_kernels.tuning.log import TuningLog
+from torch_kernels.weight_plan import WeightPlan
 
 
+@as_export_errors()
 def compile(request: CompileRequest) -> Gpus | None:
     if not request.cpu:
         raise ExportError("TVM needs --cpu.")
@@ -22,20 +27,21 @@ def compile(request: CompileRequest) -> Gpus | None:
         raise ExportError("`options` and `tuning_log` are for the CPU. On CUDA, leave them out.")
     options, log = Options.parse(request.options, request.settings), _tuning_log(request)
     if log:
-        _refuse_stale(request, log.other_target(request.cpu, options))
+        _refuse_stale(request, log.target_mismatch(request.cpu, options))
     tuned = log.schedules() if log else {}
-    scheduler = Scheduler("cuda" if request.is_for_gpu else request.cpu, options, tuned)
-    module, recipe, functions = Library(request.graph, request.signature).translate(scheduler)
+    target, gpus = _target(request, cpu_target_named(request.cpu))
+    scheduler = Scheduler(target, options, tuned)
+    module, plan, functions = Translator(request.graph, request.signature).translate(scheduler)
     if not request.is_for_debugging:
-        _require_narrowed_weights(options, recipe)
+        _require_an_effect(options, plan)
     if log and not request.is_for_debugging:
-        _refuse_stale(request, log.other_tasks(scheduler.tasks))
-    with while_doing("compiling with TVM"):
-        gpus = _build(request, module, request.cpu)
+        _refuse_stale(request, log.task_mismatch(scheduler.tasks))
+    with while_doing("compiling with TVM"), as_export_errors():
+        target.export(module, request.compiler, request.scratch, request.code / LIBRARY)
     (request.debug_files / "module.py").write_text(module.ir.script(), encoding="utf-8")
 
     used = {weight.step for each in functions.values() for weight in each.weights}
-    (request.code / RECIPE).write_text(json.dumps(recipe.to_json(used)))
+    (request.code / WEIGHT_PLAN).write_text(json.dumps(plan.to_json(used)))
     methods = {
         name: {"function": each.name, "weights": [str(weight.step) for weight in each.weights]}
         for name, each in functions.items()
@@ -45,32 +51,40 @@ def compile(request: CompileRequest) -> Gpus | None:
     return gpus
 
 
-def _require_narrowed_weights(options: Options, recipe: Recipe) -> None:
-    """Otherwise the attribute would only loosen the tests' tolerance."""
-    steps = {step.get("function") for step in recipe.steps}
-    for attribute, step in (("precision", packing.narrowed), ("quantize", packing.int8_words)):
+def _require_an_effect(options: Options, plan: WeightPlan) -> None:
+    """Raises if `precision` or `quantize` changes no weight, and would only loosen tolerances."""
+    steps = {step.get("function") for step in plan.steps}
+    for attribute, step in (("precision", to_half), ("quantize", int8_words)):
         if getattr(options, attribute) and step.__name__ not in steps:
             raise ExportError(
-                f"`{attribute}` would change nothing: no product or convolution with float32 "
+                f"`{attribute}` would change nothing: no matmul or convolution with float32 "
                 "weights is large enough. Leave it out."
             )
 
 
-def _build(request: CompileRequest, module: Module, cpu: str) -> Gpus | None:
-    def export(executable: Any) -> None:
-        objects = request.scratch / "objects"
-        native.export(executable, request.compiler, objects, request.code / LIBRARY)
+def cpu_target_named(name: str) -> CpuTarget:
+    level = cpu_level(name)
+    llvm: dict[str, Any] = {"mtriple": f"{level.architecture}-linux-gnu", "mcpu": level.march}
+    llvm |= {"mattr": level.llvm_attributes} if level.llvm_attributes else {}
+    return CpuTarget(Cpu(name, level.lanes, level.registers, level.features, llvm))
 
-    if not request.is_for_gpu:
-        export(module.build(target(cpu)))
-        return None
-    from torch_exporter.backends.tvm import cuda  # Only now, since it needs NVIDIA's wheels.
 
-    archs = request.cuda_archs or cuda.DEFAULT_ARCHS
-    cuda.load_module_factory(request.compiler, request.scratch)
-    with cuda.compiled_for(archs, request.debug_files / "kernels.cu"):
-        export(module.build(cuda.target(target(cpu), archs)))
-    return Gpus(archs, later=True)
+def _target(request: CompileRequest, host: CpuTarget) -> tuple[Target, Gpus | None]:
+    if request.cuda_archs is None:
+        return host, None
+    from torch_kernels.cuda.target import CudaTarget  # Only now, since it needs NVIDIA's wheels.
+
+    target = CudaTarget(host, request.cuda_archs, request.debug_files / "kernels.cu")
+    return target, Gpus(target.archs, later=True)
+
+
+def require_pinned_dims(signature: Signature) -> None:
+    free = {name: dim.typical for name, dim in signature.dims.items() if dim.min < dim.max}
+    if free:
+        raise ExportError(
+            f"Tuning works on pinned dims. Give the module `dims = {json.dumps(free)}`, with the "
+            "sizes that it will serve, or remove `tuning_log`."
+        )
 
 
 def _tuning_log(request: CompileRequest) -> TuningLog | None:

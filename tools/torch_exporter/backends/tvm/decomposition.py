@@ -1,4 +1,4 @@
-"""Has torch rewrite a method in the operators that we can translate.
+"""Decomposes a method into the operators that torch_kernels can lower.
 
 `torch._decomp` is private, but only it reaches beyond the core operator set.
 """
@@ -11,15 +11,15 @@ import torch
 from torch._decomp import decomposition_table
 
 from torch_artifacts.signature import Signature
-from torch_exporter.backends.tvm.operators.registry import aten, lowering_of
 from torch_exporter.capture import guards
 from torch_exporter.capture.graph import Graph
 from torch_exporter.lowering import programs, symbols
 from torch_exporter.lowering.rewriting import Rewriting
+from torch_kernels.ops.registry import aten, lowering_of
 
 
 def _linspace(rewrite: Callable[..., Any], start: Any, end: Any, steps: Any, **kwargs: Any) -> Any:
-    """For an integer type, the kernel cuts off the ends' fractions first."""
+    """Truncates the ends first if the dtype is an integer, as the eager kernel does."""
     if not (kwargs.get("dtype") or torch.float32).is_floating_point:
         start, end = torch.sym_int(start), torch.sym_int(end)
     return rewrite(start, end, steps, **kwargs)
@@ -33,15 +33,15 @@ def _table() -> Mapping[Any, Callable[..., Any]]:
         if isinstance(operator, torch._ops.OpOverload) and operator.namespace == "aten"
     }
     table = more | torch.export.default_decompositions().materialize()
-    # torch's rewrites of these two differ from its kernels. This one's second result is wrong.
+    # These two decompositions differ from eager. The first one gets its second result wrong.
     del table[aten._scaled_dot_product_flash_attention_for_cpu.default]
     table[aten.linspace.default] = functools.partial(_linspace, table[aten.linspace.default])
     return {operator: function for operator, function in table.items() if not lowering_of(operator)}
 
 
 def decomposed(graph: Graph, signature: Signature, name: str) -> torch.export.ExportedProgram:
-    """It takes weights, state and inputs, and returns the outputs and all of that state."""
-    # Never read, and so never given memory.
+    """Returns a program from weights, state and inputs to the outputs and the new state."""
+    # These are never read, and so the system never gives them memory.
     weights = {each: spec.empty() for each, spec in graph.weights.items()}
     module = programs.module_for(graph, signature, name, weights, interpreter=Rewriting)
     with guards.not_from_convolutions():

@@ -1,4 +1,4 @@
-"""Prepares the weights as the compiled kernels read them. It imports no compiler."""
+"""Writes the weights in the form that the compiled kernels read. It imports no compiler."""
 
 import importlib.metadata
 import json
@@ -11,26 +11,31 @@ import torch
 
 from torch_artifacts.signature import MethodSignature, Signature
 from torch_exporter.backends import Linked
-from torch_exporter.backends.tvm import recipe, weights_file
-from torch_exporter.backends.tvm.layout import DETAILS, LIBRARY, RECIPE, stored_as
+from torch_exporter.backends.tvm import as_export_errors, weights_file
 from torch_exporter.capture.files import Weights
+from torch_kernels.dtypes import storage_dtype
+from torch_kernels.weight_plan import evaluate
+
+# The files that compiling leaves for linking.
+LIBRARY, WEIGHT_PLAN, DETAILS = "library.so", "weight_plan.json", "details.json"
 
 
+@as_export_errors()
 def link(code: Path, signature: Signature, weights: Weights, outputs: Sequence[Path]) -> Linked:
     library, weights_path = outputs
     shutil.copyfile(code / LIBRARY, library)
-    plan, details = (json.loads((code / name).read_bytes()) for name in (RECIPE, DETAILS))
+    plan, details = (json.loads((code / name).read_bytes()) for name in (WEIGHT_PLAN, DETAILS))
     state = {f"state.{spec.name}": spec for spec in signature.state}
 
     def make(name: str) -> torch.Tensor:
         if spec := state.get(name):
             initial = weights[spec.name]
             return initial.movedim(1, -1) if spec.layout == "channels_last" else initial
-        prepared = recipe.follow(plan["steps"], int(name), weights)
-        return prepared.flatten().view(stored_as(prepared.dtype))
+        prepared = evaluate(plan["steps"], int(name), weights.__getitem__)
+        return prepared.flatten().view(storage_dtype(prepared.dtype))
 
     examples = {name: make(name).to("meta") for name in state} | {
-        name: torch.empty(length, dtype=stored_as(getattr(torch, dtype)), device="meta")
+        name: torch.empty(length, dtype=storage_dtype(getattr(torch, dtype)), device="meta")
         for name, (dtype, length) in plan["results"].items()
     }
     weights_file.write(weights_path, examples, make)

@@ -1,6 +1,5 @@
-"""Turns one method of the graph into kernels."""
+"""Walks one method's FX graph, and folds or lowers each of its nodes."""
 
-import dataclasses
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -10,39 +9,23 @@ import torch
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
-import torch_exporter.backends.tvm.operators  # noqa: F401 - fills the registry
 from torch_artifacts.signature import DTYPES
-from torch_exporter.backends.tvm.codegen.elements import Element
-from torch_exporter.backends.tvm.codegen.method import Method
-from torch_exporter.backends.tvm.codegen.sizes import Size, is_fixed, plain
-from torch_exporter.backends.tvm.codegen.values import Value
-from torch_exporter.backends.tvm.operators.registry import Result, Unsupported, lowering_of
-from torch_exporter.backends.tvm.operators.views import reshape
-from torch_exporter.backends.tvm.recipe import Step
-from torch_exporter.backends.tvm.schedules import Task
 from torch_exporter.errors import ExportError
 from torch_exporter.lowering.origins import origin_of
 from torch_exporter.lowering.strides import reads_hidden_strides
+from torch_kernels.errors import Unsupported
+from torch_kernels.ir import Expr, Method, Size, Value
+from torch_kernels.ir.sizes import is_static, try_int
+from torch_kernels.ir.values import Result
+from torch_kernels.ops.registry import lower_operator
+from torch_kernels.ops.views import reshape
+from torch_kernels.weight_plan import Step
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
-@dataclasses.dataclass(frozen=True)
-class Described:
-    """Stands for a tensor in a task."""
-
-    shape: tuple[Size, ...]
-    dtype: torch.dtype
-    order: tuple[int, ...]
-    is_weight: bool
-
-    def __str__(self) -> str:
-        kind = "weight " if self.is_weight else ""
-        return f"{kind}{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
-
-
 def size_of(length: Any) -> Size:
-    return plain(length.node.expr) if isinstance(length, _SYMBOLIC) else length
+    return try_int(length.node.expr) if isinstance(length, _SYMBOLIC) else length
 
 
 def result_of(example: torch.Tensor) -> Result:
@@ -50,7 +33,7 @@ def result_of(example: torch.Tensor) -> Result:
 
 
 def translate(method: Method, module: torch.fx.GraphModule, arguments: Sequence[Any]) -> list[Any]:
-    """Returns the graph's results."""
+    """Adds the graph's kernels to the method, and returns the graph's results."""
     known: dict[Node, Any] = dict(
         zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True)
     )
@@ -69,7 +52,7 @@ def translate(method: Method, module: torch.fx.GraphModule, arguments: Sequence[
                     "Write that part of the model with other operators, or use another back end."
                 ) from None
             if len(node.users) > 1 and isinstance(known[node], Value):
-                method.cheap(known[node])
+                method.reusable(known[node])
     results: Any = torch.fx.map_arg(module.graph.output_node().args[0], known.__getitem__)
     return list(results)
 
@@ -79,62 +62,42 @@ def _call(method: Method, node: Node, args: Any, kwargs: dict[str, Any]) -> Any:
     examples = pytree.tree_leaves(example)
     values = [each for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, Value)]
     if isinstance(example, (*_SYMBOLIC, int, float)):
-        return _known_from_sizes(method, size_of(example))
+        return _require_shape_only(method, size_of(example))
     if node.target is operator.getitem:
         return args[0][args[1]]
     if node.target is torch.ops.higher_order.cond:
-        return _either_branch(method, *args)
+        return _lower_cond(method, *args)
     for each in (each for each in examples if isinstance(each, torch.Tensor)):
         if each.dtype not in DTYPES.values():
             raise Unsupported(f"on {each.dtype}")
         for length in each.shape:
-            _known_from_sizes(method, size_of(length))
+            _require_shape_only(method, size_of(length))
     if reads_hidden_strides(node):
         raise Unsupported("on a tensor that is not whole and contiguous")
     # In a branch that is never taken, an index may be out of range.
     may_fail = method.branch and any(not each.dtype.is_floating_point for each in values)
-    if not may_fail and _can_run_when_linking(node, values, pytree.tree_leaves((args, kwargs))):
-        return _when_linking(method, node.target, args, kwargs)
+    if not may_fail and _can_fold(node, values, pytree.tree_leaves((args, kwargs))):
+        return _fold_constant(method, node.target, args, kwargs)
 
-    method.place = origin_of(node).place
+    method.location = origin_of(node).place
     out = result_of(examples[0]) if isinstance(examples[0], torch.Tensor) else None
-    results = apply(method, node.target, out, args, kwargs)
+    results = lower_operator(method, node.target, out, args, kwargs)
     if out is None:
         return None
     if isinstance(results, Value):
-        return _as_traced(method, results, examples[0])
-    return [_as_traced(method, *pair) for pair in zip(results, examples, strict=True)]
+        return _checked_against_trace(method, results, examples[0])
+    return [_checked_against_trace(method, *pair) for pair in zip(results, examples, strict=True)]
 
 
-def apply(method: Method, target: Any, out: Result | None, args: Any, kwargs: Any) -> Any:
-    lowering = lowering_of(target)
-    if not lowering:
-        raise Unsupported
-    if not lowering.is_pointwise:
-        pytree.tree_map_only(Value, method.readable, (args, kwargs))
-
-    def describe(value: Value) -> Described:
-        return Described(
-            value.shape, value.dtype, tuple(method.order(value)), value.step is not None
-        )
-
-    method.operator = target.overloadpacket.__name__.strip("_")
-    method.scheduler.at_hand = lambda: Task(
-        target, out, *pytree.tree_map_only(Value, describe, (args, kwargs))
-    )
-    return lowering.function(method, out, *args, **kwargs)
-
-
-def _known_from_sizes(method: Method, size: Any) -> Any:
+def _require_shape_only(method: Method, size: Any) -> Any:
+    """Returns a size or number. Raises Unsupported if it depends on more than the dims."""
     if isinstance(size, sympy.Basic) and not size.free_symbols <= method.ranges.symbols.keys():
         raise Unsupported("whose result is a size or number that depends on a tensor's values")
-    return (
-        bool(size) if size in (sympy.true, sympy.false) and isinstance(size, sympy.Basic) else size
-    )
+    return bool(size) if size is sympy.true or size is sympy.false else size
 
 
-def _as_traced(method: Method, value: Value, example: torch.Tensor) -> Value:
-    """A disagreement would be a fault of ours, and must not become a wrong number."""
+def _checked_against_trace(method: Method, value: Value, example: torch.Tensor) -> Value:
+    """Asserts the traced shape and dtype, so that a lowering's bug cannot give wrong numbers."""
     out = result_of(example)
     for size in (method.ranges.typical, method.ranges.largest):
         assert list(map(size, value.shape)) == list(map(size, out.shape)), (value.shape, out)
@@ -142,8 +105,8 @@ def _as_traced(method: Method, value: Value, example: torch.Tensor) -> Value:
     return value
 
 
-def _can_run_when_linking(node: Node, values: Sequence[Value], leaves: Sequence[Any]) -> bool:
-    """Unless it would make the file of weights larger."""
+def _can_fold(node: Node, values: Sequence[Value], leaves: Sequence[Any]) -> bool:
+    """Returns whether the node can run at link time, without making the weights file larger."""
     example = node.meta.get("val")
     return (
         isinstance(example, torch.Tensor)
@@ -151,35 +114,31 @@ def _can_run_when_linking(node: Node, values: Sequence[Value], leaves: Sequence[
         and torch.Tag.nondeterministic_seeded not in node.target.tags
         and node.target.namespace in ("aten", "prims")
         and bool(values)
-        and all(each.step is not None for each in values)
+        and all(each.is_weight for each in values)
         and not any(isinstance(each, sympy.Basic) for each in leaves)
-        and is_fixed(*result_of(example).shape)
+        and is_static(*result_of(example).shape)
         and example.numel() <= sum(each.numel for each in values)
     )
 
 
-def _when_linking(method: Method, target: Any, args: Any, kwargs: Any) -> Value:
+def _fold_constant(method: Method, target: Any, args: Any, kwargs: Any) -> Value:
     args, kwargs = pytree.tree_map_only(Value, lambda each: Step(each.step), (args, kwargs))
-    return method.weight(method.recipe.apply(target, *args, **kwargs))
+    return method.weight(method.weight_plan.apply(target, *args, **kwargs))
 
 
-def _either_branch(
-    method: Method, test: Any, first: Any, second: Any, operands: Any
-) -> list[Value]:
-    """Both run. Only the checks of the one that is taken count."""
-    pytree.tree_map_only(Value, method.cheap, (test, operands))
+def _lower_cond(method: Method, test: Any, first: Any, second: Any, operands: Any) -> list[Value]:
+    """Lowers torch.cond. Both branches run, but only the taken one can fail a check."""
+    pytree.tree_map_only(Value, method.reusable, (test, operands))
     types, outer = [torch.bool], method.branch
-    test = method.store(method.map(lambda x: x, [test], torch.bool, inputs_as=types))
+    test = method.materialize(method.map(lambda x: x, [test], torch.bool, inputs_as=types))
     test = reshape(method, test, ())
     results = []
-    for branch, taken in (
-        (first, test),
-        (second, method.map(Element.__invert__, [test], torch.bool)),
-    ):
-        method.branch = method.map(Element.__and__, [taken, outer or True], torch.bool)
+    otherwise = method.map(Expr.__invert__, [test], torch.bool)
+    for branch, taken in ((first, test), (second, otherwise)):
+        method.branch = method.map(Expr.__and__, [taken, outer or True], torch.bool)
         results.append(translate(method, branch, operands))
     method.branch = outer
     return [
-        method.map(Element.pick, [test, x, y], x.dtype, inputs_as=[torch.bool, x.dtype, x.dtype])
+        method.map(Expr.select, [test, x, y], x.dtype, inputs_as=[torch.bool, x.dtype, x.dtype])
         for x, y in zip(*results, strict=True)
     ]

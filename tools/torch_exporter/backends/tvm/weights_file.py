@@ -1,4 +1,4 @@
-"""Writes a safetensors file one tensor at a time. The library wants them all in memory at once."""
+"""Streams tensors to a safetensors file. The library would need them all in memory at once."""
 
 import json
 import struct
@@ -16,14 +16,14 @@ _ALIGNMENT = 8
 def write(
     path: Path, examples: Mapping[str, torch.Tensor], make: Callable[[str], torch.Tensor]
 ) -> None:
-    """`examples` have the dtypes and shapes of what `make` gives for each name."""
-    # The widest first, so that each is aligned.
+    """Writes `make(name)` for each name. `examples` give the dtypes and shapes in advance."""
+    # The widest dtypes come first, so that each tensor is aligned.
     names = sorted(examples, key=lambda name: (-examples[name].itemsize, name))
     entries, offset = {}, 0
     for name in names:
         example = examples[name]
         entries[name] = {
-            "dtype": _spelling(example.dtype),
+            "dtype": _dtype_code(example.dtype),
             "shape": list(example.shape),
             "data_offsets": [offset, offset := offset + example.nbytes],
         }
@@ -40,6 +40,6 @@ def write(
             del tensor, flat
 
 
-def _spelling(dtype: torch.dtype) -> str:
+def _dtype_code(dtype: torch.dtype) -> str:
     empty = safetensors.torch.save({"": torch.empty(0, dtype=dtype)})
     return str(safetensors.deserialize(empty)[0][1]["dtype"])

@@ -1,1 +1,0 @@
-"""Writes TIR kernels, and the Relax functions that call them. It knows no operator."""

@@ -1,1 +1,0 @@
-"""The `.tune` target: searches for schedules that beat the default ones."""

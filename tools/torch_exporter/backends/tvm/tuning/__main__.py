@@ -1,3 +1,0 @@
-from torch_exporter.backends.tvm.tuning.command import main
-
-main()

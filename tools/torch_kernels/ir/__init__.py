@@ -1,0 +1,14 @@
+"""The intermediate representation that operators are written in, and its translation to TVM.
+
+A `Method` holds the kernels of one model method, and its tensors are `Value`s. A `Kernel` builds
+one TIR function from loops and `Expr`s. Lengths and indices are sympy expressions (sizes.py).
+`Module` joins all methods into a shared library. What depends on the device is behind `Target`.
+"""
+
+from torch_kernels.ir.expr import Expr
+from torch_kernels.ir.kernel import Buffer, Kernel, Variable
+from torch_kernels.ir.method import Method
+from torch_kernels.ir.sizes import Index, Size
+from torch_kernels.ir.values import Emit, Value
+
+__all__ = ["Buffer", "Emit", "Expr", "Index", "Kernel", "Method", "Size", "Value", "Variable"]

@@ -1,0 +1,97 @@
+"""Compiles one task alone, so that a schedule can be timed and checked."""
+
+import itertools
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import tvm
+import tvm_ffi
+from torch.utils import _pytree as pytree
+
+from torch_kernels.cpu.target import CpuTarget
+from torch_kernels.dtypes import storage_dtype
+from torch_kernels.errors import KernelError
+from torch_kernels.ir import Buffer, Method, Value
+from torch_kernels.ir.module import Module
+from torch_kernels.ir.schedules import Options, Schedule, Scheduler, Task, TensorInfo
+from torch_kernels.ir.sizes import Ranges, prod
+from torch_kernels.ops.registry import lower_operator
+from torch_kernels.weight_plan import WeightPlan, evaluate
+
+_MOST_BYTES_OF_COPIES = 2**26
+_MOST_COPIES = 32
+_FUNCTION = "task"
+
+Run = Callable[[], Any]
+
+
+class Benchmark:
+    def __init__(
+        self, target: CpuTarget, options: Options, compiler: str, scratch: Path, model_bytes: int
+    ) -> None:
+        self.target, self._options = target, options
+        self._compiler, self._scratch = compiler, scratch
+        self._model_bytes = min(model_bytes, _MOST_BYTES_OF_COPIES)
+
+    def build(self, task: Task, schedule: Schedule) -> Run:
+        """Returns a function that runs the task. Every schedule of a task gets the same data."""
+        scheduler = Scheduler(self.target, self._options, {task.name: schedule})
+        method = Method(Ranges({}), WeightPlan(), scheduler)
+        generator = torch.Generator().manual_seed(0)
+        inputs: dict[Buffer, torch.Tensor] = {}
+        weights: dict[str, torch.Tensor] = {}
+
+        def supply(tensor: TensorInfo) -> Value:
+            data = _random(tensor, generator)
+            if tensor.is_weight:
+                weights[name := str(len(weights))] = data
+                return method.weight(method.weight_plan.read(name, tensor.shape, tensor.dtype))
+            inputs[buffer := Buffer(tensor.dtype, prod(tensor.shape))] = data.flatten()
+            return Value.in_buffer(buffer, tensor.shape, tensor.order)
+
+        args, kwargs = pytree.tree_map_only(TensorInfo, supply, (task.args, task.kwargs))
+        result = lower_operator(method, task.operator, task.result, args, kwargs)
+        # Any order would do, but all schedules must agree on it.
+        result = method.contiguous(result, method.order(result))
+        assert list(scheduler.tasks) == [task.name] and scheduler.tasks[task.name].allows(schedule)
+        assert result.buffer
+        module, ends = Module(), [(each, [each.length]) for each in [*inputs, result.buffer]]
+        used = module.add(_FUNCTION, ends[:-1], method.calls, ends[-1:])
+        function, given = self._load(module), list(map(tvm_ffi.from_dlpack, inputs.values()))
+
+        # In the model, other weights evict these between calls. Rotating copies imitates that.
+        steps = method.weight_plan.steps
+        packed = [evaluate(steps, each.step, weights.__getitem__).flatten() for each in used]
+        copies = self._model_bytes // max(sum(each.nbytes for each in packed), 1)
+        sets = [
+            [tvm_ffi.from_dlpack(each.view(storage_dtype(each.dtype)).clone()) for each in packed]
+            for _ in range(min(max(copies, 1), _MOST_COPIES))
+        ]
+        rotation = itertools.cycle(sets)
+        return lambda: function(*given, *next(rotation))[0]
+
+    def _load(self, module: Module) -> Any:
+        folder = Path(tempfile.mkdtemp(dir=self._scratch))
+        self.target.export(module, self._compiler, folder, folder / "task.so")
+        library = tvm.runtime.load_module(str(folder / "task.so"))
+        return tvm.relax.VirtualMachine(library, tvm.cpu(), memory_cfg="pooled")[_FUNCTION]
+
+
+def require_same_result(task: Task, schedule: Schedule, run: Run, default: Run) -> None:
+    got, wanted = (torch.from_dlpack(each()).double() for each in (run, default))
+    # Sums in another order round differently, and a half type may then round the other way.
+    tolerance = 1e-4 if task.result.dtype.itemsize > 2 else 1e-2
+    if not (got - wanted).abs().max() <= tolerance * wanted.abs().max():
+        raise KernelError(
+            f"The schedule {schedule} changes the result of {task.name}.\n"
+            "That is a bug in rules_torch_export. Please report it."
+        )
+
+
+def _random(tensor: TensorInfo, generator: torch.Generator) -> torch.Tensor:
+    if tensor.dtype.is_floating_point:
+        return torch.randn(tensor.shape, generator=generator, dtype=tensor.dtype)
+    return torch.randint(2, tensor.shape, generator=generator).to(tensor.dtype)
