@@ -1,15 +1,25 @@
-"""The interface of a back end's exporter, and the steps that all back ends share.
+"""The interface between the exporter and a back end, and how to write a new one.
 
-A back end is a package with two modules. `compiling.compile` takes a CompileRequest and fills a
-folder with code, and `linking.link` joins that folder and the weights into the artifact. They are
-imported apart, so that linking does not wait for a compiler's imports. Either may have a
-`warm_up()`, for work that is the same for every model. The back end's toolchain names its package.
+    graph + signature --compiling.compile--> code folder --linking.link--> artifact + manifest
+
+A back end is a Python package with those two modules, which follow `Compiling` and `Linking` below.
+Each step is a build action of its own, so a new checkpoint only links again, unless the rule passes
+the weights to `compile`. Keep the compiler's imports out of `linking`: name the files of the code
+folder in a third module, `code_files`. Either module may define `warm_up()`, which a worker calls
+once, for work that is the same for every model.
+
+A typical `compile` gets each method as an ExportedProgram from `lowering.programs`, and passes it
+to a compiler. It raises ExportError for whatever it cannot compile correctly. `sanity_check`,
+`gpus` and `link_helpers` hold what back ends share. `package` is the simplest one to read first.
+
+Declare the package to Bazel with `torch_backend`, in rules/private/backends/torch_backend.bzl.
+`torch_artifacts.backends` describes the loader that runs its artifacts.
 """
 
 import dataclasses
 import importlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, cast
 
@@ -18,6 +28,7 @@ from torch_artifacts.signature import PRECISIONS, Signature
 from torch_artifacts.testing.cases import Case
 from torch_exporter.capture.files import Weights
 from torch_exporter.capture.graph import Graph
+from torch_exporter.errors import ExportError
 from torch_exporter.hardware import Gpus, cpu_target
 from torch_exporter.model.user_model import UserModel
 
@@ -27,47 +38,57 @@ _BUILD_RECORD = "build.json"
 @dataclasses.dataclass(frozen=True)
 class CompileRequest:
     graph: Graph
-    signature: Signature  # Already narrowed.
+    signature: Signature  # The model's, narrowed by the rule's `dims` and `methods`.
     model_signature: Signature
     code: Path  # The folder to fill. It is all that `link` sees of this step.
-    debug_files: Path  # The folder for what helps a person, such as generated source.
+    debug_files: Path  # The folder for files to read when debugging, such as generated source.
     scratch: Path
-    cache: Path | None = None  # A lasting folder, for what depends on the SDK alone.
+    cache: Path | None = None  # A persistent folder, for files that depend only on the SDK.
     cpu: str | None = None  # None if the artifact holds no machine code.
     cuda_archs: Sequence[int] | None = None  # None for the CPU. Empty leaves it to the back end.
     compiler: str = "g++"
     # The rule's own attributes, and the user's settings for the underlying compiler.
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    extra_inputs: Mapping[str, Path] = dataclasses.field(default_factory=dict)
+    extra_inputs: Mapping[str, Path] = dataclasses.field(default_factory=dict)  # By name.
     extra_outputs: Mapping[str, Path] = dataclasses.field(default_factory=dict)  # By output group.
-    # Each of these makes the action run more often, so a rule asks only for what it needs.
+    # These four are set only if the rule lists them in `compile_needs`, as each causes recompiles.
     weights: Weights | None = None
     examples: Sequence[Case] = ()
     calibration: Sequence[Case] = ()
     model: UserModel | None = None
-    # `.debug` wants wrong results built, and also parts of a graph, which settings may not fit.
+    # If set, skip checks of results and of useless settings: `.debug` compiles faulty subgraphs.
     is_for_debugging: bool = False
 
     @property
     def is_for_gpu(self) -> bool:
         return self.cuda_archs is not None
 
+    def require_weights(self) -> Weights:
+        if not self.weights:
+            raise ExportError("This back end builds the weights into the code. Pass --weights.")
+        return self.weights
+
+    def require_known_options(self, known: Collection[str]) -> None:
+        for key in sorted(self.options.keys() - set(known)):
+            choices = ", ".join(known) or "none"
+            raise ExportError(f"`options`: '{key}' is unknown. This back end takes: {choices}.")
+
     @property
     def precision(self) -> str:
-        """The coarsest float type that the artifact computes in."""
+        """The least precise float type that the artifact computes in."""
         asked = (self.settings.get("precision"), self.graph.precision)
         return next((x for x in PRECISIONS if x in asked), self.graph.precision)
 
 
 @dataclasses.dataclass(frozen=True)
 class Linked:
-    """The manifest's fields of the same names."""
+    """The fields of the manifest that a back end provides."""
 
-    backend: str
-    versions: Mapping[str, str]
-    stock_loader: Mapping[str, str]
-    details: Mapping[str, Any]
+    backend: str  # The name that chooses the runtime's loader.
+    versions: Mapping[str, str]  # The libraries that made the artifact.
+    stock_loader: Mapping[str, str]  # For each method, Python that calls it without our runtime.
+    details: Mapping[str, Any]  # Any JSON that the back end's loader needs.
 
 
 class Compiling(Protocol):
@@ -78,7 +99,8 @@ class Compiling(Protocol):
 class Linking(Protocol):
     def link(
         self, code: Path, signature: Signature, weights: Weights, outputs: Sequence[Path]
-    ) -> Linked: ...
+    ) -> Linked:
+        """Writes `outputs`, one for each of the back end's suffixes, from the code folder."""
 
 
 def warm_up(backend: str, module: str) -> None:
@@ -87,6 +109,7 @@ def warm_up(backend: str, module: str) -> None:
 
 
 def compile(backend: str, request: CompileRequest) -> None:
+    """Runs the back end's `compile`, and records what `link` needs for the manifest."""
     host = cpu_target(request.cpu)
     request.code.mkdir(parents=True, exist_ok=True)
     request.debug_files.mkdir(parents=True, exist_ok=True)

@@ -10,13 +10,13 @@ from torch_exporter.errors import ExportError
 AMPERE = 80
 
 
-def of_build_machine(request: CompileRequest, compiler: str) -> int:
-    """Returns the architecture of the GPU at hand, for a compiler that times its kernels there.
+def local_architecture(request: CompileRequest, compiler: str) -> int:
+    """Returns the architecture of this machine's GPU, for a compiler that times kernels on it.
 
-    It must be the one in `cuda_archs`, or a cache would hand its artifact to those with another.
+    Raises if `cuda_archs` names another, since a shared cache would then serve a wrong artifact.
     """
     if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
-        raise ExportError(f"{compiler} needs a GPU to build. Pass --on-gpu, and do not hide it.")
+        raise ExportError(f"{compiler} needs a GPU to build. Pass --on-gpu to let it see one.")
     try:
         present = gpu.architectures()[0]
     except LoadError as error:
@@ -26,25 +26,25 @@ def of_build_machine(request: CompileRequest, compiler: str) -> int:
         request.settings.get("hardware_compatible") and present in wanted
     ):
         raise ExportError(
-            f"{compiler} builds for the GPU at hand, whose architecture is {present}, but "
-            f"`cuda_archs` is {wanted}. Set `cuda_archs = [{present}]`, or build on the one GPU "
-            "that it should name."
+            f"{compiler} builds for the local GPU, whose architecture is {present}, but "
+            f"`cuda_archs` is {wanted}. Set `cuda_archs = [{present}]`, or build on a machine "
+            "with the GPU that you want."
         )
     return present
 
 
-def has_precision(request: CompileRequest, arch: int) -> bool:
-    """Returns whether that GPU can compute in the artifact's types. Turing lacks two of them."""
-    return arch >= AMPERE or not _types_from_ampere(request)
+def supports_precision(request: CompileRequest, arch: int) -> bool:
+    """Whether that GPU can compute in the artifact's types. Turing lacks bfloat16 and TF32."""
+    return arch >= AMPERE or not _types_needing_ampere(request)
 
 
 def require_precision(request: CompileRequest, arch: int) -> None:
-    if not has_precision(request, arch):
+    if not supports_precision(request, arch):
         raise ExportError(
             f"A GPU of architecture {arch}, such as the T4, cannot compute in "
-            f"{min(_types_from_ampere(request))}. Use float16, or GPUs from {AMPERE} up."
+            f"{min(_types_needing_ampere(request))}. Use float16, or GPUs from {AMPERE} up."
         )
 
 
-def _types_from_ampere(request: CompileRequest) -> set[str]:
+def _types_needing_ampere(request: CompileRequest) -> set[str]:
     return {request.graph.precision, request.settings.get("precision", "")} & {"bfloat16", "tf32"}

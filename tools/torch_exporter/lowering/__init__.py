@@ -1,5 +1,8 @@
-"""Rewrites of single operators that the compiling back ends share.
+"""Graph rewrites that back ends share, between the captured graph and their own compiler.
 
-torch's own decompositions, which they all start from, differ from its kernels in places. A back end
-traces the captured graph through `rewriting.Rewriting`, which puts ours in their place.
+`programs` wraps one method of the graph in a module and exports it again. During that trace the
+graph runs in the interpreter of `rewriting`, which replaces operators whose decompositions in torch
+differ from eager (`edge_cases`, `grid_sampling`, `resizing`). `precision` and `index_checks` extend
+the interpreter, and `padding` edits the graph beforehand. Afterwards, `symbols` checks that the
+result is valid for every size in `dims`. The other modules are helpers.
 """

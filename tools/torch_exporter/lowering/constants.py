@@ -10,8 +10,8 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
 
 @contextlib.contextmanager
-def computed_now(*sizes: Any) -> Iterator[None]:
-    """Operators within it run for real and are not recorded, unless one of `sizes` is dynamic."""
+def constant_folding(*sizes: Any) -> Iterator[None]:
+    """Runs operators eagerly instead of tracing them, unless one of `sizes` is symbolic."""
     if not all(isinstance(each, int) for each in sizes):
         yield
         return

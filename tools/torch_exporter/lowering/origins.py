@@ -1,4 +1,4 @@
-"""Remembers, through torch's rewriting, which of the model's operators a node comes from."""
+"""Tracks which operator and submodule of the model a lowered node came from, for messages."""
 
 from typing import Any, NamedTuple
 
@@ -16,13 +16,15 @@ class Origin(NamedTuple):
 
     @property
     def place(self) -> str:
-        """For a message."""
         return f" (in submodule '{self.submodule}')" if self.submodule else ""
 
+    def __str__(self) -> str:
+        return self.operator + self.place
 
-class NotingOrigins(torch.fx.Interpreter):
+
+class OriginTracker(torch.fx.Interpreter):
     def run_node(self, node: torch.fx.Node) -> Any:
-        # Tracing copies this entry to the nodes that it makes of this one.
+        # Tracing copies this entry to the nodes that it derives from this one.
         node.meta["custom"] = {_KEY: (str(node.target), submodule_of(node))}
         with traceback.preserve_node_meta():
             return super().run_node(node)

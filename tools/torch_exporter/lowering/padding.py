@@ -1,15 +1,15 @@
-"""Pads an image before a half-precision convolution, where oneDNN would crash on doing so itself.
+"""Moves a half-precision convolution's padding into a separate operator.
 
-It does if the convolution has a stride and a dilation, and some window holds nothing but padding.
+oneDNN crashes if the convolution has a stride and a dilation, and a window holds only padding.
 """
 
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
-from torch.fx.operator_schemas import normalize_function
 
 from torch_exporter.capture.graph import Graph
+from torch_exporter.lowering.nodes import named_arguments
 
 aten = torch.ops.aten
 _CONVOLUTIONS = (
@@ -20,32 +20,28 @@ _CONVOLUTIONS = (
 )
 
 
-def pad_before_convolutions(graph: Graph, precision: str | None = None) -> None:
-    """Rewrites the graph in place. `precision` is the half type that float32 will be cast to."""
+def pad_before_convolutions(graph: Graph, half: str | None = None) -> None:
+    """Rewrites the graph in place. `half` is the dtype that float32 will be cast to, if any."""
     for method in graph.methods.values():
         for module in method.program.graph_module.modules():
             assert isinstance(module, GraphModule)
             for node in [each for each in module.graph.nodes if each.target in _CONVOLUTIONS]:
-                if precision or node.meta["val"].dtype in (torch.bfloat16, torch.float16):
+                if half or node.meta["val"].dtype in (torch.bfloat16, torch.float16):
                     _pad_before(node)
             module.recompile()
 
 
 def _pad_before(convolution: Any) -> None:
-    bound = normalize_function(
-        convolution.target, convolution.args, convolution.kwargs, None, None, True
-    )
-    assert bound
-    given = bound.kwargs
-    if given.get("transposed") or not any(given["padding"]):
+    args = named_arguments(convolution)
+    if args.get("transposed") or not any(args["padding"]):
         return
-    if max(given["stride"]) == 1 or max(given["dilation"]) == 1:
+    if max(args["stride"]) == 1 or max(args["dilation"]) == 1:
         return
-    image: Node = given["input"]
-    sides = given["weight"].meta["val"].dim() - 2
-    margins = [n for n in reversed((list(given["padding"]) * sides)[:sides]) for _ in range(2)]
+    image: Node = args["input"]
+    rank = args["weight"].meta["val"].dim() - 2
+    padding = [n for n in reversed((list(args["padding"]) * rank)[:rank]) for _ in range(2)]
     with convolution.graph.inserting_before(convolution):
-        padded = convolution.graph.call_function(aten.constant_pad_nd.default, (image, margins))
-    padded.meta["val"] = aten.constant_pad_nd.default(image.meta["val"], margins)
-    convolution.args = tuple((given | {"input": padded, "padding": [0] * sides}).values())
+        padded = convolution.graph.call_function(aten.constant_pad_nd.default, (image, padding))
+    padded.meta["val"] = aten.constant_pad_nd.default(image.meta["val"], padding)
+    convolution.args = tuple((args | {"input": padded, "padding": [0] * rank}).values())
     convolution.kwargs = {}

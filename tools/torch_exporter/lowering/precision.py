@@ -1,4 +1,4 @@
-"""Runs the matrix products of a float32 graph in a half type, as autocast would."""
+"""Implements `precision`: runs matmuls, convolutions and attention in 16 bits, like autocast."""
 
 import dataclasses
 import operator
@@ -16,95 +16,95 @@ from torch_exporter.errors import ExportError
 from torch_exporter.lowering.rewriting import Rewriting
 
 _aten = torch.ops.aten
-_PRODUCTS = {
+_MATMULS = {
     getattr(_aten, name)
-    for name in [
-        "addmm",
-        "bmm",
-        "conv1d",
-        "conv2d",
-        "conv3d",
-        "conv_transpose1d",
-        "conv_transpose2d",
-        "conv_transpose3d",
-        "convolution",
-        "einsum",
-        "linear",
-        "matmul",
-        "mm",
-        "scaled_dot_product_attention",
-    ]
+    for names in (
+        "addmm bmm einsum linear matmul mm scaled_dot_product_attention",
+        "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution",
+    )
+    for name in names.split()
 }
 _COPIES = (_aten._unsafe_view.default, _aten.cat.default, _aten.clone.default, operator.getitem)
 
 
-def require_an_effect(request: CompileRequest) -> None:
-    """Otherwise the attribute would only loosen the tests' tolerance."""
+def require_effect(request: CompileRequest) -> None:
+    """Raises if `precision` applies to no operator, and so would only loosen the tolerances."""
     if not request.settings.get("precision") or request.is_for_debugging:
         return
     graphs = (request.graph.methods[name].program.graph for name in request.signature.methods)
-    if not any(_can_narrow(node) for graph in graphs for node in graph.nodes):
+    if not any(_runs_in_half(node) for graph in graphs for node in graph.nodes):
         raise ExportError(
-            "`precision` would change nothing: no float32 product or convolution can be "
-            "narrowed. Leave it out."
+            "`precision` would change nothing: the model has no float32 matmul or convolution "
+            "that can run in a lower precision. Remove the attribute."
         )
 
 
-def half_type(request: CompileRequest) -> str | None:
-    """Returns the type that products are cast to. TF32 needs no cast, as the kernels round."""
-    asked: str | None = request.settings.get("precision")
-    return None if asked == "tf32" else asked
+def half_dtype(request: CompileRequest) -> str | None:
+    """Returns the dtype that matmuls are cast to. TF32 needs no cast, as the kernels round."""
+    precision: str | None = request.settings.get("precision")
+    return None if precision == "tf32" else precision
 
 
 def interpreter_for(precision: str | None, base: type[Rewriting] = Rewriting) -> type[Rewriting]:
+    """Returns `base` extended to cast each matmul's operands down and its result back up."""
     if not precision:
         return base
     half = getattr(torch, precision)
 
-    class InHalfPrecision(base):  # type: ignore[misc,valid-type]
+    class Autocast(base):  # type: ignore[misc,valid-type]
         def run_node(self, node: torch.fx.Node) -> Any:
-            # Nothing checks that the weights which a branch reads fit the half type.
-            self._is_narrowed = _can_narrow(node) and not self.is_branch
+            # Branches stay in float32, since nothing checks that their weights fit `half`.
+            self._casts = _runs_in_half(node) and not self.is_branch
             return super().run_node(node)
 
         def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-            if not self._is_narrowed:
+            if not self._casts:
                 return super().call_function(target, args, kwargs)
-            args, kwargs = pytree.tree_map_only(torch.Tensor, narrowed, (args, kwargs))
+            args, kwargs = pytree.tree_map_only(torch.Tensor, to_half, (args, kwargs))
             return super().call_function(target, args, kwargs).float()
 
-    def narrowed(tensor: torch.Tensor) -> torch.Tensor:
+    def to_half(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(half) if tensor.dtype is torch.float32 else tensor
 
-    return InHalfPrecision
+    return Autocast
 
 
 def weight_specs(graph: Graph, precision: str | None) -> dict[str, WeightSpec]:
-    """Those that only products read get the half type, which spares each call a cast."""
+    """Returns the weights' specs. Those that only matmuls read are stored already cast."""
     specs = dict(graph.weights)
     for name, uses in graph.uses_of_constants().items() if precision else ():
-        if specs[name].dtype == "float32" and all(_can_narrow(user) for _, user in uses):
+        if specs[name].dtype == "float32" and all(_runs_in_half(user) for _, user in uses):
             specs[name] = dataclasses.replace(specs[name], dtype=str(precision))
     return specs
 
 
-def weights_in_products(graph: Graph, precision: str | None) -> dict[str, str]:
-    """The half type that each must fit, be it stored in that or cast by each call."""
+def matmul_weights(graph: Graph, precision: str | None) -> dict[str, str]:
+    """Returns the half dtype of each float32 weight that reaches a matmul, for `require_fit`."""
     if not precision:
         return {}
     return {
         name: precision
         for name, uses in graph.uses_of_constants().items()
-        if graph.weights[name].dtype == "float32" and any(_reaches_product(x) for _, x in uses)
+        if graph.weights[name].dtype == "float32" and any(_reaches_matmul(x) for _, x in uses)
     }
 
 
+def checked_weights(request: CompileRequest) -> dict[str, torch.Tensor]:
+    """Returns the weights with their traced strides. Raises if `precision` does not suit them."""
+    weights = request.require_weights()
+    require_effect(request)
+    require_fit(weights, matmul_weights(request.graph, half_dtype(request)))
+    return {name: spec.empty().copy_(weights[name]) for name, spec in request.graph.weights.items()}
+
+
 def require_fit(weights: Weights, dtypes: Mapping[str, str]) -> None:
+    """Raises if a weight overflows the dtype that `dtypes` gives for it."""
     for name, dtype in dtypes.items():
         narrowed_weight(weights[name], getattr(torch, dtype))
 
 
 def narrowed_weight(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Returns the weight cast to `dtype`. Raises if a finite value overflows."""
     result = weight.to(dtype)
     if result is not weight and not weight.is_meta and (result.isinf() & weight.isfinite()).any():
         raise ExportError(
@@ -114,16 +114,16 @@ def narrowed_weight(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return result
 
 
-def _reaches_product(node: torch.fx.Node) -> bool:
+def _reaches_matmul(node: torch.fx.Node) -> bool:
     if node.target in _COPIES or getattr(node.target, "is_view", False):
-        return any(map(_reaches_product, node.users))
-    return _can_narrow(node)
+        return any(map(_reaches_matmul, node.users))
+    return _runs_in_half(node)
 
 
-def _can_narrow(node: torch.fx.Node) -> bool:
-    """A half type can hold neither an additive mask nor the angles of long positions."""
+def _runs_in_half(node: torch.fx.Node) -> bool:
+    """Whether to cast the node. Additive masks and outer products (rotary angles) need float32."""
     packet = getattr(node.target, "overloadpacket", None)
-    if packet not in _PRODUCTS or node.meta["val"].dtype is not torch.float32:
+    if packet not in _MATMULS or node.meta["val"].dtype is not torch.float32:
         return False
     args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
     if packet is _aten.scaled_dot_product_attention:
@@ -134,19 +134,19 @@ def _can_narrow(node: torch.fx.Node) -> bool:
 
 def _is_outer_product(packet: Any, args: Sequence[Any]) -> bool:
     if packet is _aten.einsum:
-        return all(statically_known_true(size == 1) for size in _summed_sizes(*args[:2]))
+        return all(statically_known_true(size == 1) for size in _contracted_sizes(*args[:2]))
     if packet in (_aten.addmm, _aten.bmm, _aten.linear, _aten.matmul, _aten.mm):
         left = args[1] if packet is _aten.addmm else args[0]
         return statically_known_true(left.shape[-1] == 1)
     return False
 
 
-def _summed_sizes(equation: str, operands: Sequence[torch.Tensor]) -> list[Any]:
-    factors, arrow, result = equation.replace(" ", "").replace("...", "*").partition("->")
+def _contracted_sizes(equation: str, operands: Sequence[torch.Tensor]) -> list[Any]:
+    inputs, arrow, result = equation.replace(" ", "").replace("...", "*").partition("->")
     if not arrow:
-        result = "*" + "".join(each for each in factors if factors.count(each) == 1)
+        result = "*" + "".join(each for each in inputs if inputs.count(each) == 1)
     sizes = []
-    for letters, operand in zip(factors.split(","), operands, strict=True):
+    for letters, operand in zip(inputs.split(","), operands, strict=True):
         letters = letters.replace("*", "*" * (operand.dim() - len(letters) + 1))
         sizes += [n for each, n in zip(letters, operand.shape, strict=True) if each not in result]
     return sizes

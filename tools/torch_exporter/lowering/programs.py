@@ -1,4 +1,4 @@
-"""Gives a back end one method of the graph as an ordinary ExportedProgram."""
+"""Turns one method of the captured graph into an nn.Module or an ExportedProgram."""
 
 import re
 from collections.abc import Mapping
@@ -6,13 +6,12 @@ from collections.abc import Mapping
 import torch
 
 from torch_artifacts.signature import Signature, TensorSpec
-from torch_exporter.capture.files import Weights
 from torch_exporter.capture.flat_export import export_flat
 from torch_exporter.capture.graph import Graph
 
 
 def attribute_names(graph: Graph) -> dict[str, str]:
-    """For each weight, the identifier that programs hold it under."""
+    """Returns the name of the module attribute that holds each weight."""
     return {
         name: f"w{index}_{re.sub(r'[^A-Za-z0-9]', '_', name)}"
         for index, name in enumerate(graph.weights)
@@ -28,42 +27,43 @@ def module_for(
     in_place: bool = False,
     interpreter: type[torch.fx.Interpreter] = torch.fx.Interpreter,
 ) -> torch.nn.Module:
-    """A module that takes the method's state and inputs, and returns its outputs and new state.
+    """Returns a module from the method's state and inputs to its outputs and new state.
 
-    Methods that are compiled apart can thus share state, and instances can share code. `in_place`
-    updates the state instead, copies each output, and returns a single one bare. Any result that
-    `interpreter` adds comes last.
-    `weights` must have the graph's strides, or the graph must not depend on them.
+    Passing state as arguments lets methods share state, and instances share code. With `in_place`,
+    the module mutates the state instead, and returns a single output without a tuple. Any output
+    that `interpreter` adds comes last. `weights` must have the traced strides, if those matter.
     """
     method, method_graph = signature.methods[name], graph.methods[name]
     attributes = attribute_names(graph)
-    held = [each for each in dict.fromkeys(method_graph.reads) if each and each not in method.state]
+    weight_names = [
+        each for each in dict.fromkeys(method_graph.reads) if each and each not in method.state
+    ]
 
     class Program(torch.nn.Module):
         def forward(self, *tensors: torch.Tensor) -> torch.Tensor | tuple[torch.Tensor, ...]:
             state = dict(zip(method.state, tensors, strict=False))
-            known = state | {each: getattr(self, attributes[each]) for each in held}
-            new_state, outputs = method_graph(known, tensors[len(state) :], interpreter)
-            outputs, added = outputs[: len(method.outputs)], outputs[len(method.outputs) :]
+            values = state | {each: getattr(self, attributes[each]) for each in weight_names}
+            new_state, outputs = method_graph(values, tensors[len(state) :], interpreter)
+            outputs, extra = outputs[: len(method.outputs)], outputs[len(method.outputs) :]
             if not in_place:
-                given = [*outputs, *(state | new_state).values()]
-                laid_out = (
+                returned = [*outputs, *(state | new_state).values()]
+                in_layouts = (
                     each.contiguous(memory_format=memory_format(spec))
-                    for spec, each in zip(results(signature, name), given, strict=True)
+                    for spec, each in zip(result_specs(signature, name), returned, strict=True)
                 )
-                return (*laid_out, *added)
+                return (*in_layouts, *extra)
             # Copies come first, since a result may be a view of state that is about to change.
-            # Compilers drop those that change nothing.
+            # Compilers remove the copies that are not needed.
             outputs = [
                 each.clone(memory_format=memory_format(spec))
                 for spec, each in zip(method.outputs, outputs, strict=True)
             ]
             for each, value in [(each, value.clone()) for each, value in new_state.items()]:
                 state[each].copy_(value)
-            return (*outputs, *added) if len(outputs + added) != 1 else outputs[0]
+            return (*outputs, *extra) if len(outputs + extra) != 1 else outputs[0]
 
     module = Program()
-    for each in held:
+    for each in weight_names:
         module.register_parameter(attributes[each], torch.nn.Parameter(weights[each], False))
     return module
 
@@ -71,24 +71,20 @@ def module_for(
 def export(
     module: torch.nn.Module, signature: Signature, name: str
 ) -> torch.export.ExportedProgram:
+    """Exports a module from `module_for`, with the signature's dims as symbolic sizes."""
     return export_flat(module, arguments(signature, name), signature.dims)
 
 
 def arguments(signature: Signature, name: str) -> list[TensorSpec]:
-    """What that module takes."""
+    """Returns the specs of what a module from `module_for` takes: state, then inputs."""
     method, state = signature.methods[name], {spec.name: spec for spec in signature.state}
     return [*(state[each] for each in method.state), *method.inputs]
 
 
-def results(signature: Signature, name: str) -> list[TensorSpec]:
-    """What it returns, unless it works in place."""
+def result_specs(signature: Signature, name: str) -> list[TensorSpec]:
+    """Returns the specs of what it returns without `in_place`: outputs, then new state."""
     method = signature.methods[name]
     return [*method.outputs, *arguments(signature, name)[: len(method.state)]]
-
-
-def weights_as_traced(graph: Graph, weights: Weights) -> dict[str, torch.Tensor]:
-    """Copies, with the graph's strides."""
-    return {name: spec.empty().copy_(weights[name]) for name, spec in graph.weights.items()}
 
 
 def memory_format(spec: TensorSpec) -> torch.memory_format:

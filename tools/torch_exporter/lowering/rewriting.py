@@ -8,14 +8,14 @@ from torch.fx import Node
 
 from torch_exporter.capture.graph import Interpreter
 from torch_exporter.lowering import edge_cases, grid_sampling, resizing
-from torch_exporter.lowering.origins import NotingOrigins
-from torch_exporter.lowering.strides import layout_of
+from torch_exporter.lowering.origins import OriginTracker
+from torch_exporter.lowering.strides import memory_format_of
 
-# Takes the captured node and then the operator's arguments. NotImplemented keeps the operator.
+# Takes the captured node and the operator's arguments. Returning NotImplemented keeps the operator.
 Rewrite = Callable[..., Any]
 
 
-class Rewriting(NotingOrigins, Interpreter):
+class Rewriting(OriginTracker, Interpreter):
     rewrites: Mapping[Any, Rewrite] = (
         grid_sampling.REWRITES | edge_cases.REWRITES | resizing.REWRITES
     )
@@ -29,11 +29,11 @@ class Rewriting(NotingOrigins, Interpreter):
         result = rewrite(self._node, *args, **kwargs) if rewrite else NotImplemented
         if result is NotImplemented:
             return super().call_function(target, args, kwargs)
-        return self.laid_out(result)
+        return self.with_traced_layout(result)
 
-    def laid_out(self, result: torch.Tensor) -> torch.Tensor:
-        """Returns it with the layout that later views were traced for."""
+    def with_traced_layout(self, result: torch.Tensor) -> torch.Tensor:
+        """Returns the result in the memory format that later views were traced for."""
         traced = self._node.meta["val"]
-        if layout_of(result) == layout_of(traced):
+        if memory_format_of(result) == memory_format_of(traced):
             return result
-        return result.contiguous(memory_format=layout_of(traced))
+        return result.contiguous(memory_format=memory_format_of(traced))

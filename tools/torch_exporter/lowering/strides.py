@@ -1,23 +1,35 @@
-"""What a back end that picks its own layouts must know about the traced ones."""
+"""Helpers for back ends that choose other memory formats than the graph was traced with."""
 
 import torch
 from torch._prims_common import is_contiguous_or_false, suggest_memory_format
+from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 
-def layout_of(tensor: torch.Tensor) -> torch.memory_format:
-    """An image of one pixel or one channel can be contiguous, yet pass on channels_last."""
+def memory_format_of(tensor: torch.Tensor) -> torch.memory_format:
+    """Returns the format that operators propagate. A 1x1 image can be contiguous in both."""
     with disable_proxy_modes_tracing():  # Its sizes may belong to an earlier trace.
         return suggest_memory_format(tensor)
 
 
 def is_row_major(tensor: torch.Tensor) -> bool:
-    return is_contiguous_or_false(tensor) and layout_of(tensor) is torch.contiguous_format
+    return is_contiguous_or_false(tensor) and memory_format_of(tensor) is torch.contiguous_format
 
 
-def reads_hidden_strides(node: torch.fx.Node) -> bool:
-    """Whether it is an as_strided whose result depends on how its input happens to be stored."""
+def restore_format(node: Node, memory_format: torch.memory_format, users: list[Node]) -> None:
+    """Makes `users` read a copy of `node`. contiguous() would skip one pixel or one channel."""
+    with node.graph.inserting_after(node):
+        copy = node.graph.call_function(
+            torch.ops.aten.clone.default, (node,), {"memory_format": memory_format}
+        )
+    copy.meta["val"] = node.meta["val"]
+    for user in users:
+        user.replace_input_with(node, copy)
+
+
+def reads_hidden_strides(node: Node) -> bool:
+    """Whether the node is an as_strided whose result depends on how its input is stored."""
     if node.target is not torch.ops.aten.as_strided.default:
         return False
     tensor = node.all_input_nodes[0].meta["val"]

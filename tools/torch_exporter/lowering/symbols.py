@@ -1,4 +1,4 @@
-"""Ties the symbols in a traced program's sizes to the signature's dims."""
+"""Relates the symbolic sizes of a traced program to the signature's dims."""
 
 import dataclasses
 import itertools
@@ -8,15 +8,15 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx.operator_schemas import normalize_function
 
 from torch_artifacts.signature import Axis, Dim, TensorSpec
 from torch_exporter.capture import guards
 from torch_exporter.errors import ExportError
+from torch_exporter.lowering.nodes import all_nodes, named_arguments
 from torch_exporter.lowering.origins import origin_of
 
 aten = torch.ops.aten
-_CUTS = (
+_SLICES = (
     aten.slice.Tensor,
     aten.slice_scatter.default,
     aten.select.int,
@@ -27,7 +27,7 @@ _CUTS = (
 def ranges(
     module: torch.fx.GraphModule, specs: Sequence[TensorSpec], dims: Mapping[str, Dim]
 ) -> dict[Any, Dim]:
-    """`specs` are for its last arguments."""
+    """Returns the range of each symbol. `specs` describe the module's last arguments."""
     placeholders = module.graph.find_nodes(op="placeholder")
     examples = [node.meta["val"] for node in placeholders[len(placeholders) - len(specs) :]]
     found = {}
@@ -43,43 +43,46 @@ def ranges(
 
 
 def require_every_size(
-    module: torch.fx.GraphModule, specs: Sequence[TensorSpec], dims: Mapping[str, Dim], who: str
+    module: torch.fx.GraphModule,
+    specs: Sequence[TensorSpec],
+    dims: Mapping[str, Dim],
+    compiler: str,
 ) -> None:
-    """For a compiler that has traced the module, and makes its own code for it."""
-    guards.require_whole_range(module, specs, dims, who)
-    _require_cuts_fit(module, ranges(module, specs, dims), who)
+    """Raises if code generated from the traced module would be wrong at some size in `dims`."""
+    guards.require_whole_range(module, specs, dims, compiler)
+    _require_slices_fit(module, ranges(module, specs, dims), compiler)
 
 
-def _require_cuts_fit(module: torch.fx.GraphModule, symbols: Mapping[Any, Dim], who: str) -> None:
-    """Tracing takes every length to be 2 or more, and so `x[:2]` to have two elements.
+def _require_slices_fit(
+    module: torch.fx.GraphModule, symbols: Mapping[Any, Dim], compiler: str
+) -> None:
+    """Raises if a slice or an index overruns its axis near a dim's minimum.
 
-    ATen's kernels clamp, but generated code would run past the end.
+    Tracing assumes that every length is at least 2, so that `x[:2]` always has two elements. ATen's
+    kernels clamp the slice, but generated code would run past the end.
     """
-    modules = [each for each in module.modules() if isinstance(each, torch.fx.GraphModule)]
-    for node in (node for each in modules for node in each.graph.nodes):
-        if node.target not in _CUTS:
+    for node in all_nodes(module):
+        if node.target not in _SLICES:
             continue
-        normalized = normalize_function(node.target, node.args, node.kwargs, None, None, True)
-        assert normalized
-        given: Any = torch.fx.map_arg(normalized.kwargs, lambda each: each.meta["val"])
-        axis, part = given["dim"], given.get("src", node.meta["val"])
-        sizes = [given["input"].shape[axis]]
-        if "index" in given:
-            sizes.append(given["index"])
+        args: Any = torch.fx.map_arg(named_arguments(node), lambda each: each.meta["val"])
+        axis, part = args["dim"], args.get("src", node.meta["val"])
+        sizes = [args["input"].shape[axis]]
+        if "index" in args:
+            sizes.append(args["index"])
         else:
-            end = sys.maxsize if given["end"] is None else given["end"]
-            sizes += [given["start"] or 0, end, given["step"], part.shape[axis]]
+            end = sys.maxsize if args["end"] is None else args["end"]
+            sizes += [args["start"] or 0, end, args["step"], part.shape[axis]]
         *samples, largest = _samples(sizes, symbols)
         for sample in samples:
             if not _fits(sample, largest):
                 raise ExportError(
-                    f"{who} cannot compile {node.target}{origin_of(node).place} for an axis of "
-                    f"length {sample[0]}, which the cut does not fit. Raise that dim's minimum."
+                    f"{compiler} cannot compile {node.target}{origin_of(node).place} for an axis "
+                    f"of length {sample[0]}, which the slice overruns. Raise that dim's minimum."
                 )
 
 
 def _samples(sizes: Sequence[Any], symbols: Mapping[Any, Dim]) -> list[list[int]]:
-    """Their values near the dims' minima, and last at the maxima."""
+    """Evaluates the sizes near the dims' minima, and last at their maxima."""
     exprs = [x.node.expr if isinstance(x, torch.SymInt) else sympy.Integer(x) for x in sizes]
     used = list({symbol for each in exprs for symbol in each.free_symbols})
     if not set(used) <= symbols.keys():
@@ -93,6 +96,7 @@ def _samples(sizes: Sequence[Any], symbols: Mapping[Any, Dim]) -> list[list[int]
 
 
 def _fits(sample: Sequence[int], largest: Sequence[int]) -> bool:
+    """Whether a slice or index behaves at the sizes in `sample` as it does at the largest."""
     length, start, *rest = sample
     counts_from_same_end = (start < 0) == (largest[1] < 0)
     if not rest:

@@ -1,4 +1,4 @@
-"""The AotiCompile action. Unless it freezes them, it never sees the weights' values."""
+"""Compiles each method to a shared library. It sees the weights' values only with `freeze`."""
 
 import dataclasses
 import json
@@ -6,8 +6,7 @@ import math
 from typing import Any
 
 from torch_exporter.backends import CompileRequest
-from torch_exporter.backends.aoti import convolutions, inductor, inductor_operators, native
-from torch_exporter.backends.aoti.layout import BLOB_END, CONSTANTS, LAYOUT, aligned, library_name
+from torch_exporter.backends.aoti import code_files, common, convolutions, cpp_build, inductor
 from torch_exporter.errors import ExportError, while_doing
 from torch_exporter.hardware import cpu_level
 from torch_exporter.lowering import precision, programs, symbols
@@ -19,29 +18,23 @@ warm_up = inductor.warm_up
 def compile(request: CompileRequest) -> None:
     graph, signature = request.graph, request.signature
     freeze = bool(request.settings.get("freeze"))
-    if freeze and not request.weights:
-        raise ExportError("`freeze` needs --weights.")
-    if not request.cpu or cpu_level(request.cpu).architecture != "x86_64":
+    frozen_weights = request.require_weights() if freeze else None
+    if not request.cpu or (cpu := cpu_level(request.cpu)).architecture != "x86_64":
         raise ExportError("AOTInductor needs --cpu, with a level of x86-64.")
-    generator = inductor.Generator(
-        cpu=cpu_level(request.cpu),
-        compiler=request.compiler,
-        freeze=freeze,
-        options=request.options,
-    )
-    precision.require_an_effect(request)
+    generator = inductor.Generator(cpu, request.compiler, freeze, request.options)
+    precision.require_effect(request)
     half = request.settings.get("precision")
     pad_before_convolutions(graph, half)
     specs = precision.weight_specs(graph, half)
-    in_products = precision.weights_in_products(graph, half)
+    matmul_weights = precision.matmul_weights(graph, half)
     if not freeze:  # Freezing picks layouts by itself.
         specs |= convolutions.prepare(graph, specs)
     weights = {name: spec.empty() for name, spec in specs.items()}
     for name, tensor in weights.items():
-        if freeze and request.weights:
-            tensor.copy_(request.weights[name])
+        if frozen_weights:
+            tensor.copy_(frozen_weights[name])
         else:
-            # Should the compiler still read a value, that will show.
+            # If Inductor does build a value into the code, the NaN makes validation fail.
             tensor.fill_(math.nan if tensor.is_floating_point() else 0)
 
     models, operators = [], {}
@@ -57,35 +50,30 @@ def compile(request: CompileRequest) -> None:
             program = programs.export(module, signature, name)
             source = generator.generate(program, shapes)
         symbols.require_every_size(program.graph_module, arguments, signature.dims, "Inductor")
-        blob_size = BLOB_END + sum(
-            aligned(inductor.stored_size(each)) for each in generator.constants.values()
-        )
-        library = request.code / library_name(index)
+        sizes = map(inductor.stored_size, generator.constants.values())
+        blob_size = code_files.BLOB_PADDING + sum(map(code_files.aligned, sizes))
+        library = request.code / code_files.library_name(index)
         work = request.scratch / f"method{index}"
-        native.build_library(source, blob_size, request.compiler, work, request.cache, library)
+        cpp_build.build_library(source, blob_size, request.compiler, work, request.cache, library)
         (request.debug_files / f"{name}.wrapper.cpp").write_text(source.wrapper, encoding="utf-8")
         (request.debug_files / f"{name}.kernels.cpp").write_text(source.kernels, encoding="utf-8")
-        operators[name] = inductor_operators.count(program, source.extern_operators)
-        models.append(
-            {
-                "method": name,
-                "extern_operators": source.extern_operators,
-                "packing": {"shapes": shapes, "filters": source.filters},
-            }
-        )
+        operators[name] = common.count_operators(program, source.extern_operators)
+        packing = {"shapes": shapes, "filters": source.filters}
+        models.append({"method": name, "extern": source.extern_operators, "packing": packing})
 
-    weight_names = {held: name for name, held in programs.attribute_names(graph).items()}
+    # The blob holds weights, which linking fills in, and constants that Inductor created.
+    weight_names = {attribute: name for name, attribute in programs.attribute_names(graph).items()}
     constants: list[dict[str, Any]] = []
-    with (request.code / CONSTANTS).open("wb") as made:
-        for held, tensor in generator.constants.items():
+    with (request.code / code_files.CONSTANTS).open("wb") as created:
+        for attribute, tensor in generator.constants.items():
             constant: dict[str, Any] = {"size": inductor.stored_size(tensor)}
-            if held in weight_names:
-                name = weight_names[held]
+            if attribute in weight_names:
+                name = weight_names[attribute]
                 constant |= {"weight": name, "spec": dataclasses.asdict(specs[name])}
                 constant["given_as"] = graph.weights[name].dtype
             else:
-                made.write(inductor.stored_bytes(tensor))
+                created.write(inductor.stored_bytes(tensor))
             constants.append(constant)
-    layout = {"cpu": request.cpu, "frozen": freeze, "models": models, "constants": constants}
-    layout |= {"operators": operators, "in_products": in_products}
-    (request.code / LAYOUT).write_text(json.dumps(layout))
+    details = {"frozen": freeze, "models": models, "constants": constants}
+    details |= {"operators": operators, "matmul_weights": matmul_weights}
+    (request.code / code_files.DETAILS).write_text(json.dumps(details))

@@ -1,8 +1,8 @@
-"""Makes Inductor write C++ for a stated CPU, and tell which constants that code will load.
+"""Makes Inductor generate C++ for a given CPU, and records which constants that code loads.
 
-All use of Inductor's private API is here, in filters.py and in inductor_corrections.py. Its public
+This module, `weight_packing` and `inductor_patches` use Inductor's private API, because its public
 entry point probes the host's CPU, compiles with the host's g++, and gives each method its own blob
-of weights. tests/unit/aoti fails if an upgrade moves any of this.
+of weights. tests/unit/aoti fails if an upgrade moves any of it.
 """
 
 import contextlib
@@ -24,7 +24,8 @@ from torch._inductor.fx_passes import joint_graph
 from torch._inductor.graph import GraphLowering
 from torch.utils._python_dispatch import _disable_current_modes
 
-from torch_exporter.backends.aoti import filters, inductor_corrections, parallel_checks
+from torch_exporter.backends.aoti import inductor_patches, openmp_errors, weight_packing
+from torch_exporter.backends.aoti.common import merge_options
 from torch_exporter.capture import guards
 from torch_exporter.errors import ExportError
 from torch_exporter.hardware import CpuLevel
@@ -43,10 +44,10 @@ _FIXED = {
     "cpp.dynamic_threads": True,
     "compile_threads": 1,
 }
-# So that torch's profiler sees each kernel.
+# These let torch's profiler see each kernel. `options` may override them.
 _DEFAULTS = {"cpp.enable_kernel_profile": True, "cpp.enable_kernel_context_guard": False}
-# Autotuning times code on the build host, which would make the result depend on it.
 _RESERVED_PREFIXES = (
+    # Autotuning times code on the build host, which would make the result depend on it.
     "max_autotune",
     # Debug information would name the build's folders.
     "aot_inductor.debug_compile",
@@ -57,7 +58,7 @@ _RESERVED_PREFIXES = (
 
 
 def warm_up() -> None:
-    """Nothing here may depend on the target CPU or on `options`."""
+    """Imports and initializes Inductor. Nothing here may depend on the CPU or on `options`."""
     for name in ("codegen.cpp_wrapper_cpu", "compile_fx", "fx_passes.pre_grad"):
         importlib.import_module(f"torch._inductor.{name}")
     importlib.import_module("torch.utils.cpp_extension")
@@ -71,7 +72,7 @@ class Source:
     wrapper: str
     kernels: str
     extern_operators: str | None  # JSON for the operators that run through torch's dispatcher.
-    filters: Mapping[str, Any]  # The constants that a runtime may pack, and how.
+    filters: Mapping[str, Any]  # The convolution weights that a runtime may prepack, and how.
     wrapper_flags: list[str]
     kernel_flags: list[str]
 
@@ -83,33 +84,27 @@ class Generator:
     """
 
     def __init__(
-        self, *, cpu: CpuLevel, compiler: str, freeze: bool, options: Mapping[str, Any]
+        self, cpu: CpuLevel, compiler: str, freeze: bool, options: Mapping[str, Any]
     ) -> None:
-        # By name. A weight keeps its attribute's; the compiler's own constants are numbered.
+        # Weights are keyed by attribute name, and constants that Inductor creates by a number.
         self.constants: dict[str, torch.Tensor] = {}
         self._by_content: dict[str, str] = {}
         # Never test an ISA for truth outside of _targeting_our_cpu: that probes the host.
         self._isas = [_VECTOR_ISAS[cpu.lanes]()] if cpu.lanes in _VECTOR_ISAS else []
-        own = _FIXED | {
+        fixed = _FIXED | {
             "freezing": freeze,
-            # It would write the values of one-element weights into the code.
+            # Folding would write the values of one-element weights into the code.
             "joint_graph_constant_folding": freeze,
             "cpp.cxx": (shlex.quote(compiler),),
             "cpp.march": cpu.march,
             "cpp.simdlen": self._isas[0].bit_width() if self._isas else 0,
         }
-        known = config.get_config_copy()
-        for key in options:
-            if key in own or key.startswith(_RESERVED_PREFIXES):
-                raise ExportError(f"`options`: '{key}' is set by the rule, and cannot be changed.")
-            if key not in known:
-                raise ExportError(f"`options`: '{key}' is not in torch._inductor.config.")
-        self._config = {**_DEFAULTS, **options, **own}
+        self._config = _DEFAULTS | merge_options(options, fixed, _RESERVED_PREFIXES)
 
     def generate(
         self, program: torch.export.ExportedProgram, pack_for: Sequence[Sequence[int]]
     ) -> Source:
-        """`pack_for` holds a shape for each of the program's arguments."""
+        """Returns the program's C++. `pack_for` has the input shapes to prepack weights for."""
         sources: list[Source] = []
 
         def keep_source(graph: Any, wrapper: str, kernels: str, extern: Any, **_: Any) -> list[str]:
@@ -117,8 +112,8 @@ class Generator:
                 raise ExportError("Inductor made constants that cannot be stored with the weights.")
             flags = self._flags(min_optimize=True), self._flags(min_optimize=False)
             branches = [each for each in graphs if each is not graph]
-            packable = filters.packable(graph, branches, pack_for)
-            kernels = parallel_checks.made_recoverable(kernels)
+            packable = weight_packing.packable_weights(graph, branches, pack_for)
+            kernels = openmp_errors.propagate_exceptions(kernels)
             sources.append(Source(wrapper, kernels, extern, packable, *flags))
             return []
 
@@ -126,11 +121,11 @@ class Generator:
         with (
             self._targeting_our_cpu(),
             self._sharing_constants(set(program.state_dict)) as graphs,
-            filters.left_plain(),
-            inductor_corrections.applied(),
+            weight_packing.packing_disabled(),
+            inductor_patches.applied(),
             guards.not_from_convolutions(),
             guards.not_from(CppKernel, "need_use_acc_helper"),
-            # It would hash all of Triton's files, as the key of a cache that nothing reads.
+            # This would hash all of Triton's files, as the key of a cache that nothing reads.
             mock.patch.object(codecache.CacheBase, "get_system", lambda: {"hash": ""}),
             mock.patch.object(codecache.AotCodeCompiler, "compile", keep_source),
             torch.no_grad(),
@@ -168,7 +163,7 @@ class Generator:
 
     @contextlib.contextmanager
     def _sharing_constants(self, weights: set[str]) -> Iterator[list[GraphLowering]]:
-        """Yields a list that collects the graphs as they are lowered."""
+        """Makes all graphs share `self.constants`. Yields a list that collects the graphs."""
         graphs: list[GraphLowering] = []
         construct = GraphLowering.__init__
 
@@ -186,7 +181,7 @@ class Generator:
 
         def allocate(graph: Any, name: str | None, data: torch.Tensor) -> str:
             if name is None or name not in weights:
-                name = self._by_content.setdefault(_identity(data), f"made{len(self.constants)}")
+                name = self._by_content.setdefault(_content_key(data), f"made{len(self.constants)}")
             self.constants.setdefault(name, data)
             # A branch of torch.cond is a graph of its own, but reads its constants from the root.
             while parent := getattr(graph, "parent", None):
@@ -210,7 +205,7 @@ def stored_size(constant: torch.Tensor) -> int:
 
 
 def stored_bytes(constant: torch.Tensor) -> bytes:
-    """As the generated code reads it: the whole storage, in oneDNN's own layout if it has one."""
+    """Returns the whole storage as generated code reads it, in oneDNN's layout if it has one."""
     with _disable_current_modes():
         if constant.is_mkldnn:
             address = torch.ops.mkldnn.data_ptr(constant)
@@ -219,7 +214,7 @@ def stored_bytes(constant: torch.Tensor) -> bytes:
         return bytes((ctypes.c_char * stored_size(constant)).from_address(address))
 
 
-def _identity(constant: torch.Tensor) -> str:
+def _content_key(constant: torch.Tensor) -> str:
     with _disable_current_modes():
         if constant.is_mkldnn:
             layout = torch.ops.mkldnn._get_mkldnn_serialized_md(constant).tolist()

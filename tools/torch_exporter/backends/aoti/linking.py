@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 
 from torch_artifacts.signature import Signature, dtype_name
 from torch_exporter.backends import Linked
-from torch_exporter.backends.aoti.layout import BLOB_END, CONSTANTS, LAYOUT, aligned, library_name
+from torch_exporter.backends.aoti import code_files
+from torch_exporter.backends.link_helpers import call_text, initial_state
 from torch_exporter.capture.files import Weights
 from torch_exporter.capture.graph import WeightSpec
 from torch_exporter.errors import ExportError
@@ -32,28 +32,28 @@ _METADATA = {"AOTI_DEVICE_KEY": "cpu", "AOTI_PLATFORM": "linux", "AOTI_MACHINE":
 
 
 def link(code: Path, signature: Signature, weights: Weights, outputs: Sequence[Path]) -> Linked:
-    layout = json.loads((code / LAYOUT).read_bytes())
-    require_fit(weights, layout["in_products"])
+    compiled = json.loads((code / code_files.DETAILS).read_bytes())
+    require_fit(weights, compiled["matmul_weights"])
     names = _model_names(list(signature.methods))
-    details: dict[str, Any] = {"frozen": layout["frozen"], "models": [], "state": None}
-    details["operators"] = layout["operators"]
+    details: dict[str, Any] = {"frozen": compiled["frozen"], "models": [], "state": None}
+    details["operators"] = compiled["operators"]
     with zipfile.ZipFile(outputs[0], "w") as package:
         for name, content in _HEADERS.items():
             _add(package, name, [content])
-        for index, model in enumerate(layout["models"]):
+        for index, model in enumerate(compiled["models"]):
             name = names[model["method"]]
             stem = f"data/aotinductor/{name}/model.wrapper"
-            entries = [_add(package, f"{stem}.so", [(code / library_name(index)).read_bytes()])]
-            if model["extern_operators"]:
-                entries.append(_add(package, f"{stem}.json", [model["extern_operators"].encode()]))
+            library = code / code_files.library_name(index)
+            entries = [_add(package, f"{stem}.so", [library.read_bytes()])]
+            if model["extern"]:
+                entries.append(_add(package, f"{stem}.json", [model["extern"].encode()]))
             _add(package, f"{stem}_metadata.json", [json.dumps(_METADATA).encode()])
             details["models"].append(
                 {"method": model["method"], "entries": entries, "packing": model["packing"]}
             )
-        details["weights"] = _add(package, _WEIGHTS, _blob(code, layout["constants"], weights))
+        details["weights"] = _add(package, _WEIGHTS, _blob(code, compiled["constants"], weights))
         if signature.state:
-            initial = {spec.name: weights[spec.name] for spec in signature.state}
-            details["state"] = _add(package, _STATE, [safetensors.torch.save(initial)])
+            details["state"] = _add(package, _STATE, [initial_state(signature, weights)])
     return Linked(
         backend="aoti",
         versions={"torch": str(torch.__version__)},
@@ -63,32 +63,32 @@ def link(code: Path, signature: Signature, weights: Weights, outputs: Sequence[P
 
 
 def _model_names(methods: Sequence[str]) -> dict[str, str]:
-    """The default method is "model", which the stock loader opens unless told otherwise."""
+    """Returns each method's name in the archive. The stock loader opens "model" by default."""
     default = methods[0] if len(methods) == 1 else "forward"
     if "model" in methods and default != "model" and default in methods:
-        raise ExportError("a .pt2 keeps the name 'model' for `forward`. Rename that method.")
+        raise ExportError("A .pt2 stores `forward` as 'model'. Rename the method `model`.")
     return {name: "model" if name == default else name for name in methods}
 
 
 def _blob(
     code: Path, constants: Iterable[Mapping[str, Any]], weights: Weights
 ) -> Iterator[bytes | memoryview]:
-    with (code / CONSTANTS).open("rb") as made:
+    with (code / code_files.CONSTANTS).open("rb") as created:
         for constant in constants:
             size = constant["size"]
-            data = _laid_out(constant, weights) if "weight" in constant else made.read(size)
+            data = _weight_bytes(constant, weights) if "weight" in constant else created.read(size)
             # The loader does not check, and would read past the end.
             assert len(data) == size, f"a constant of {len(data)} bytes was compiled as {size}"
             yield data
-            yield bytes(aligned(size) - size)
-    yield bytes(BLOB_END)
+            yield bytes(code_files.aligned(size) - size)
+    yield bytes(code_files.BLOB_PADDING)
 
 
-def _laid_out(constant: Mapping[str, Any], weights: Weights) -> memoryview:
+def _weight_bytes(constant: Mapping[str, Any], weights: Weights) -> memoryview:
     name = constant["weight"]
     value, stored = weights[name], WeightSpec(**constant["spec"]).empty()
     if (dtype_name(value.dtype), value.shape) != (constant["given_as"], stored.shape):
-        raise ExportError(f"the code was compiled for another '{name}'. Compile it again.")
+        raise ExportError(f"The code was compiled for another '{name}'. Compile it again.")
     stored.copy_(value)
     return stored.as_strided([stored.numel()], [1]).view(torch.uint8).numpy().data
 
@@ -96,7 +96,7 @@ def _laid_out(constant: Mapping[str, Any], weights: Weights) -> memoryview:
 def _add(
     package: zipfile.ZipFile, name: str, parts: Iterable[bytes | memoryview]
 ) -> dict[str, Any]:
-    """Stores an entry uncompressed, and says where its bytes lie, for readers with no zip code."""
+    """Stores an entry uncompressed and returns its offset, so that loaders need no zip code."""
     entry = zipfile.ZipInfo(f"{_ROOT}/{name}")
     with package.open(entry, "w", force_zip64=name in (_WEIGHTS, _STATE)) as stream:
         assert package.fp
@@ -108,12 +108,9 @@ def _add(
 
 def _stock_call(signature: Signature, name: str, model: str) -> str:
     method = signature.methods[name]
-    arguments = [f"state[{piece!r}]" for piece in method.state]
-    arguments += [spec.name for spec in method.inputs]
+    arguments, results = call_text(method)
     loader = "torch._inductor.aoti_load_package(path)"
     if model != "model":
         loader = f"torch._inductor.package.load_package(path, {model!r})"
-    call = f"{', '.join(spec.name for spec in method.outputs)} = {loader}({', '.join(arguments)})"
-    if not method.state:
-        return call
-    return f"{call}  # It updates `state`, which starts as the archive's {_ROOT}/{_STATE}."
+    note = f"  # It updates `state`, which starts as the archive's {_ROOT}/{_STATE}."
+    return f"{results} = {loader}({arguments}){note if method.state else ''}"

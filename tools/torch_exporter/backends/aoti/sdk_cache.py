@@ -1,4 +1,4 @@
-"""Keeps what a compiler makes of the SDK alone, for a worker's later actions. No model gets in."""
+"""Caches compiler outputs that depend only on the SDK, and never on a model, between actions."""
 
 import fcntl
 import hashlib
@@ -7,21 +7,21 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-_KEPT_SECONDS = 7 * 24 * 3600
+_MAX_AGE_SECONDS = 7 * 24 * 3600
 
 
 class SdkCache:
-    def __init__(self, folder: Path | None, parts: Sequence[Path], recipe: Path) -> None:
-        """Entries depend on the SDK's folders in `parts`, and on the code in `recipe`."""
+    def __init__(self, folder: Path | None, sdks: Sequence[Path], script: Path) -> None:
+        """Keys each entry on the SDK folders in `sdks`, and on the `script` that fills it."""
         self._folder = folder
-        files = [*(part.parent / "identity" for part in parts), recipe] if folder else []
+        files = [*(sdk.parent / "identity" for sdk in sdks), script] if folder else []
         self._identity = [file.read_text(encoding="utf-8") for file in files]
 
-    def folder(self, key: Sequence[str], fill: Callable[[Path], None], otherwise: Path) -> Path:
-        """Without a cache, it fills `otherwise`."""
+    def folder(self, key: Sequence[str], fill: Callable[[Path], None], fallback: Path) -> Path:
+        """Returns the entry for `key`, filled if it is new. Without a cache, fills `fallback`."""
         if not self._folder:
-            fill(otherwise)
-            return otherwise
+            fill(fallback)
+            return fallback
         entry = self._entry(key)
         with entry.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
@@ -33,15 +33,14 @@ class SdkCache:
                 (entry / "complete").touch()
         return entry
 
-    def folder_if_asked_before(
-        self, key: Sequence[str], fill: Callable[[Path], None]
-    ) -> Path | None:
+    def folder_on_second_use(self, key: Sequence[str], fill: Callable[[Path], None]) -> Path | None:
+        """Works like `folder`, but returns None for a key that has not been seen before."""
         if not self._folder:
             return None
         if not (marker := self._entry(key).with_suffix(".lock")).exists():
             marker.touch()
             return None
-        return self.folder(key, fill, otherwise=self._folder)
+        return self.folder(key, fill, fallback=self._folder)
 
     def _entry(self, key: Sequence[str]) -> Path:
         assert self._folder
@@ -52,7 +51,7 @@ class SdkCache:
 
 
 def _remove_unused(folder: Path) -> None:
-    """Each use writes its entry's lock anew."""
+    """Deletes old entries. An entry's age is that of its lock file, which each use rewrites."""
     for lock in folder.glob("*.lock"):
-        if lock.stat().st_mtime < time.time() - _KEPT_SECONDS:
+        if lock.stat().st_mtime < time.time() - _MAX_AGE_SECONDS:
             shutil.rmtree(lock.with_suffix(""), ignore_errors=True)

@@ -1,10 +1,9 @@
-"""The AotiCompile action for `device = "cuda"`. Each method gets a copy of the weights."""
+"""Compiles every method into one package, with the weights built in."""
 
 import importlib.metadata
 import json
 import os
 import shlex
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +15,8 @@ from torch.export.passes import move_to_device_pass
 
 from torch_artifacts.backends import tf32
 from torch_exporter.backends import CompileRequest, gpus
-from torch_exporter.backends.aoti import inductor_corrections, inductor_operators
-from torch_exporter.backends.aoti_cuda.layout import DETAILS, PACKAGE, model_name
+from torch_exporter.backends.aoti import common, inductor_patches
+from torch_exporter.backends.aoti_cuda.code_files import DETAILS, PACKAGE, model_name
 from torch_exporter.capture import guards
 from torch_exporter.errors import ExportError, while_doing
 from torch_exporter.hardware import Gpus, cpu_level
@@ -27,20 +26,20 @@ aten = torch.ops.aten
 
 
 def compile(request: CompileRequest) -> Gpus | None:
-    """Without --cuda-archs it takes the same steps for the CPU, where they can be tested."""
+    """Compiles for the local GPU. Without --cuda-archs it targets the CPU, for testing."""
     if not request.is_for_gpu:
         _package(request, "cpu")
         return None
-    arch = gpus.of_build_machine(request, "AOTInductor for CUDA")
+    arch = gpus.local_architecture(request, "AOTInductor for CUDA")
     gpus.require_precision(request, arch)
-    if "CUDA_HOME" not in os.environ:  # Under Bazel, it never is.
-        os.environ |= toolkit(request.compiler, request.scratch)
+    if "CUDA_HOME" not in os.environ:  # Bazel never sets it.
+        os.environ |= toolkit_environment(request.compiler, request.scratch)
     _package(request, "cuda:0")
     return Gpus([arch])
 
 
-def toolkit(compiler: str, scratch: Path) -> dict[str, str]:
-    """Variables that point Inductor and Triton at the SDK, where they expect a CUDA toolkit."""
+def toolkit_environment(compiler: str, scratch: Path) -> dict[str, str]:
+    """Returns variables that present the SDK's wheels to Inductor and Triton as a CUDA toolkit."""
     wheels, home = Path(torch.__file__).parents[1], scratch / "cuda"
     (libraries,) = wheels.glob("nvidia/cu[0-9]*/lib")
     (home / "lib64").mkdir(parents=True)
@@ -63,8 +62,10 @@ def toolkit(compiler: str, scratch: Path) -> dict[str, str]:
     }
 
 
-def moved(program: torch.export.ExportedProgram, device: str) -> torch.export.ExportedProgram:
-    """A GPU's kernels give other strides than the CPU's, so a view may have to become a copy."""
+def move_to_device(
+    program: torch.export.ExportedProgram, device: str
+) -> torch.export.ExportedProgram:
+    """Moves the program, with views turned into reshapes, as GPU kernels give other strides."""
     for module in program.graph_module.modules():
         if isinstance(module, torch.fx.GraphModule):
             for node in module.graph.nodes:
@@ -78,46 +79,44 @@ def _package(request: CompileRequest, device: str) -> None:
     graph, signature = request.graph, request.signature
     if not request.weights or not request.cpu:
         raise ExportError("AOTInductor for CUDA needs --weights and --cpu.")
-    precision.require_an_effect(request)
-    half = precision.half_type(request)
-    weights = programs.weights_as_traced(graph, request.weights)
-    precision.require_fit(request.weights, precision.weights_in_products(graph, half))
+    weights, half = precision.checked_weights(request), precision.half_dtype(request)
     for name, spec in precision.weight_specs(graph, half).items():
         weights[name] = weights[name].to(getattr(torch, spec.dtype))
     options = _options(request, request.cpu)
     uses_tf32 = request.settings.get("precision") == "tf32"
     files: dict[str, Any] = {}
-    operators = {}
+    operators, flagged = {}, []
     for index, name in enumerate(signature.methods):
         specs, method = programs.arguments(signature, name), graph.methods[name]
         interpreter = index_checks.interpreter_for(method, precision.interpreter_for(half))
-        # Inductor keeps each kernel's machine code by a name that the next method will use again.
+        # Inductor caches each kernel's machine code under a name that the next method reuses.
         clear_caches()
         module = programs.module_for(
             graph, signature, name, weights, in_place=True, interpreter=interpreter
         )
         with while_doing(f"compiling '{name}' with Inductor"), guards.not_from_convolutions():
-            program = moved(programs.export(module, signature, name), device)
+            program = move_to_device(programs.export(module, signature, name), device)
             assert program.example_inputs
-            # Kernels are timed on these, and empty ones could hold any index.
+            # Kernels are timed on these inputs, and uninitialized ones could hold any index.
             for each in program.example_inputs[0]:
                 each.zero_()
             arguments = [each.to(device) for each in program.example_inputs[0]]
-            with torch.no_grad(), tf32.allowed(uses_tf32), inductor_corrections.applied():
+            with torch.no_grad(), tf32.allowed(uses_tf32), inductor_patches.applied():
                 files[model_name(index)] = torch._inductor.aot_compile(
                     program.module(check_guards=False), tuple(arguments), options=dict(options)
                 )
         symbols.require_every_size(program.graph_module, specs, signature.dims, "Inductor")
         extern = (Path(x) for x in files[model_name(index)] if str(x).endswith(".wrapper.json"))
-        operators[name] = inductor_operators.count(program, "".join(map(Path.read_text, extern)))
-    checked = [name for name in signature.methods if index_checks.are_needed(graph.methods[name])]
-    details = {"operators": operators, "flags_bad_index": checked, "tf32": uses_tf32}
+        operators[name] = common.count_operators(program, "".join(map(Path.read_text, extern)))
+        if index_checks.takes_indices(method):
+            flagged.append(name)
+    details = {"operators": operators, "flags_bad_index": flagged, "tf32": uses_tf32}
     (request.code / DETAILS).write_text(json.dumps(details))
     torch._inductor.package.package_aoti(str(request.code / PACKAGE), files)
 
 
-def _options(request: CompileRequest, cpu: str) -> Mapping[str, Any]:
-    own = {
+def _options(request: CompileRequest, cpu: str) -> dict[str, Any]:
+    fixed = {
         "aot_inductor.package": True,
         "aot_inductor.precompile_headers": False,
         "compile_threads": 1,
@@ -128,12 +127,7 @@ def _options(request: CompileRequest, cpu: str) -> Mapping[str, Any]:
         "cpp.vec_isa_ok": False,
         "freezing": bool(request.settings.get("freeze")),
     }
-    known = torch._inductor.config.get_config_copy()
-    if "cpp.march" not in known:  # In torch 2.11, the host's code is for the build machine's CPU.
-        del own["cpp.march"]
-    for key in request.options:
-        if key in own:
-            raise ExportError(f"`options`: '{key}' is set by the rule, and cannot be changed.")
-        if key not in known:
-            raise ExportError(f"`options`: '{key}' is not in torch._inductor.config.")
-    return {**request.options, **own}
+    # torch 2.11 lacks this option, and compiles the host's code for the build machine's CPU.
+    if "cpp.march" not in torch._inductor.config.get_config_copy():
+        del fixed["cpp.march"]
+    return common.merge_options(request.options, fixed)

@@ -1,4 +1,4 @@
-"""Attention in operators that XNNPACK takes.
+"""Decomposes attention into operators that XNNPACK supports.
 
 Softmax gives NaN for a query whose scores are all minus infinity, where attention gives zeros.
 torch's own decomposition looks through all scores for such rows, on portable kernels. This adds one
@@ -32,12 +32,12 @@ def attend(
     enable_gqa: bool = False,
     additive: Callable[[torch.Tensor], torch.Tensor] = _additive,
 ) -> torch.Tensor:
-    *batch, rows, depth = query.shape
+    *batch, rows, head_dim = query.shape
     is_plain = (
         query.dtype is torch.float32
         and query.dim() == key.dim() == value.dim() == 4
-        and isinstance(depth, int)
-        and depth > 0
+        and isinstance(head_dim, int)
+        and head_dim > 0
         and not dropout_p
         and all(map(_needs_no_guard, (*batch, rows, key.shape[-2])))
         and _fixed_batch(query) == _fixed_batch(key) == _fixed_batch(value)
@@ -45,11 +45,11 @@ def attend(
     )
     if not is_plain:
         arguments = query, key, value, attn_mask, dropout_p, is_causal
-        stock: torch.Tensor = OPERATOR(*arguments, scale=scale, enable_gqa=enable_gqa)
-        return stock
+        fallback: torch.Tensor = OPERATOR(*arguments, scale=scale, enable_gqa=enable_gqa)
+        return fallback
 
     length = key.shape[-2]
-    query = query * query.new_full([1], depth**-0.5 if scale is None else scale)
+    query = query * query.new_full([1], head_dim**-0.5 if scale is None else scale)
     scores = torch.bmm(query.flatten(0, 1), key.transpose(-1, -2).flatten(0, 1))
     scores = scores.reshape(*batch, rows, length)
     if is_causal:
@@ -60,20 +60,20 @@ def attend(
     values = torch.nn.functional.pad(value, (0, 0, 1, 0))
     result = torch.bmm(weights.flatten(0, 1), values.flatten(0, 1))
     # Keys that a mask gives that same score share the weight with the added one.
-    of_real_keys = (1 - weights[..., :1]).clamp(min=_FLOAT32.eps)
-    return result.reshape(*batch, rows, value.shape[-1]) / of_real_keys
+    real_keys_weight = (1 - weights[..., :1]).clamp(min=_FLOAT32.eps)
+    return result.reshape(*batch, rows, value.shape[-1]) / real_keys_weight
 
 
-def sharing_masks() -> Callable[..., torch.Tensor]:
-    """`attend` for one trace of a pure graph, which converts a mask once for all its layers."""
+def with_mask_cache() -> Callable[..., torch.Tensor]:
+    """Returns `attend` for one trace, converting each mask once for all layers that use it."""
     return functools.partial(attend, additive=functools.cache(_additive))
 
 
 def _fixed_batch(tensor: torch.Tensor) -> list[int | None]:
-    """Sizes that vary cannot broadcast, so they are equal, though export may not know it yet."""
+    """Returns the batch and head sizes, with None for symbolic ones, which cannot broadcast."""
     return [size if isinstance(size, int) else None for size in tensor.shape[:2]]
 
 
 def _needs_no_guard(size: int | torch.SymInt) -> bool:
-    """Reshaping asks whether a size is 1, which export cannot leave open for one such as n - 1."""
+    """Whether reshaping can tell without a guard if the size is 1. It cannot for n - 1."""
     return isinstance(size, int) or size.node.expr.is_Symbol or statically_known_true(size > 1)

@@ -1,4 +1,4 @@
-"""Corrects how ExecuTorch lowers `torch.cond`."""
+"""Corrects options ExecuTorch lowers `torch.cond`."""
 
 import functools
 import operator
@@ -14,11 +14,11 @@ def copy_weights(program: torch.export.ExportedProgram, prefix: str) -> None:
 
     Each method needs its own prefix, since a separate file of weights holds them all by name.
     """
-    held = {**program.state_dict, **program.constants}
+    tensors = {**program.state_dict, **program.constants}
     targets = {spec.arg.name: spec.target for spec in program.graph_signature.input_specs}
     for cond in program.graph.find_nodes(op="call_function", target=torch.ops.higher_order.cond):
         for operand in cond.all_input_nodes:
-            value = held.get(targets.get(operand.name) or "")
+            value = tensors.get(targets.get(operand.name) or "")
             if isinstance(value, torch.Tensor) and len(operand.users) > 1:
                 copy = add_constant(program, prefix, value.detach().clone(), operand)
                 cond.replace_input_with(operand, copy)

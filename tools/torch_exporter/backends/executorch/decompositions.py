@@ -1,7 +1,7 @@
-"""Replaces the uses of operators that ExecuTorch's portable kernels miscompute or refuse.
+"""Decompositions for the operators that ExecuTorch's portable kernels miscompute or reject.
 
-These apply as the program is decomposed, and so also reach operators that others are made of. Each
-may call the operator that it replaces, and returns NotImplemented to keep it as it is.
+Unlike `rewrites`, these also reach the operators that others decompose into. Each may call the
+operator that it replaces, and returns NotImplemented to keep it unchanged.
 """
 
 import functools
@@ -26,20 +26,21 @@ _WELFORD_LENGTH = 256
 _LONGEST_FLOAT32_SUM = 2**14
 
 
-def decomposed(program: ExportedProgram, kept: Sequence[Any]) -> ExportedProgram:
-    """Returns the program in core ATen operators, but for those in `kept`."""
+def decompose(program: ExportedProgram, partitioners: Sequence[Any]) -> ExportedProgram:
+    """Returns the program in core ATen operators, except for those that a delegate takes whole."""
     table = _default_decomposition_table()
-    for each in kept:
-        table.pop(each, None)
+    for partitioner in partitioners:
+        for kept in partitioner.ops_to_not_decompose(program)[0]:
+            table.pop(kept, None)
     table.update(_TABLE)
     program = program.run_decompositions(table)
     for module in program.graph_module.modules():
-        _round_remainders_down(module)
+        _use_floor_modulo(module)
     return program
 
 
-def _round_remainders_down(module: Any) -> None:
-    """On sizes, ExecuTorch's `%` gives the dividend's sign, as in C. `a - a // b * b` does not."""
+def _use_floor_modulo(module: Any) -> None:
+    """Rewrites `a % b` on sizes as `a - a // b * b`. ExecuTorch's `%` has C's sign rule."""
     for node in module.graph.find_nodes(op="call_function", target=operator.mod):
         values: Any = torch.fx.map_arg(node.args, lambda each: each.meta["val"])
         if not statically_known_true(values[0] >= 0) or not statically_known_true(values[1] > 0):
@@ -57,7 +58,7 @@ def _replaces(*operators: Any) -> Callable[[_F], _F]:
         active: list[None] = []
 
         @functools.wraps(function)
-        def unless_within_itself(*args: Any, **kwargs: Any) -> Any:
+        def unless_recursing(*args: Any, **kwargs: Any) -> Any:
             if active:
                 return NotImplemented
             active.append(None)
@@ -66,7 +67,7 @@ def _replaces(*operators: Any) -> Callable[[_F], _F]:
             finally:
                 active.clear()
 
-        _TABLE.update(dict.fromkeys(operators, unless_within_itself))
+        _TABLE.update(dict.fromkeys(operators, unless_recursing))
         return function
 
     return register
@@ -81,7 +82,7 @@ def _layer_norm(x: torch.Tensor, shape: Sequence[Any], *arguments: Any) -> Any:
     return result, torch.where(shift.isinf(), shift, mean + shift), scale
 
 
-def _normalized(rows: torch.Tensor, count: int, eps: float) -> Any:
+def _normalize(rows: torch.Tensor, count: int, eps: float) -> Any:
     """Normalizes over the last `count` axes. The other normalization kernels all use E[x²]."""
     result, mean, scale = aten.native_layer_norm(rows, rows.shape[-count:], None, None, eps)
     return result, *(each.reshape(rows.shape[:-count]) for each in (mean, scale))
@@ -96,7 +97,7 @@ def _affine(x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:
 @_replaces(aten.native_group_norm.default)
 def _group_norm(x: torch.Tensor, weight: Any, bias: Any, *sizes: Any) -> Any:
     *_, groups, eps = sizes
-    result, *statistics = _normalized(x.unflatten(1, (groups, -1)), x.dim() - 1, eps)
+    result, *statistics = _normalize(x.unflatten(1, (groups, -1)), x.dim() - 1, eps)
     return _affine(result.reshape(x.shape), weight, bias), *statistics
 
 
@@ -104,13 +105,13 @@ def _group_norm(x: torch.Tensor, weight: Any, bias: Any, *sizes: Any) -> Any:
 def _batch_norm(
     x: torch.Tensor, weight: Any, bias: Any, _training: bool, _momentum: float, eps: float
 ) -> Any:
-    result, *statistics = _normalized(x.transpose(0, 1).contiguous(), x.dim() - 1, eps)
+    result, *statistics = _normalize(x.transpose(0, 1).contiguous(), x.dim() - 1, eps)
     return _affine(result.transpose(0, 1).contiguous(), weight, bias), *statistics
 
 
 @_replaces(aten.var_mean.correction)
 def _var_mean(x: torch.Tensor, dim: Any = None, *, keepdim: bool = False, **correction: Any) -> Any:
-    """The kernel gives no mean where it has no variance."""
+    """Computes the two separately. The kernel gives no mean where the variance is undefined."""
     return torch.var(x, dim, keepdim=keepdim, **correction), x.mean(dim, keepdim)
 
 
@@ -120,8 +121,8 @@ def _is_long_sum(x: torch.Tensor, dims: Any) -> bool:
 
 
 @_replaces(aten.var.correction)
-def _variance(x: torch.Tensor, dims: Any = None, **how: Any) -> Any:
-    return x.double().var(dims, **how).float() if _is_long_sum(x, dims) else NotImplemented
+def _variance(x: torch.Tensor, dims: Any = None, **options: Any) -> Any:
+    return x.double().var(dims, **options).float() if _is_long_sum(x, dims) else NotImplemented
 
 
 @_replaces(aten.mean.default, aten.mean.dim)
@@ -134,7 +135,7 @@ def _mean(x: torch.Tensor, dims: Any = None, keepdim: bool = False, *, dtype: An
 
 @_replaces(aten.sum.dim_IntList)
 def _sum(x: torch.Tensor, dims: Any, keepdim: bool = False, *, dtype: Any = None) -> Any:
-    """The kernel adds integers up in float32, and a running sum does not."""
+    """Sums long float32 axes in float64, and integers by cumsum, as the kernel adds in float32."""
     if (dtype or x.dtype).is_floating_point or (dtype or x.dtype).is_complex:
         is_long = _is_long_sum(x, dims)
         return x.double().sum(dims, keepdim).to(dtype or x.dtype) if is_long else NotImplemented
@@ -149,7 +150,7 @@ def _sum(x: torch.Tensor, dims: Any, keepdim: bool = False, *, dtype: Any = None
 
 
 @_replaces(aten.ceil.default, aten.floor.default, aten.round.default, aten.trunc.default)
-def _to_whole_number(x: torch.Tensor) -> Any:
+def _round_integers(x: torch.Tensor) -> Any:
     return NotImplemented if x.is_floating_point() else x.clone()
 
 
@@ -161,7 +162,7 @@ def _round(x: torch.Tensor, *, decimals: int) -> torch.Tensor:
 
 @_replaces(aten.remainder.Tensor, aten.remainder.Scalar)
 def _remainder(x: torch.Tensor, divisor: Any) -> Any:
-    """For integers, the kernel gives the dividend's sign and not the divisor's."""
+    """Gives an integer remainder the divisor's sign. The kernel gives it the dividend's."""
     if torch.result_type(x, divisor).is_floating_point:
         return NotImplemented
     if not isinstance(divisor, torch.Tensor):
@@ -172,7 +173,7 @@ def _remainder(x: torch.Tensor, divisor: Any) -> Any:
 
 @_replaces(aten.pow.Scalar, aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor)
 def _power(base: Any, exponent: Any) -> Any:
-    """The kernel raises integers in float64, which loses their low bits."""
+    """Raises integers by repeated squaring. The kernel uses float64, and loses the low bits."""
     dtype = torch.result_type(base, exponent)
     if dtype.is_floating_point or dtype.is_complex or dtype is torch.bool:
         return NotImplemented
@@ -194,13 +195,13 @@ def _power(base: Any, exponent: Any) -> Any:
 
 @_replaces(aten.sign.default)
 def _sign(x: torch.Tensor) -> Any:
-    """PyTorch's sign of NaN is 0."""
+    """Gives 0 for NaN, as PyTorch does."""
     return torch.where(x.isnan(), 0, x.sign()) if x.is_floating_point() else NotImplemented
 
 
 @_replaces(aten.div.Tensor_mode)
 def _divide(x: torch.Tensor, divisor: Any, *, rounding_mode: str | None) -> Any:
-    """When it rounds down, the kernel makes an infinity of 0 / 0."""
+    """Gives NaN for a floor division of 0 by 0, where the kernel gives an infinity."""
     if rounding_mode != "floor" or not isinstance(divisor, torch.Tensor):
         return NotImplemented
     result = torch.div(x, divisor, rounding_mode=rounding_mode)
@@ -208,26 +209,26 @@ def _divide(x: torch.Tensor, divisor: Any, *, rounding_mode: str | None) -> Any:
 
 
 @_replaces(aten.constant_pad_nd.default)
-def _pad(x: torch.Tensor, margins: Sequence[Any], value: float = 0) -> Any:
-    """Negative padding crops."""
-    if all(statically_known_true(each >= 0) for each in margins):
+def _pad(x: torch.Tensor, padding: Sequence[Any], value: float = 0) -> Any:
+    """Turns negative padding into a slice."""
+    if all(statically_known_true(each >= 0) for each in padding):
         return NotImplemented
-    for number, (before, after) in enumerate(zip(margins[::2], margins[1::2], strict=True)):
+    for number, (before, after) in enumerate(zip(padding[::2], padding[1::2], strict=True)):
         axis = x.dim() - 1 - number
         start, cropped = torch.sym_max(-before, 0), torch.sym_max(-after, 0)
         x = aten.slice(x, axis, start, x.shape[axis] - cropped)
-    return aten.constant_pad_nd(x, [torch.sym_max(each, 0) for each in margins], value)
+    return aten.constant_pad_nd(x, [torch.sym_max(each, 0) for each in padding], value)
 
 
 @_replaces(aten.nonzero.default)
 def _nonzero(x: torch.Tensor) -> Any:
-    """Tracing lays the result out by columns, and the kernel writes it by rows."""
+    """Works on the flattened tensor. Tracing expects a column-major result, unlike the kernel."""
     if x.dim() < 2:
         return NotImplemented
-    steps = [math.prod(x.shape[axis + 1 :]) for axis in range(x.dim())]
+    row_major = [math.prod(x.shape[axis + 1 :]) for axis in range(x.dim())]
     lengths, strides = (
         torch.stack([torch.scalar_tensor(size, dtype=torch.int64) for size in sizes])
-        for sizes in (x.shape, steps)
+        for sizes in (x.shape, row_major)
     )
     flat = aten.nonzero(x.flatten()).view(-1).unsqueeze(1)
     return flat.div(strides, rounding_mode="trunc").fmod(lengths)
@@ -235,7 +236,7 @@ def _nonzero(x: torch.Tensor) -> Any:
 
 @_replaces(aten.max_pool2d_with_indices.default)
 def _max_pool_with_indices(x: torch.Tensor, *window: Any) -> Any:
-    """The kernel passes over a NaN that is not the first in its window."""
+    """Propagates NaN, which the kernel skips unless it comes first in its window."""
     if not x.is_floating_point():
         return NotImplemented
     values, indices = aten.max_pool2d_with_indices(x, *window)
@@ -244,16 +245,14 @@ def _max_pool_with_indices(x: torch.Tensor, *window: Any) -> Any:
 
 
 @_replaces(aten._upsample_bilinear2d_aa.default)
-def _antialiased(x: torch.Tensor, sizes: Sequence[Any], align_corners: bool, *scales: Any) -> Any:
+def _resize_antialiased(
+    x: torch.Tensor, sizes: Sequence[Any], align_corners: bool, *scales: Any
+) -> Any:
     if not all(isinstance(each, int) for each in (*x.shape[:2], *sizes)):
-        raise ExportError(
-            "ExecuTorch resizes with `antialias` only to a fixed shape. Pin its dims."
-        )
+        raise ExportError("ExecuTorch supports `antialias` only for fixed shapes. Pin the dims.")
     if not x.is_floating_point():
-        raise ExportError(
-            "ExecuTorch resizes only floats with `antialias`. Convert the image first."
-        )
-    # PyTorch leaves a side alone if its length stays the same, whatever the scale.
+        raise ExportError("ExecuTorch supports `antialias` only for floats. Convert the image.")
+    # PyTorch leaves an axis alone if its length stays the same, whatever the scale.
     sides = zip(x.shape[2:], sizes, scales, strict=False)
     scales = tuple(1.0 if scale and old == new else scale for old, new, scale in sides)
     return aten._upsample_bilinear2d_aa(x, sizes, align_corners, *scales)

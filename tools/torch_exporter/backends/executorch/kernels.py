@@ -15,7 +15,7 @@ _REWRITTEN = ("aten::alias", "aten::clone", "aten::empty", "aten::_to_copy", "at
 
 
 def operator_nodes(module: torch.fx.GraphModule) -> Iterator[tuple[str, torch.fx.Node]]:
-    """With their names. Those of its branches count too, but not those of its delegates."""
+    """Yields each operator's name and node, including those in branches but not in delegates."""
     for node in module.graph.nodes:
         is_effect = node.target is torch.ops.higher_order.with_effects
         target = node.args[1] if is_effect else node.target
@@ -28,32 +28,34 @@ def operator_nodes(module: torch.fx.GraphModule) -> Iterator[tuple[str, torch.fx
             yield from operator_nodes(child)
 
 
-def submodules(module: torch.fx.GraphModule) -> dict[str, str]:
-    """For each operator, one part of the model that uses it."""
+def submodules_by_operator(module: torch.fx.GraphModule) -> dict[str, str]:
+    """Returns, for each operator, one submodule of the model that uses it."""
     return {name: origin_of(node).submodule for name, node in operator_nodes(module)}
 
 
-def require(method: str, operators: Iterable[str], places: dict[str, str]) -> None:
-    """`operators` are spelt as in a program, such as aten::add.out."""
-    _refuse(method, set(operators) - Runtime.get().operator_registry.operator_names, places)
+def require_registered(method: str, operators: Iterable[str], submodules: dict[str, str]) -> None:
+    """Raises if the runtime lacks a kernel for one of `operators`, such as aten::add.out."""
+    _raise_if_any(
+        method, set(operators) - Runtime.get().operator_registry.operator_names, submodules
+    )
 
 
 def diagnose(method: str, program: torch.export.ExportedProgram) -> None:
-    """For a program that would not lower. ExecuTorch's own error seldom names the operator."""
+    """Raises if a missing kernel explains why lowering failed. ExecuTorch seldom names it."""
     known = {name.partition(".")[0] for name in Runtime.get().operator_registry.operator_names}
     try:
-        places = submodules(program.run_decompositions().graph_module)
+        submodules = submodules_by_operator(program.run_decompositions().graph_module)
     except Exception:
         return  # The first error stands.
-    lacking = {name for name in places if known.isdisjoint([name, f"{name}_copy"])}
-    _refuse(method, {name for name in lacking if not name.startswith(_REWRITTEN)}, places)
+    missing = {name for name in submodules if known.isdisjoint([name, f"{name}_copy"])}
+    _raise_if_any(method, {name for name in missing if not name.startswith(_REWRITTEN)}, submodules)
 
 
-def _refuse(method: str, operators: set[str], places: dict[str, str]) -> None:
+def _raise_if_any(method: str, operators: set[str], submodules: dict[str, str]) -> None:
     lines = []
     for name in sorted(operators):
-        place = places.get(name.partition(".")[0])
-        lines.append(f"  {name}, in submodule '{place}'" if place else f"  {name}")
+        submodule = submodules.get(name.partition(".")[0])
+        lines.append(f"  {name}, in submodule '{submodule}'" if submodule else f"  {name}")
     if lines:
         raise ExportError(
             "\n".join([f"'{method}' needs operators that ExecuTorch has no kernel for:", *lines])

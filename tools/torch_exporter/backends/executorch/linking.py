@@ -1,4 +1,4 @@
-"""Names the compiled files. The weights are in them already."""
+"""Copies the compiled files, which already hold the weights."""
 
 import importlib.metadata
 import json
@@ -10,7 +10,8 @@ import torch
 
 from torch_artifacts.signature import MethodSignature, Signature
 from torch_exporter.backends import Linked
-from torch_exporter.backends.executorch.layout import DETAILS, PROGRAM, WEIGHTS
+from torch_exporter.backends.executorch.code_files import DETAILS, PROGRAM, WEIGHTS
+from torch_exporter.backends.link_helpers import call_text
 from torch_exporter.capture.files import Weights
 
 
@@ -35,10 +36,7 @@ def link(code: Path, signature: Signature, weights: Weights, outputs: Sequence[P
 
 
 def _stock_call(program: str, method: MethodSignature, initial_state: str | None) -> str:
-    state = [f"state[{piece!r}]" for piece in method.state]
-    call = (
-        f"[{', '.join([spec.name for spec in method.outputs] + state)}] = "
-        f"{program}.load_method({method.name!r})"
-        f".execute([{', '.join(state + [spec.name for spec in method.inputs])}])"
-    )
-    return f"{call}  # The method {initial_state!r} gives the first `state`." if state else call
+    arguments, results = call_text(method, returns_state=True)
+    call = f"[{results}] = {program}.load_method({method.name!r}).execute([{arguments}])"
+    note = f"  # The method {initial_state!r} gives the first `state`."
+    return call + note if method.state else call

@@ -1,11 +1,8 @@
-"""Lowers exported programs to a `.pte`, and says where each operator went."""
+"""Lowers exported programs to a `.pte`, delegating what it can to XNNPACK."""
 
 import collections
-import dataclasses
 import os
 import sys
-from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,16 +10,16 @@ from executorch import exir
 from executorch.exir.backend.utils import format_delegated_graph
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 
-from torch_artifacts.signature import Signature
+from torch_exporter.backends import CompileRequest
 from torch_exporter.backends.executorch import branches, decompositions, kernels
-from torch_exporter.backends.executorch.layout import PROGRAM, WEIGHTS
+from torch_exporter.backends.executorch.code_files import PROGRAM, WEIGHTS
 from torch_exporter.backends.executorch.xnnpack import partitioner
 from torch_exporter.capture import guards
 from torch_exporter.errors import ExportError, while_doing
 from torch_exporter.lowering.programs import arguments
 
 # The other fields of ExecutorchBackendConfig hold passes, or change how the program is called.
-_OPTIONS = (
+OPTIONS = (
     "constant_tensor_alignment",
     "delegate_alignment",
     "extract_delegate_segments",
@@ -32,32 +29,14 @@ _OPTIONS = (
 )
 
 
-@dataclasses.dataclass(frozen=True)
-class Lowered:
-    program: exir.ExecutorchProgramManager
-    operators: Mapping[str, Any]  # By method: counts of the `delegated` and `portable` ones.
-    graphs: str
-
-    def write(self, folder: Path, dump: Path) -> None:
-        with (folder / PROGRAM).open("wb") as stream:
-            self.program.write_to_file(stream)
-        self.program.write_tensor_data_to_file(str(folder))
-        with dump.open("w", encoding="utf-8") as text:
-            text.write(self.graphs)
-            self.program.dump_executorch_program(out=text)
-
-
-def lower(
+def write_program(
+    request: CompileRequest,
     programs: dict[str, torch.export.ExportedProgram],
-    signature: Signature,
-    *,
     constant_methods: dict[str, Any],
-    xnnpack: bool,
-    separate_weights: bool,
-    options: Mapping[str, Any],
-) -> Lowered:
-    for key in options.keys() - set(_OPTIONS):
-        raise ExportError(f"`options`: '{key}' is not one of {', '.join(_OPTIONS)}.")
+) -> dict[str, Any]:
+    """Writes the `.pte`. Returns each method's counts of delegated and portable operators."""
+    signature, xnnpack = request.signature, request.settings.get("xnnpack", True)
+    separate_weights = request.settings.get("separate_weights", False)
     for number, program in enumerate(programs.values()):
         branches.copy_weights(program, f"method{number}")
     for program in programs.values() if separate_weights else ():
@@ -71,21 +50,26 @@ def lower(
     try:
         with while_doing(f"lowering to ExecuTorch{hint}"), guards.not_from_convolutions():
             edge = exir.to_edge_transform_and_lower(
-                {name: _decomposed(each, partitioners) for name, each in programs.items()},
+                {
+                    name: decompositions.decompose(each, partitioners)
+                    for name, each in programs.items()
+                },
                 partitioner=partitioners,
                 constant_methods=constant_methods,
-                # That check refuses operators which have kernels. Ours asks the runtime.
+                # That check refuses operators which have kernels. `kernels` asks the runtime.
                 compile_config=exir.EdgeCompileConfig(_check_ir_validity=False),
             )
             modules = {name: edge.exported_program(name).graph_module for name in programs}
-            places = {name: kernels.submodules(module) for name, module in modules.items()}
+            submodules = {
+                name: kernels.submodules_by_operator(module) for name, module in modules.items()
+            }
             operators = {name: _count_operators(module) for name, module in modules.items()}
             graphs = [f"{name}: {format_delegated_graph(each)}\n" for name, each in modules.items()]
             for module in modules.values():
                 branches.copy_results(module)
             external = (lambda _: WEIGHTS) if separate_weights else False
             lowered = edge.to_executorch(
-                exir.ExecutorchBackendConfig(external_constants=external, **options)
+                exir.ExecutorchBackendConfig(external_constants=external, **request.options)
             )
     except ExportError:
         for name, program in programs.items():
@@ -94,19 +78,18 @@ def lower(
 
     for plan in lowered.executorch_program.execution_plan:
         needed = [f"{each.name}.{each.overload}".removesuffix(".") for each in plan.operators]
-        kernels.require(plan.name, needed, places.get(plan.name, {}))
+        kernels.require_registered(plan.name, needed, submodules.get(plan.name, {}))
     for name, program in programs.items():
         guards.require_whole_range(
             program.graph_module, arguments(signature, name), signature.dims, "ExecuTorch"
         )
-    return Lowered(lowered, operators, "".join(graphs))
-
-
-def _decomposed(
-    program: torch.export.ExportedProgram, partitioners: list[Any]
-) -> torch.export.ExportedProgram:
-    kept = [x for each in partitioners for x in each.ops_to_not_decompose(program)[0]]
-    return decompositions.decomposed(program, kept)
+    with (request.code / PROGRAM).open("wb") as stream:
+        lowered.write_to_file(stream)
+    lowered.write_tensor_data_to_file(str(request.code))
+    with (request.debug_files / "program.txt").open("w", encoding="utf-8") as text:
+        text.writelines(graphs)
+        lowered.dump_executorch_program(out=text)
+    return operators
 
 
 def _count_operators(module: torch.fx.GraphModule) -> dict[str, dict[str, int]]:

@@ -1,4 +1,4 @@
-"""Rewrites of captured operators, for those that XNNPACK miscomputes and yet should run."""
+"""Rewrites of captured operators, mostly to use XNNPACK without losing NaN or infinity."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from torch_exporter.errors import ExportError
 from torch_exporter.lowering import edge_cases, grid_sampling, resizing
-from torch_exporter.lowering.constants import computed_now
+from torch_exporter.lowering.constants import constant_folding
 from torch_exporter.lowering.origins import origin_of
 from torch_exporter.lowering.rewriting import Rewrite
 
@@ -19,60 +19,60 @@ _DEPTHWISE_TAPS = (3, 4, 9, 25)  # The sizes of XNNPACK's depthwise kernels.
 
 
 def _fast_if_finite(
-    fast: torch.Tensor, slower: Callable[..., torch.Tensor], tensors: Sequence[torch.Tensor]
+    fast: torch.Tensor, fallback: Callable[..., torch.Tensor], tensors: Sequence[torch.Tensor]
 ) -> Any:
-    """Returns `fast` if the first tensor is finite, and else `slower(*tensors)`.
+    """Returns `fast` if the first tensor is finite, and `fallback(*tensors)` otherwise.
 
-    XNNPACK takes nothing from within a branch, so that runs on portable kernels.
+    Nothing inside a branch is delegated to XNNPACK, so the fallback runs on portable kernels.
     """
     (result,) = torch.ops.higher_order.cond(
         tensors[0].mean([-1, -2], keepdim=True).sum().abs() < math.inf,
         lambda fast, *_: (fast.clone(),),
-        lambda _, *operands: (slower(*operands).contiguous(),),
+        lambda _, *operands: (fallback(*operands).contiguous(),),
         (fast, *tensors),
     )
     return result
 
 
-def _bilinear(node: Node, image: torch.Tensor, *how: Any) -> Any:
+def _bilinear(node: Node, image: torch.Tensor, *options: Any) -> Any:
     if image.is_floating_point():
         return NotImplemented
-    return resizing.REWRITES[node.target](node, image, *how)
+    return resizing.REWRITES[node.target](node, image, *options)
 
 
-def _bilinear_keeping_infinities(node: Node, image: torch.Tensor, *how: Any) -> Any:
-    """XNNPACK blends an infinity into NaN."""
-    sizes, _, scales = how
+def _bilinear_keeping_infinities(node: Node, image: torch.Tensor, *options: Any) -> Any:
+    """Falls back on non-finite images, since XNNPACK interpolates an infinity into NaN."""
+    sizes, _, scales = options
     is_fixed = all(isinstance(each, int) for each in sizes or image.shape[2:])
-    if image.dtype is not torch.float32 or resizing.has_fraction(scales) or not is_fixed:
-        return _bilinear(node, image, *how)  # XNNPACK is not given these.
-    fast, slower = aten.upsample_bilinear2d.vec(image, *how), resizing.REWRITES[node.target]
-    return _fast_if_finite(fast, lambda x: slower(node, x, *how), [image])
+    if image.dtype is not torch.float32 or resizing.has_fractional_scale(scales) or not is_fixed:
+        return _bilinear(node, image, *options)  # XNNPACK is not given these.
+    fast, fallback = aten.upsample_bilinear2d.vec(image, *options), resizing.REWRITES[node.target]
+    return _fast_if_finite(fast, lambda x: fallback(node, x, *options), [image])
 
 
-def _grid_sample(node: Any, image: torch.Tensor, grid: torch.Tensor, *how: Any) -> Any:
-    """Unless it pads with zeros, the kernel multiplies an infinity at the edge by zero."""
-    _, padding, _ = how
+def _grid_sample(node: Any, image: torch.Tensor, grid: torch.Tensor, *options: Any) -> Any:
+    """Falls back on non-finite images, since the kernel multiplies edge pixels by zero."""
+    _, padding, _ = options
     if image.dim() != 4 or not padding:
         return NotImplemented
-    fast, slower = node.target(image, grid, *how), grid_sampling.REWRITES[node.target]
-    return _fast_if_finite(fast, lambda *tensors: slower(node, *tensors, *how), [image, grid])
+    fast, fallback = node.target(image, grid, *options), grid_sampling.REWRITES[node.target]
+    return _fast_if_finite(fast, lambda *tensors: fallback(node, *tensors, *options), [image, grid])
 
 
-def _convolution(node: Any, image: torch.Tensor, filters: torch.Tensor, *how: Any) -> Any:
-    """A depthwise kernel's spare taps read a neighbouring pixel, and multiply it by zero."""
-    _, inputs, *kernel = filters.shape
-    if image.dtype is not torch.float32 or not all(isinstance(x, int) for x in filters.shape):
+def _convolution(node: Any, image: torch.Tensor, weight: torch.Tensor, *options: Any) -> Any:
+    """Falls back on non-finite images if a depthwise kernel has spare taps, which compute x * 0."""
+    _, inputs, *kernel = weight.shape
+    if image.dtype is not torch.float32 or not all(isinstance(x, int) for x in weight.shape):
         return NotImplemented
-    if inputs > 1 or filters.shape[0] != image.shape[-len(kernel) - 1]:
+    if inputs > 1 or weight.shape[0] != image.shape[-len(kernel) - 1]:
         return NotImplemented
     if math.prod(kernel) in _DEPTHWISE_TAPS or math.prod(kernel) > max(_DEPTHWISE_TAPS):
         return NotImplemented
-    bias, *rest = how or (None,)
-    tensors = [each for each in (image, filters, bias) if each is not None]
+    bias, *rest = options or (None,)
+    tensors = [each for each in (image, weight, bias) if each is not None]
 
-    def convolve(image: torch.Tensor, filters: torch.Tensor, bias: Any = None) -> Any:
-        return node.target(image, filters, bias, *rest)
+    def convolve(image: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> Any:
+        return node.target(image, weight, bias, *rest)
 
     return _fast_if_finite(convolve(*tensors), convolve, tensors)
 
@@ -86,12 +86,12 @@ def _can_sum_windows(image: torch.Tensor, kernel: Sequence[int]) -> bool:
     return image.dim() == 4 and is_fixed and math.prod(kernel) in _DEPTHWISE_TAPS
 
 
-def _window_sums(image: torch.Tensor, factor: float, kernel: Sequence[int], *how: Any) -> Any:
-    """A depthwise convolution, which unlike XNNPACK's pooling keeps NaN."""
+def _window_sums(image: torch.Tensor, factor: float, kernel: Sequence[int], *options: Any) -> Any:
+    """Sums each window with a depthwise convolution, which unlike XNNPACK's pooling keeps NaN."""
     channels = image.shape[1]
-    with computed_now():  # XNNPACK takes only a filter that is a constant of the program.
-        filters = torch.full((channels, 1, *kernel), float(factor))
-    return aten.conv2d(image, filters, None, *how, channels)
+    with constant_folding():  # XNNPACK takes only a weight that is a constant of the program.
+        weight = torch.full((channels, 1, *kernel), float(factor))
+    return aten.conv2d(image, weight, None, *options, channels)
 
 
 def _average_pool(
@@ -111,9 +111,9 @@ def _average_pool(
     means = _window_sums(image, factor, kernel, stride, padding, dilation)
     if count_include_pad or divisor or not any(padding):
         return means
-    with computed_now(*image.shape[2:]):
-        shares = aten.avg_pool2d(torch.ones(1, 1, *image.shape[2:]), kernel, stride, padding)
-    return means / shares
+    with constant_folding(*image.shape[2:]):
+        coverage = aten.avg_pool2d(torch.ones(1, 1, *image.shape[2:]), kernel, stride, padding)
+    return means / coverage
 
 
 def _max_pool_keeping_nan(
@@ -125,7 +125,7 @@ def _max_pool_keeping_nan(
     dilation: Sequence[int] = (1,),
     ceil_mode: bool = False,
 ) -> Any:
-    """Adds the sum over each window of an image that is 0, but NaN where this one is."""
+    """Restores NaN by adding window sums of an image that is NaN where the input is, else 0."""
     window = _pairs(kernel, stride or kernel, padding, dilation)
 
     def portable(image: torch.Tensor) -> Any:
@@ -145,13 +145,13 @@ def _max_pool_keeping_nan(
 
 
 def _one_hot(node: Node, labels: torch.Tensor, classes: int = -1) -> Any:
-    """ExecuTorch drops the assertions in torch's decomposition, but checks a scatter's indices."""
+    """Uses a scatter, whose indices ExecuTorch checks. It drops the decomposition's assertions."""
     if not isinstance(classes, torch.SymInt) and classes < 0:
         return NotImplemented
     return labels.new_zeros(*labels.shape, classes).scatter(-1, labels[..., None], 1)
 
 
-def _refuse(node: Node, *args: Any, **kwargs: Any) -> Any:
+def _reject(node: Node, *args: Any, **kwargs: Any) -> Any:
     raise ExportError(
         f"ExecuTorch miscomputes the operator {node.target}{origin_of(node).place}.\n"
         "Write that part with other operators, or use another back end."
@@ -162,14 +162,14 @@ PORTABLE: Mapping[Any, Rewrite] = {
     **edge_cases.REWRITES,
     **resizing.REWRITES,
     **dict.fromkeys(grid_sampling.REWRITES, _grid_sample),
-    aten._scaled_dot_product_flash_attention_for_cpu.default: _refuse,
-    aten.max_pool2d_with_indices_backward.default: _refuse,
+    aten._scaled_dot_product_flash_attention_for_cpu.default: _reject,
+    aten.max_pool2d_with_indices_backward.default: _reject,
     aten.one_hot.default: _one_hot,
     aten.upsample_bilinear2d.vec: _bilinear,
-    aten.upsample_nearest2d.vec: resizing.if_fractional,
+    aten.upsample_nearest2d.vec: resizing.rewrite_if_fractional,
 }
 CALIBRATED: Mapping[Any, Rewrite] = {**PORTABLE, aten.avg_pool2d.default: _average_pool}
-# A calibrated int8 tensor holds no NaN and no infinity, and does without these.
+# A calibrated int8 tensor holds no NaN or infinity, so CALIBRATED needs none of these.
 WITH_XNNPACK: Mapping[Any, Rewrite] = {
     **CALIBRATED,
     **dict.fromkeys(_CONVOLUTIONS, _convolution),

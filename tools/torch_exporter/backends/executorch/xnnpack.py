@@ -1,4 +1,4 @@
-"""XNNPACK's partitioner, less the nodes that it takes and then miscomputes or fails on."""
+"""XNNPACK's partitioner, without the nodes that XNNPACK accepts but miscomputes or fails on."""
 
 from typing import Any
 
@@ -9,23 +9,23 @@ from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPar
 
 
 def warm_up() -> None:
-    """Two of its passes trace the patterns that they look for, which takes seconds."""
+    """Traces the patterns that two of XNNPACK's passes look for, which takes seconds."""
     bilinear_2d.get_graphs_dict()
     sdpa.get_graphs()
 
 
 def partitioner() -> XnnpackPartitioner:
-    return XnnpackPartitioner([_careful(config) for config in ALL_PARTITIONER_CONFIGS])
+    return XnnpackPartitioner([_restricted(config) for config in ALL_PARTITIONER_CONFIGS])
 
 
-def _careful(config: Any) -> type:
+def _restricted(config: Any) -> type:
     def check_constraints(self: Any, node: torch.fx.Node, program: Any) -> bool:
-        return not _goes_wrong(node) and config.check_constraints(self, node, program)
+        return not _is_unsafe(node) and config.check_constraints(self, node, program)
 
     return type(config.__name__, (config,), {"check_constraints": check_constraints})
 
 
-def _goes_wrong(node: Any) -> bool:
+def _is_unsafe(node: Any) -> bool:
     match _name(node):
         case "aten::avg_pool2d" | "aten::exp" | "aten::max" | "aten::maximum" | "aten::minimum":
             return True  # They would turn NaN into a number.
@@ -36,7 +36,7 @@ def _goes_wrong(node: Any) -> bool:
         case "aten::cos" | "aten::sin":
             return True  # They lose digits on large angles.
         case "dim_order_ops::_clone_dim_order":
-            # It drops the copy, and then fails to return both that and its source.
+            # XNNPACK drops the copy, and then fails to return both that and its source.
             return len(node.args[0].users) > 1
         case "aten::permute_copy":
             return bool(node.meta["val"].dim() == 0)
@@ -47,24 +47,24 @@ def _goes_wrong(node: Any) -> bool:
         case "aten::addmm":
             return any(node.kwargs.get(factor, 1) != 1 for factor in ("alpha", "beta"))
         case "aten::upsample_bilinear2d":
-            # It derives the scale from the sizes, which differs once they are rounded.
+            # XNNPACK derives the scale from the sizes, which differs once they are rounded.
             return any(scale % 1 for scale in node.args[3] or ())
         case "aten::prelu":
             return bool(node.meta["val"].dim() != 4)
         case "aten::convolution":
-            # In one dimension it adds a reshape.
+            # In one dimension XNNPACK adds a reshape.
             return node.meta["val"].dim() == 3 and _has_several_dynamic_axes(node)
         case "aten::_native_batch_norm_legit_no_training":
             before = node.args[0]
             if _name(before) != "aten::convolution":
                 return False
             *_, transposed, _, groups = before.args
-            return _goes_wrong(before) or bool(transposed and groups > 1)
+            return _is_unsafe(before) or bool(transposed and groups > 1)
     return False
 
 
 def _has_several_dynamic_axes(node: Any) -> bool:
-    """XNNPACK's reshape allows only one."""
+    """Whether the result has more dynamic axes than the one that XNNPACK's reshape allows."""
     return sum(not isinstance(length, int) for length in node.meta["val"].shape) > 1
 
 

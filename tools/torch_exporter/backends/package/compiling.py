@@ -1,28 +1,26 @@
-"""The PackageCompile action. Unless it preserves the structure, it never sees the weights."""
+"""Writes the model as Python source. It sees the weights only with `preserve_structure`."""
 
 import dataclasses
 import json
 
 from torch_artifacts.testing.cases import CaseFile
 from torch_exporter.backends import CompileRequest
-from torch_exporter.backends.package import channels_last, in_place, preserving, repro, source
-from torch_exporter.backends.package.layout import EXAMPLES, PRESERVED, SOURCE, TENSORS
+from torch_exporter.backends.package import channels_last, in_place, original_classes, repro, source
+from torch_exporter.backends.package.code_files import EXAMPLES, PRESERVED, SOURCE, TENSORS
 from torch_exporter.capture.custom_operators import used_in
-from torch_exporter.errors import ExportError
 from torch_exporter.lowering.padding import pad_before_convolutions
 
 _NO_REPRO = 'raise SystemExit("There is no repro: the model needs its own custom operators.")\n'
 
 
 def compile(request: CompileRequest) -> None:
-    for key in request.options:
-        raise ExportError(f"`options`: torch.package has no settings, but '{key}' is given.")
+    request.require_known_options([])
     graph, signature = request.graph, request.signature
     if path := request.extra_outputs.get("repro"):
         is_plain = not any(used_in(each.program) for each in graph.methods.values())
-        path.write_text(repro.repro(graph, signature) if is_plain else _NO_REPRO, encoding="utf-8")
+        path.write_text(repro.script(graph, signature) if is_plain else _NO_REPRO, encoding="utf-8")
     if request.settings.get("preserve_structure"):
-        preserving.write(request, request.code / PRESERVED)
+        original_classes.write(request, request.code / PRESERVED)
         return
 
     pad_before_convolutions(graph)

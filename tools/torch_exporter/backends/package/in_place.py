@@ -1,4 +1,4 @@
-"""Lets an operator overwrite a result that nothing else reads, which spares it new memory."""
+"""Makes operators overwrite an operand that nothing else reads, which saves an allocation."""
 
 import operator
 
@@ -16,8 +16,8 @@ _IN_PLACE = {
     _aten.relu.default: _aten.relu_.default,
     _aten.silu.default: _aten.silu_.default,
 }
-# Their results have memory of their own, which their gradients do not need.
-_FRESH = (
+# These allocate their results, and their gradients do not read those results.
+_ALLOCATING = (
     _aten._native_batch_norm_legit_no_training.default,
     _aten.add.Tensor,
     _aten.add_.Tensor,
@@ -28,27 +28,27 @@ _FRESH = (
 
 
 def prepare(graph: Graph) -> None:
-    """Rewrites the graph itself."""
+    """Rewrites the graph in place."""
     for method in graph.methods.values():
         for node in method.program.graph.nodes:
             if node.target in _IN_PLACE and _may_overwrite(node, node.args[0]):
                 node.target = _IN_PLACE[node.target]
 
 
-def is_new(node: object) -> bool:
-    """Whether its memory is surely not that of an input, a weight or state."""
-    return isinstance(node, Node) and node.target in (*_FRESH, *_IN_PLACE, *_IN_PLACE.values())
+def owns_memory(node: object) -> bool:
+    """Whether the node's result is known not to alias an input, a weight or state."""
+    return isinstance(node, Node) and node.target in (*_ALLOCATING, *_IN_PLACE, *_IN_PLACE.values())
 
 
 def _may_overwrite(node: Node, operand: object) -> bool:
     if not isinstance(operand, Node) or len(operand.users) > 1:
         return False
-    maker = operand
+    producer = operand
     if operand.target is operator.getitem:
-        maker = operand.all_input_nodes[0]
-        if sum(each.args == operand.args for each in maker.users) > 1:
+        producer = operand.all_input_nodes[0]
+        if sum(each.args == operand.args for each in producer.users) > 1:
             return False
-    if maker.target not in _FRESH:
+    if producer.target not in _ALLOCATING:
         return False
     old, new = operand.meta["val"], node.meta["val"]
     traits = ((*each.shape, *each.stride()) for each in (old, new))

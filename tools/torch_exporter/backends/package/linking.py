@@ -13,8 +13,8 @@ from torch_artifacts.arguments import in_layout
 from torch_artifacts.signature import MethodSignature, Signature
 from torch_artifacts.testing.cases import CaseFile
 from torch_exporter.backends import Linked
-from torch_exporter.backends.package.layout import EXAMPLES, PRESERVED, SOURCE, TENSORS
-from torch_exporter.backends.package.streaming import Streamed
+from torch_exporter.backends.package.code_files import EXAMPLES, PRESERVED, SOURCE, TENSORS
+from torch_exporter.backends.package.streaming import WeightStreamer
 from torch_exporter.capture.files import Weights
 from torch_exporter.capture.graph import WeightSpec
 
@@ -40,15 +40,15 @@ def link(code: Path, signature: Signature, weights: Weights, outputs: Sequence[P
 
 
 def _write_flattened(code: Path, signature: Signature, weights: Weights, output: Path) -> list[str]:
-    """Returns the attributes that hold state."""
+    """Writes the archive, and returns the names of the attributes that hold state."""
     text = (code / SOURCE).read_text(encoding="utf-8")
     # Pickling finds a class by the name of its module.
     module = sys.modules[_MODULE] = types.ModuleType(_MODULE)
     exec(text, vars(module))
-    streamed = Streamed(weights)
+    streamer = WeightStreamer(weights)
     tensors = {
         kind: {
-            attribute: streamed.stand_in(each["name"], WeightSpec(**each["spec"]))
+            attribute: streamer.placeholder(each["name"], WeightSpec(**each["spec"]))
             for attribute, each in attributes.items()
         }
         for kind, attributes in json.loads((code / TENSORS).read_bytes()).items()
@@ -59,8 +59,8 @@ def _write_flattened(code: Path, signature: Signature, weights: Weights, output:
         inputs = map(in_layout, signature.methods[call.method].inputs, call.inputs.values())
         examples[call.method] = tuple(inputs), dict[str, object]()
 
-    # Given a path, it would write the file's name into the archive.
-    with output.open("wb") as stream, streamed.exporter(stream) as exporter:
+    # Given a path, the exporter would write the file's name into the archive.
+    with output.open("wb") as stream, streamer.exporter(stream) as exporter:
         exporter.save_source_string(_MODULE, text)
         exporter.save_pickle("model", "model.pkl", module.Model(**tensors).eval())
         exporter.save_pickle("model", "example_inputs.pkl", examples)
@@ -69,9 +69,8 @@ def _write_flattened(code: Path, signature: Signature, weights: Weights, output:
 
 def _stock_call(method: MethodSignature, preserved: bool) -> str:
     if preserved:
-        return (
-            f"{_LOAD}.{method.name}({', '.join(f'{each.name}=...' for each in method.parameters)})"
-        )
+        keywords = ", ".join(f"{each.name}=..." for each in method.parameters)
+        return f"{_LOAD}.{method.name}({keywords})"
     outputs, inputs = (
         ", ".join(spec.name for spec in each) for each in (method.outputs, method.inputs)
     )

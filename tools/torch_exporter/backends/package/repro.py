@@ -1,4 +1,4 @@
-"""One Python file that runs the graph on random values, and gives away no weight or name."""
+"""Writes a Python script that runs the graph on random values, and reveals no weight or name."""
 
 from torch_artifacts.signature import Signature
 from torch_exporter.backends.package import source
@@ -7,7 +7,7 @@ from torch_exporter.capture.graph import Graph
 _MAIN = '''
 
 def random_tensor(dtype, shape, strides):
-    """Integers stay valid as indices and divisors, and vectors as variances."""
+    """Returns random values. Integers are valid indices and divisors, and vectors are positive."""
     if not dtype.is_floating_point:
         values = torch.randint(2, shape) if dtype == torch.bool else torch.ones(shape)
     elif len(shape) < 2:
@@ -42,7 +42,7 @@ if __name__ == "__main__":
 '''
 
 
-def repro(graph: Graph, signature: Signature) -> str:
+def script(graph: Graph, signature: Signature) -> str:
     names = {name: f"method{n}" if n else "forward" for n, name in enumerate(signature.methods)}
     flattened = source.flatten(graph, signature, names)
     sizes = {name: dim.typical for name, dim in signature.dims.items()}

@@ -31,11 +31,11 @@ class Flattened:
 
 
 def flatten(graph: Graph, signature: Signature, method_names: Mapping[str, str]) -> Flattened:
-    """Each method takes flat tensors, and returns its only output or a tuple of them."""
+    """Returns a module's source. Each method takes flat tensors, and returns one or a tuple."""
     state = {spec.name: f"s{index}" for index, spec in enumerate(signature.state)}
     read = (name for method in signature.methods for name in graph.methods[method].reads if name)
-    held = dict.fromkeys(name for name in read if name not in state)
-    weights = {name: f"w{index}" for index, name in enumerate(held)}
+    used = dict.fromkeys(name for name in read if name not in state)
+    weights = {name: f"w{index}" for index, name in enumerate(used)}
     functions: list[str] = []
     methods = [
         _method(graph, method, method_names[name], weights | state, functions)
@@ -56,13 +56,15 @@ def _method(
 ) -> str:
     method_graph = graph.methods[method.name]
     inputs = [f"x{index}" for index in range(len(method.inputs))]
-    held = [f"self.{attributes[each]}" if each else "None" for each in method_graph.reads]
+    used = [f"self.{attributes[each]}" if each else "None" for each in method_graph.reads]
     function = graph_source.add_function(method_graph.program.graph_module, functions)
     written = len(method_graph.writes)
     (results,) = method_graph.program.graph.output_node().args
     assert isinstance(results, Sequence)
-    outputs = [_owned(results, n, spec) for n, spec in enumerate(method.outputs, written)]
-    lines = [f"results = {function}({', '.join(held + inputs)})"]
+    outputs = [
+        _unaliased_result(results, n, spec) for n, spec in enumerate(method.outputs, written)
+    ]
+    lines = [f"results = {function}({', '.join(used + inputs)})"]
     lines += [
         f"self.{attributes[each]} = torch.empty_like(self.{attributes[each]}).copy_(results[{n}])"
         for n, each in enumerate(method_graph.writes)
@@ -72,9 +74,9 @@ def _method(
     return f"    def {name}({', '.join(['self', *inputs])}):\n{body}"
 
 
-def _owned(results: Sequence[object], index: int, spec: TensorSpec) -> str:
-    """A result may be a view of an input, a weight or state, or be returned twice."""
-    is_alone = in_place.is_new(results[index]) and results.count(results[index]) == 1
+def _unaliased_result(results: Sequence[object], index: int, spec: TensorSpec) -> str:
+    """Returns source for an output, which is cloned if it may alias anything else."""
+    is_alone = in_place.owns_memory(results[index]) and results.count(results[index]) == 1
     # contiguous() would leave an image of one pixel or one channel with channels_last strides.
     method = "contiguous" if is_alone and len(spec.shape) != 4 else "clone"
     return f"results[{index}].{method}(memory_format={memory_format(spec)})"

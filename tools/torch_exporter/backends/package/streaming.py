@@ -15,13 +15,13 @@ from torch_exporter.capture.files import Weights
 from torch_exporter.capture.graph import WeightSpec
 
 
-class Streamed:
+class WeightStreamer:
     def __init__(self, weights: Weights) -> None:
         self._weights = weights
         self._unwritten: dict[int, tuple[str, torch.Tensor]] = {}
 
-    def stand_in(self, name: str, spec: WeightSpec) -> torch.Tensor:
-        """Its memory is reserved, but not touched."""
+    def placeholder(self, name: str, spec: WeightSpec) -> torch.Tensor:
+        """Returns an uninitialized tensor, which `exporter` fills just before it writes it."""
         tensor = spec.empty()
         if tensor.numel():
             self._unwritten[tensor.data_ptr()] = name, tensor

@@ -17,8 +17,8 @@ _MATMULS = ("attention", "cdist", "dot", "linear.", "matmul", "mm.", "mv.")
 
 
 def for_classic(request: CompileRequest) -> Gpus:
-    """With no `cuda_archs`, an engine that is built on Ampere or later runs on all of those."""
-    present = gpus.of_build_machine(request, "Classic TensorRT")
+    """Returns the target GPUs. By default, a build on Ampere or later runs on all of those."""
+    present = gpus.local_architecture(request, "Classic TensorRT")
     gpus.require_precision(request, present)
     is_asked = bool(request.settings.get("hardware_compatible"))
     if is_asked and present < gpus.AMPERE:
@@ -29,23 +29,23 @@ def for_classic(request: CompileRequest) -> Gpus:
 
 
 def for_rtx(request: CompileRequest, engines: Iterable[torch.fx.GraphModule]) -> Gpus:
-    """With no `cuda_archs`, it takes all that can run these engines."""
-    lacking = next(_lacking_on_turing(engines), None)
+    """Returns the target GPUs. By default, those are all that can run the engines."""
+    unsupported = next(_unsupported_on_turing(engines), None)
     if not request.cuda_archs:
-        suits_turing = gpus.has_precision(request, _TURING) and not lacking
+        suits_turing = gpus.supports_precision(request, _TURING) and not unsupported
         return Gpus([arch for arch in RTX_ARCHS if arch != _TURING or suits_turing])
     gpus.require_precision(request, min(request.cuda_archs))
-    if lacking and _TURING in request.cuda_archs:
+    if unsupported and _TURING in request.cuda_archs:
         raise ExportError(
             f"On architecture {_TURING}, such as the T4, TensorRT for RTX does not support "
-            f'{lacking}. Leave {_TURING} out of `cuda_archs`, or use `tensorrt = "classic"`. '
+            f'{unsupported}. Leave {_TURING} out of `cuda_archs`, or use `tensorrt = "classic"`. '
             'For a matmul, `precision = "float16"` will also do.'
         )
     return Gpus(request.cuda_archs)
 
 
-def _lacking_on_turing(engines: Iterable[torch.fx.GraphModule]) -> Iterator[str]:
-    """NVIDIA's support matrix leaves these out. With dims, such a matmul silently gives zeros."""
+def _unsupported_on_turing(engines: Iterable[torch.fx.GraphModule]) -> Iterator[str]:
+    """Yields what NVIDIA's support matrix omits. With dims, such a matmul silently gives zeros."""
     for node in (node for module in engines for node in operators_in(module)):
         origin, name = origin_of(node), str(node.target)
         operands = [each.meta.get("val") for each in node.all_input_nodes]
@@ -53,6 +53,6 @@ def _lacking_on_turing(engines: Iterable[torch.fx.GraphModule]) -> Iterator[str]
             continue
         is_matmul = any(each in name for each in _MATMULS) and "upsample" not in name
         if is_matmul and first.dtype is torch.float32:
-            yield f"the float32 matmul in {origin.operator}{origin.place}"
+            yield f"the float32 matmul in {origin}"
         if node.target is torch.ops.aten.convolution.default and first.dim() == 5:
-            yield f"the 3-d convolution in {origin.operator}{origin.place}"
+            yield f"the 3-d convolution in {origin}"

@@ -1,4 +1,4 @@
-"""Builds one engine, and notes what its network takes and gives."""
+"""Builds one TensorRT engine, and describes its inputs and outputs."""
 
 import dataclasses
 import itertools
@@ -10,8 +10,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 from torch_artifacts.signature import Dim, dtype_name
-from torch_exporter.backends.tensorrt import library
-from torch_exporter.backends.tensorrt.library import trt
+from torch_exporter.backends.tensorrt import torch_trt
+from torch_exporter.backends.tensorrt.torch_trt import trt
 from torch_exporter.errors import ExportError
 
 # TensorRT also takes uint8, but torch_tensorrt's runtime cannot load such an engine.
@@ -25,17 +25,17 @@ _DTYPE_NAMES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16"}
 @dataclasses.dataclass(frozen=True)
 class Engine:
     plan: bytes
-    # From the network's definition, since only a GPU can open the plan.
+    # These come from the network's definition, since only a GPU can open the plan.
     inputs: list[dict[str, Any]]
     outputs: list[dict[str, Any]]
-    fields: list[str]  # For torch_tensorrt's runtime.
+    fields: list[str]  # The arguments with which torch_tensorrt's runtime loads the plan.
 
 
-def examples_of(module: torch.fx.GraphModule) -> tuple[list[Any], list[Any]]:
-    """The fake tensors and sizes that it takes, and those that it gives."""
+def example_values(module: torch.fx.GraphModule) -> tuple[list[Any], list[Any]]:
+    """Returns the fake tensors and symbolic sizes of the module's inputs, and of its outputs."""
     ends = module.graph.find_nodes(op="placeholder"), module.graph.output_node().args
-    taken, given = ([node.meta["val"] for node in pytree.tree_leaves(each)] for each in ends)
-    return taken, given
+    ins, outs = ([node.meta["val"] for node in pytree.tree_leaves(each)] for each in ends)
+    return ins, outs
 
 
 def build(
@@ -45,15 +45,15 @@ def build(
     settings: Any,
     archs: Sequence[int],
 ) -> Engine:
-    """`names` are for its inputs and then its outputs."""
-    (taken, given), names = examples_of(module), _binding_names(names)
-    _require_loadable(names, taken, given, symbols)
-    inputs = {name: _input(each, symbols) for name, each in zip(names, taken, strict=False)}
-    outputs = dict(zip(names[len(taken) :], map(_dtype, given), strict=True))
-    builder, network, config, converter = library.convert(module, inputs, outputs, settings)
-    # Otherwise it may compute as though there were no NaN.
+    """Returns the module's engine. `names` are those of its inputs and then its outputs."""
+    (ins, outs), names = example_values(module), _binding_names(names)
+    _require_loadable(names, ins, outs, symbols)
+    inputs = {name: _input(each, symbols) for name, each in zip(names, ins, strict=False)}
+    outputs = dict(zip(names[len(ins) :], map(_dtype, outs), strict=True))
+    builder, network, config, converter = torch_trt.convert(module, inputs, outputs, settings)
+    # Otherwise TensorRT may compute as though there were no NaN.
     config.set_flag(trt.BuilderFlag.STRICT_NANS)
-    if library.IS_RTX:
+    if torch_trt.IS_RTX:
         config.num_compute_capabilities = len(archs)
         for index, arch in enumerate(archs):
             if not config.set_compute_capability(trt.ComputeCapability(arch), index):
@@ -62,24 +62,26 @@ def build(
     (profile,) = converter.optimization_profiles or [None]
     bound_in = [_binding(network.get_input(n), profile) for n in range(network.num_inputs)]
     bound_out = [_binding(network.get_output(n), None) for n in range(network.num_outputs)]
-    _require_as_traced([*bound_in, *bound_out], names, [*taken, *given])
-    with library.errors_kept() as errors:
+    _require_as_traced([*bound_in, *bound_out], names, [*ins, *outs])
+    with torch_trt.capture_errors() as errors:
         plan = builder.build_serialized_network(network, config)
     if plan is None:
         raise ExportError("\n  ".join(["TensorRT cannot build the engine:", *errors[:4]]))
-    fields = library.engine_fields("engine", list(inputs), list(outputs), min(archs))
+    fields = torch_trt.engine_fields("engine", list(inputs), list(outputs), min(archs))
     return Engine(bytes(plan), bound_in, bound_out, fields)
 
 
 def _require_loadable(
-    names: Sequence[str], taken: Sequence[Any], given: Sequence[Any], symbols: Mapping[Any, Dim]
+    names: Sequence[str], ins: Sequence[Any], outs: Sequence[Any], symbols: Mapping[Any, Dim]
 ) -> None:
-    for name, example in zip(names, [*taken, *given], strict=True):
+    for name, example in zip(names, [*ins, *outs], strict=True):
         if _dtype(example) not in DTYPES:
-            raise ExportError(f"An engine cannot take or give '{name}', which is {example.dtype}.")
-    for name, example in zip(names[len(taken) :], given, strict=True):
+            raise ExportError(
+                f"An engine cannot take or return '{name}', which is {example.dtype}."
+            )
+    for name, example in zip(names[len(ins) :], outs, strict=True):
         # The runtime gives it no address, and would not notice that TensorRT then does nothing.
-        if any(_span(length, symbols)[0] == 0 for length in getattr(example, "shape", ())):
+        if any(_size_range(length, symbols)[0] == 0 for length in getattr(example, "shape", ())):
             raise ExportError(
                 f"An engine's output cannot be empty, but '{name}' can be. Raise the minimum in "
                 "`dims`, or keep the operator that makes it in torch."
@@ -87,7 +89,7 @@ def _require_loadable(
 
 
 def _binding_names(names: Sequence[str]) -> list[str]:
-    """torch_tensorrt joins them with `%`, and TensorRT wants each only once."""
+    """Returns the names made unique and without `%`, which torch_tensorrt uses as a separator."""
     unique: list[str] = []
     for name in (re.sub(r"[%\0]", "_", each) for each in names):
         spellings = (f"{name}_{number}" if number else name for number in itertools.count())
@@ -99,8 +101,8 @@ def _dtype(example: Any) -> torch.dtype:
     return example.dtype if isinstance(example, torch.Tensor) else torch.int64
 
 
-def _span(length: Any, symbols: Mapping[Any, Dim]) -> tuple[int, int, int]:
-    """Its least, typical and greatest value. It may shrink as a dim grows."""
+def _size_range(length: Any, symbols: Mapping[Any, Dim]) -> tuple[int, int, int]:
+    """Returns a length's minimum, typical value and maximum. It may shrink as a dim grows."""
     if isinstance(length, int):
         return length, length, length
     expr = length.node.expr
@@ -111,13 +113,13 @@ def _span(length: Any, symbols: Mapping[Any, Dim]) -> tuple[int, int, int]:
 
 
 def _input(example: Any, symbols: Mapping[Any, Dim]) -> Any:
-    """A size that the torch part hands over is a shape tensor, whose profile holds its values."""
+    """Returns an input's optimization profile. A symbolic size is passed as a shape tensor."""
     is_size = not isinstance(example, torch.Tensor)
-    spans = [_span(length, symbols) for length in ([example] if is_size else example.shape)]
-    low, typical, high = ([span[end] for span in spans] for end in range(3))
+    ranges = [_size_range(length, symbols) for length in ([example] if is_size else example.shape)]
+    low, typical, high = ([sizes[end] for sizes in ranges] for end in range(3))
     if low == high and not is_size:
-        return library.Input(shape=tuple(low), dtype=example.dtype)
-    return library.Input(
+        return torch_trt.Input(shape=tuple(low), dtype=example.dtype)
+    return torch_trt.Input(
         min_shape=low,
         opt_shape=typical,
         max_shape=high,

@@ -1,40 +1,35 @@
-"""The weights are in the engines already. This adds the initial state."""
+"""Copies the artifact, which already holds the weights, and writes the initial state."""
 
 import json
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-import safetensors.torch
 import torch
 
 from torch_artifacts.signature import Signature
 from torch_exporter.backends import Linked
-from torch_exporter.backends.tensorrt.layout import ARTIFACT, DETAILS
+from torch_exporter.backends.link_helpers import call_text, initial_state
+from torch_exporter.backends.tensorrt.code_files import ARTIFACT, DETAILS
 from torch_exporter.capture.files import Weights
 
 
 def link(code: Path, signature: Signature, weights: Weights, outputs: Sequence[Path]) -> Linked:
     artifact, state_file = outputs
     shutil.copyfile(code / ARTIFACT, artifact)
-    safetensors.torch.save_file({x.name: weights[x.name] for x in signature.state}, state_file)
-    built = json.loads((code / DETAILS).read_bytes())
+    state_file.write_bytes(initial_state(signature, weights))
+    compiled = json.loads((code / DETAILS).read_bytes())
     calls = {}
-    for name, entry in built["details"]["methods"].items():
-        method = signature.methods[name]
-        state = [f"state[{piece!r}]" for piece in method.state]
-        taken = ", ".join([*state, *(spec.name for spec in method.inputs)])
-        flag = ["has_bad_index"] if name in built["details"]["flags_bad_index"] else []
-        given = ", ".join([*(spec.name for spec in method.outputs), *state, *flag])
+    for name, entry in compiled["details"]["methods"].items():
+        method, flags = signature.methods[name], name in compiled["details"]["flags_bad_index"]
+        arguments, results = call_text(method, returns_state=True, flags_bad_index=flags)
         if "module" in entry:
-            loaded = "torch.jit.load(path, map_location='cuda')"
-            calls[name] = (
-                f"import torch_tensorrt; [{given}] = {loaded}.{entry['module']}([{taken}])"
-            )
+            module = f"torch.jit.load(path, map_location='cuda').{entry['module']}"
+            calls[name] = f"import torch_tensorrt; [{results}] = {module}([{arguments}])"
         else:
             calls[name] = (
                 "tensorrt.Runtime(logger).deserialize_cuda_engine(plan)"
-                f"  # Its tensors are row-major. It takes {taken}, and gives {given}."
+                f"  # Its tensors are row-major. It takes {arguments}, and gives {results}."
             )
-    versions = built["versions"] | {"torch": str(torch.__version__)}
-    return Linked("tensorrt", versions, calls, built["details"])
+    versions = compiled["versions"] | {"torch": str(torch.__version__)}
+    return Linked("tensorrt", versions, calls, compiled["details"])

@@ -9,13 +9,13 @@ import torch
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
-from torch_exporter.backends.tensorrt import library
+from torch_exporter.backends.tensorrt import torch_trt
 from torch_exporter.backends.tensorrt.engines import DTYPES
 from torch_exporter.backends.tensorrt.settings import Settings
 from torch_exporter.errors import ExportError
 from torch_exporter.lowering.origins import origin_of
 
-_MOST_LISTED = 8
+_MAX_LISTED = 8
 
 
 def operators_in(module: torch.fx.GraphModule) -> list[Node]:
@@ -43,16 +43,16 @@ def require_known_names(modules: Iterable[torch.fx.GraphModule], settings: Setti
 
 
 def require_all_converted(module: torch.fx.GraphModule, symbols: Collection[Any]) -> None:
-    lacking = {
-        f"{origin_of(node).operator}{obstacle}{origin_of(node).place}": None
+    unsupported = {
+        f"{origin_of(node).operator}{reason}{origin_of(node).place}": None
         for node in operators_in(module)
-        if (obstacle := _obstacle(node, symbols)) is not None
+        if (reason := _unsupported_reason(node, symbols)) is not None
     }
-    if lacking:
+    if unsupported:
         raise ExportError(
-            "\n  ".join(["TensorRT lacks:", *list(lacking)[:_MOST_LISTED]])
+            "\n  ".join(["TensorRT does not support:", *list(unsupported)[:_MAX_LISTED]])
             + "\nWith `require_full_compilation = False`, such operators stay in torch. Some "
-            "lack only support for dims that vary: pin those, or try the option "
+            "are supported only with fixed sizes: pin the dims, or try the option "
             "`assume_dynamic_shape_support`."
         )
 
@@ -60,20 +60,20 @@ def require_all_converted(module: torch.fx.GraphModule, symbols: Collection[Any]
 def split(
     module: torch.fx.GraphModule, settings: Settings, symbols: Collection[Any]
 ) -> tuple[torch.fx.GraphModule, list[str]]:
-    def takes(node: Node) -> bool:
+    def is_supported(node: Node) -> bool:
         if node.target is operator.getitem:
-            return takes(node.all_input_nodes[0])
+            return is_supported(node.all_input_nodes[0])
         return (
-            _obstacle(node, symbols) is None
+            _unsupported_reason(node, symbols) is None
             and not any(_is_operator(node, name) for name in settings.torch_executed_ops)
             and not any(_is_within(node, name) for name in settings.torch_executed_modules)
         )
 
-    return library.split(module, takes, settings.smallest_engine)
+    return torch_trt.split(module, is_supported, settings.block_size)
 
 
 def _is_operator(node: Node, name: str) -> bool:
-    """As the model has it, or as it was lowered. Without an overload, the name stands for all."""
+    """Whether `name` is the node's original or lowered operator, with or without an overload."""
     name = name.removeprefix("torch.ops.")
     return any(
         name in (x, x.rpartition(".")[0]) for x in (origin_of(node).operator, str(node.target))
@@ -84,8 +84,8 @@ def _is_within(node: Node, path: str) -> bool:
     return f"{origin_of(node).submodule}.".startswith(f"{path}.") and bool(path)
 
 
-def _obstacle(node: Node, symbols: Collection[Any]) -> str | None:
-    """None if an engine can hold it. Else what to say after the operator's name."""
+def _unsupported_reason(node: Node, symbols: Collection[Any]) -> str | None:
+    """Returns None if an engine can run the node, or else text to follow the operator's name."""
     for value in pytree.tree_leaves(
         [each.meta.get("val") for each in (node, *node.all_input_nodes)]
     ):
@@ -97,4 +97,4 @@ def _obstacle(node: Node, symbols: Collection[Any]) -> str | None:
                 return " on a size that is not a whole number"
             if isinstance(size, torch.SymInt) and not size.node.expr.free_symbols <= set(symbols):
                 return " with a size that depends on a tensor's values"
-    return None if node.op == "call_function" and library.has_converter(node) else ""
+    return None if node.op == "call_function" and torch_trt.has_converter(node) else ""

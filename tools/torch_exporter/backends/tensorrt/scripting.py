@@ -7,15 +7,14 @@ from typing import Any, Optional
 import torch
 from torch.utils import _pytree as pytree
 
-from torch_exporter.backends.tensorrt import library
-from torch_exporter.backends.tensorrt.engines import Engine, examples_of
+from torch_exporter.backends.tensorrt import torch_trt
+from torch_exporter.backends.tensorrt.engines import Engine, example_values
 from torch_exporter.errors import ExportError
 from torch_exporter.lowering.origins import origin_of
 from torch_exporter.lowering.strides import reads_hidden_strides
 
 aten = torch.ops.aten
-# What TorchScript knows these as.
-_SPELLINGS: dict[Any, Any] = {
+_TORCHSCRIPT_EQUIVALENTS: dict[Any, Any] = {
     aten.sym_size.int: aten.size,
     aten.sym_numel.default: aten.numel,
     # Strides on a GPU, or after an engine, need not be those of tracing.
@@ -33,7 +32,7 @@ _ANCHOR = "anchor"  # An empty buffer. Loading moves it, and so tells the code i
 
 
 class EngineCall(torch.nn.Module):
-    """An engine needs a GPU to exist. So this holds its bytes, and makes it when it is loaded."""
+    """Holds an engine's bytes and deserializes them on load, since that needs a GPU."""
 
     fields: list[str]
     engine: Optional[torch.classes.tensorrt.Engine]  # type: ignore[name-defined]  # noqa: UP045
@@ -41,7 +40,7 @@ class EngineCall(torch.nn.Module):
     def __init__(self, engine: Engine) -> None:
         super().__init__()
         fields: list[Any] = list(engine.fields)
-        fields[library.PLAN_FIELD] = engine.plan
+        fields[torch_trt.PLAN_FIELD] = engine.plan
         self.fields, self.engine = fields, None
 
     @torch.jit.export
@@ -70,12 +69,12 @@ class _IndexCheck(torch.nn.Module):
 def method_module(
     split: torch.fx.GraphModule, engines: Mapping[str, torch.nn.Module], flags_bad_index: bool
 ) -> torch.fx.GraphModule:
-    """With the torch parts inline, and `engines`, which take and give lists, for the others."""
+    """Returns one graph that inlines the torch parts, and calls `engines` for the other parts."""
     graph, root = torch.fx.Graph(), torch.nn.Module()
     root.register_buffer(_ANCHOR, torch.empty(0))
     device = graph.call_function(torch.ops.prim.device, (graph.get_attr(_ANCHOR),))
 
-    unclaimed: set[torch.fx.Node] = set()  # Outputs of engines, which share no memory.
+    unaliased: set[torch.fx.Node] = set()  # Outputs of engines, which share no memory.
 
     def inline(module: torch.fx.GraphModule, arguments: Sequence[Any]) -> Any:
         known = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
@@ -93,36 +92,36 @@ def method_module(
                 )
             elif node.op == "call_function":
                 if node.target is aten.as_strided.default:
-                    _require_whole(node)
-                    args = (_fresh(graph, args[0]), *args[1:])
+                    _require_stride_independent(node)
+                    args = (_contiguous_copy(graph, args[0]), *args[1:])
                 known[node] = call(node.target, args, kwargs)
         return args[0]
 
     def call(target: Any, args: Any, kwargs: Any) -> Any:
         if target is operator.getitem and isinstance(args[0], Sequence):
             return args[0][args[1]]
-        target = _SPELLINGS.get(target) or getattr(target, "overloadpacket", target)
+        target = _TORCHSCRIPT_EQUIVALENTS.get(target) or getattr(target, "overloadpacket", target)
         if target in _CHECKED_WHEN_TRACING:
             return None
         args, kwargs = pytree.tree_map_only(torch.device, lambda _: device, (args, dict(kwargs)))
         return graph.call_function(target, tuple(args), kwargs)
 
     def call_engine(name: str, part: torch.fx.GraphModule, args: Any) -> Any:
-        """Sizes go in and out as tensors."""
-        taken, given = examples_of(part)
+        """Adds a call of an engine. Symbolic sizes go in and out as tensors."""
+        example_inputs, example_outputs = example_values(part)
         as_tensor: dict[str, Any] = {"dtype": torch.int64, "device": device}
         inputs = [
-            (each if _starts_its_memory(example) else _fresh(graph, each))
+            (each if _has_zero_offset(example) else _contiguous_copy(graph, each))
             if isinstance(example, torch.Tensor)
             else graph.call_function(aten.full, ([1], each), as_tensor)
-            for each, example in zip(args, taken, strict=True)
+            for each, example in zip(args, example_inputs, strict=True)
         ]
         root.add_module(attribute := f"engine{list(engines).index(name)}", engines[name])
         called, outputs = graph.call_module(attribute, (inputs,)), []
-        for number, example in enumerate(given):
+        for number, example in enumerate(example_outputs):
             output = graph.call_function(operator.getitem, (called, number))
             is_size = not isinstance(example, torch.Tensor)
-            unclaimed.add(output)
+            unaliased.add(output)
             outputs.append(graph.call_function(aten.Int, (output,)) if is_size else output)
         return outputs if isinstance(part.graph.output_node().args[0], Sequence) else outputs[0]
 
@@ -137,32 +136,32 @@ def method_module(
         root.add_module("index_check", _IndexCheck())
         graph.call_module("index_check", (results.pop(),))
     for result in results:
-        # Any other could be a view of a weight, an input, the state or another result.
-        owned.append(result if result in unclaimed else graph.call_function(aten.clone, (result,)))
-        unclaimed.discard(result)
+        # A result from torch could be a view of a weight, an input, state or another result.
+        owned.append(result if result in unaliased else graph.call_function(aten.clone, (result,)))
+        unaliased.discard(result)
     graph.output(owned, list[torch.Tensor])
     return torch.fx.GraphModule(root, graph)
 
 
-def _starts_its_memory(example: torch.Tensor) -> bool:
-    """Otherwise its address may lack the alignment that TensorRT needs."""
+def _has_zero_offset(example: torch.Tensor) -> bool:
+    """Whether the tensor starts its storage. If not, it may lack the alignment TensorRT needs."""
     return isinstance(offset := example.storage_offset(), int) and offset == 0
 
 
-def _fresh(graph: torch.fx.Graph, tensor: Any) -> torch.fx.Node:
+def _contiguous_copy(graph: torch.fx.Graph, tensor: Any) -> torch.fx.Node:
     return graph.call_function(aten.clone, (tensor,), {"memory_format": _ROW_MAJOR})
 
 
-def _require_whole(node: torch.fx.Node) -> None:
+def _require_stride_independent(node: torch.fx.Node) -> None:
     if reads_hidden_strides(node):
         raise ExportError(
-            f"{origin_of(node).operator}{origin_of(node).place} reads a tensor by its strides, "
+            f"{origin_of(node)} reads a tensor by its strides, "
             "which engines do not keep. Give it a contiguous copy."
         )
 
 
 def script(methods: Sequence[torch.fx.GraphModule]) -> torch.jit.ScriptModule:
-    """Its children, `method0` and so on, are called with a list of state and inputs."""
+    """Returns a module whose children `method0`, ... each take a list of state and inputs."""
     whole = torch.nn.Module()
     for number, method in enumerate(methods):
         whole.add_module(f"method{number}", method)

@@ -1,8 +1,8 @@
-"""The rule's attributes and options. torch_tensorrt itself ignores what it does not know."""
+"""Checks the rule's attributes and options, since torch_tensorrt ignores unknown ones."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Self
 
 from torch_exporter.backends import CompileRequest
 from torch_exporter.backends.gpus import AMPERE
@@ -42,7 +42,7 @@ class Settings:
     def of(cls, request: CompileRequest) -> Self:
         settings = cls(**request.settings)
         settings._check_target(request.cuda_archs)
-        settings._check_options(request.options, request.precision)
+        settings._check_options(request)
         if settings.precision not in (None, "tf32", "float16", "bfloat16"):
             raise ExportError(
                 f"`precision` is '{settings.precision}', but must be tf32, float16 or bfloat16."
@@ -50,14 +50,14 @@ class Settings:
         for name in ("workspace_size", "min_block_size"):
             value = getattr(settings, name)
             if value is not None and (type(value) is not int or value < 1):
-                raise ExportError(f"`{name}` must be a whole number above 0, not {value!r}.")
+                raise ExportError(f"`{name}` must be a positive integer, not {value!r}.")
         for name in ("min_block_size", "torch_executed_ops", "torch_executed_modules"):
             if getattr(settings, name) and settings.require_full_compilation:
                 raise ExportError(f"`{name}` needs `require_full_compilation = False`.")
         return settings
 
     @property
-    def smallest_engine(self) -> int:
+    def block_size(self) -> int:
         return self.min_block_size or _DEFAULT_MIN_BLOCK_SIZE
 
     def _check_target(self, archs: Sequence[int] | None) -> None:
@@ -78,18 +78,15 @@ class Settings:
         elif self.hardware_compatible and any(arch < AMPERE for arch in archs):
             raise ExportError(f"`hardware_compatible` needs `cuda_archs` of {AMPERE} or more.")
 
-    def _check_options(self, options: Mapping[str, Any], precision: str) -> None:
+    def _check_options(self, request: CompileRequest) -> None:
         known = _OPTIONS | ({} if self.tensorrt == "rtx" else _CLASSIC_OPTIONS)
-        for key, value in options.items():
-            if key in _CLASSIC_OPTIONS and key not in known:
-                raise ExportError(
-                    f"`options`: TensorRT for RTX has no use for '{key}'. {_USE_CLASSIC}"
-                )
-            if key not in known:
-                raise ExportError(f"`options` has '{key}', but knows only {', '.join(known)}.")
+        for key in sorted(request.options.keys() & (_CLASSIC_OPTIONS.keys() - known)):
+            raise ExportError(f"`options`: TensorRT for RTX would ignore '{key}'. {_USE_CLASSIC}")
+        request.require_known_options(known)
+        for key, value in request.options.items():
             if type(value) is not known[key]:
                 raise ExportError(
                     f"`options`: '{key}' must be {known[key].__name__}, not {value!r}."
                 )
-        if options.get("use_fp32_acc") and precision != "float16":
+        if request.options.get("use_fp32_acc") and request.precision != "float16":
             raise ExportError("`options`: 'use_fp32_acc' would be ignored, as nothing is float16.")

@@ -1,6 +1,6 @@
-"""Runs what a back end made of the graph beside the graph itself, on the example inputs.
+"""Compares a back end's result with the captured graph on the example inputs, while compiling.
 
-This catches gross faults. The tests hold an artifact to its tolerances.
+This catches only gross errors. Validation and the tests apply the real tolerances.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -14,16 +14,16 @@ from torch_artifacts.testing.compare import Tolerances, mismatch
 from torch_exporter.backends import CompileRequest
 from torch_exporter.lowering import programs
 
-# As a share of the largest element: far more than rounding explains.
+# Tolerances relative to the largest element. They are far above any rounding error.
 _GROSS_ERROR = {"float64": 0.01, "float32": 0.01, "tf32": 0.01, "float16": 0.1, "bfloat16": 0.3}
 
 
-def disagreement(
+def find_mismatch(
     request: CompileRequest,
     weights: Mapping[str, torch.Tensor],
     run: Callable[[str, list[torch.Tensor]], Sequence[torch.Tensor]],
 ) -> str | None:
-    """`run` takes a method's name, state and inputs, and returns its outputs and new state."""
+    """Returns the first gross error, if any. `run` calls a method with its state and inputs."""
     cases = () if request.is_for_debugging else request.examples
     for call in (call for case in cases for call in case.calls):
         assert call.inputs is not None
@@ -39,7 +39,7 @@ def disagreement(
             if name
         }
         module = programs.module_for(request.graph, request.signature, call.method, as_traced)
-        result_specs = programs.results(request.signature, call.method)
+        result_specs = programs.result_specs(request.signature, call.method)
         for spec, got, want in zip(result_specs, results, module(*arguments), strict=True):
             if problem := _gross_mismatch(request, spec, got, want):
                 return f"'{spec.name}' of '{call.method}' is wrong: {problem}"

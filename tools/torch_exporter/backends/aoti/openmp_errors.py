@@ -1,4 +1,4 @@
-"""Lets a failed index check raise. Thrown inside an OpenMP loop, it would abort the process."""
+"""Lets a failed index check raise. An exception inside an OpenMP loop would abort the process."""
 
 import re
 
@@ -19,8 +19,8 @@ _TRY = "if (!first_failure.happened.load(std::memory_order_relaxed)) try {"
 _CATCH = "} catch (...) { first_failure.keep(); }"
 
 
-def made_recoverable(kernels: str) -> str:
-    """Each parallel region with a check keeps its first exception, and throws it when it ends."""
+def propagate_exceptions(kernels: str) -> str:
+    """Returns the C++ with each parallel region's first exception rethrown when the region ends."""
     if _CHECK not in kernels:
         return kernels
     lines = kernels.split("\n")
@@ -31,13 +31,13 @@ def made_recoverable(kernels: str) -> str:
         if not any(_CHECK in each for each in lines[opening:closing]):
             continue
         for index in range(opening, closing):
-            _guard(lines, index)
+            _wrap_in_try(lines, index)
         lines[start] = "{ FirstFailure first_failure;\n" + line
         lines[closing] += " first_failure.rethrow(); }"
     return _FIRST_FAILURE + "\n".join(lines)
 
 
-def _guard(lines: list[str], index: int) -> None:
+def _wrap_in_try(lines: list[str], index: int) -> None:
     pragma = lines[index].strip()
     if pragma.startswith("#pragma omp simd"):
         lines[index] = ""
@@ -50,7 +50,7 @@ def _guard(lines: list[str], index: int) -> None:
 
 
 def _block(lines: list[str], start: int, *, depth: int) -> tuple[int, int]:
-    """The lines of the braces of the depth-th block after `start`. Inductor aligns each pair."""
+    """Returns the lines of the braces of the depth-th block after `start`, matched by indent."""
     opening = start
     for _ in range(depth):
         opening = next(i for i in range(opening + 1, len(lines)) if lines[i].strip() == "{")

@@ -1,7 +1,7 @@
-"""Compiles Inductor's C++ into a library that names no folder of the build machine.
+"""Compiles Inductor's C++ into a shared library that holds no path of the build machine.
 
-Most of that work is the same for every model: the headers, and the library's C interface. Given a
-cache, it is done once. The library's bytes are the same either way.
+The headers and the library's C interface are the same for every model, so they are compiled once if
+there is a cache. The library's bytes are the same either way.
 """
 
 import concurrent.futures
@@ -51,29 +51,20 @@ def build_library(
     source: Source, blob_size: int, compiler: str, work: Path, cache: Path | None, library: Path
 ) -> None:
     work.mkdir()
-    root = Path(compiler).resolve().parents[1]
-    gcc = _Gcc(
-        compiler,
-        root,
-        work,
-        SdkCache(cache, [Path(compiler).parents[1], _TORCH.parent], Path(__file__)),
-    )
+    sdk_cache = SdkCache(cache, [Path(compiler).parents[1], _TORCH.parent], Path(__file__))
+    gcc = _Gcc(compiler, Path(compiler).resolve().parents[1], work, sdk_cache)
     interface, end, wrapper = source.wrapper.partition(_END_OF_INTERFACE)
     assert end, "Inductor's wrapper no longer starts with the C interface"
     interface = interface.replace(_PRINTS_ERROR, "")
+    kernels = source.kernels.replace(_KERNEL_HEADERS, "") + _BLOB_SIZE.format(size=blob_size)
+    kernel_headers = _KERNEL_HEADERS if source.kernels.strip() else ""
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
         units = [
             pool.submit(gcc.cached_interface, interface + end, source.wrapper_flags),
             pool.submit(gcc.object, "wrapper", wrapper, source.wrapper_flags, _WRAPPER_HEADERS),
-            pool.submit(
-                gcc.object,
-                "kernels",
-                source.kernels.replace(_KERNEL_HEADERS, "") + _BLOB_SIZE.format(size=blob_size),
-                source.kernel_flags,
-                _KERNEL_HEADERS if source.kernels.strip() else "",
-            ),
+            pool.submit(gcc.object, "kernels", kernels, source.kernel_flags, kernel_headers),
         ]
-    # Without -ltorch, which would make a C++ service load gigabytes of CUDA libraries.
+    # -ltorch is left out, since it would make a C++ service load gigabytes of CUDA libraries.
     libraries = [f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-lc10", "-l:libgomp.so.1", "-pthread"]
     objects = [unit.result() for unit in units]
     gcc.run(work, "-shared", *objects, *libraries, "-Wl,-z,noexecstack", "-o", library.absolute())
@@ -91,15 +82,15 @@ class _Gcc:
             _write_headers(folder, "")
             self._compile(folder, folder, "interface", text, flags)
 
-        return self.cache.folder([text, *flags], fill, otherwise=self.work) / "interface.o"
+        return self.cache.folder([text, *flags], fill, fallback=self.work) / "interface.o"
 
     def object(self, name: str, text: str, flags: Sequence[str], headers: str) -> Path:
         def precompile(folder: Path) -> None:
             _write_headers(folder, headers)
             self.run(folder, "-x", "c++-header", folder / "prefix.h", *self._flags(folder, flags))
 
-        # That takes twice as long as reading them, which would not pay for one model.
-        folder = self.cache.folder_if_asked_before([headers, *flags], precompile)
+        # Precompiling takes twice as long as parsing, so it does not pay for a single model.
+        folder = self.cache.folder_on_second_use([headers, *flags], precompile)
         if not folder:
             _write_headers(folder := self.work / name, headers)
         return self._compile(self.work, folder, name, text, flags)
@@ -143,6 +134,6 @@ def _write_headers(folder: Path, prefix: str) -> None:
 
 @functools.cache
 def _model_base() -> str:
-    """torch's header parses "cpu" with std::regex, which takes half of the time to compile."""
+    """Returns torch's model_base.h without its std::regex, which takes half the compile time."""
     text = (_TORCH / "include" / _MODEL_BASE).read_text(encoding="utf-8")
     return _DEVICE_PARSER.sub(_ON_THE_CPU, text)

@@ -13,13 +13,13 @@ from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import (
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from torch_exporter.backends import CompileRequest
-from torch_exporter.backends.executorch import attention, rewrites, row_major
+from torch_exporter.backends.executorch import attention, rewrites, tracing
 from torch_exporter.errors import ExportError, while_doing
 from torch_exporter.lowering import programs
 
 _aten = torch.ops.aten
-_WITH_NUMBER = {_aten.add.Tensor: _aten.add.Scalar, _aten.mul.Tensor: _aten.mul.Scalar}
-_MASK_VALUE = -1e4  # The mildest that is in common use.
+_SCALAR_OVERLOADS = {_aten.add.Tensor: _aten.add.Scalar, _aten.mul.Tensor: _aten.mul.Scalar}
+_MASK_VALUE = -1e4  # The least negative value that is commonly used in additive masks.
 
 
 class _MaskFinder(torch.fx.Interpreter):
@@ -36,7 +36,7 @@ class _MaskFinder(torch.fx.Interpreter):
 
 
 class _Flat(torch.nn.Module):
-    """Takes `*tensors`, as export_flat expects."""
+    """Wraps a module so that it takes `*tensors`, as export_flat expects."""
 
     def __init__(self, quantized: torch.nn.Module) -> None:
         super().__init__()
@@ -56,16 +56,14 @@ def to_int8(
     """
     is_dynamic = not request.calibration
     graph, signature = request.graph, request.signature if is_dynamic else request.model_signature
-    # Observers find the weights' ranges only as a method runs, so that takes one call of each too.
+    # Observers find the weights' ranges only when a method runs, so each must run at least once.
     cases = request.examples if is_dynamic else request.calibration
     table = rewrites.WITH_XNNPACK if is_dynamic else rewrites.CALIBRATED
     observed = {}
     for name in signature.methods:
         with while_doing(f"preparing '{name}' for quantization"):
-            # As one operator, it stays in float.
-            module = row_major.module_for(
-                graph, signature, name, weights, table, keep_attention=True
-            )
+            # Attention is kept as one operator, so that the quantizer leaves it in float.
+            module = tracing.module_for(graph, signature, name, weights, table, keep_attention=True)
             program = programs.export(module, signature, name)
             samples = (call for case in cases for call in case.calls)
             sample = next((call.inputs for call in samples if call.method == name), None)
@@ -89,7 +87,7 @@ def to_int8(
     if uncalibrated:
         raise ExportError(f"`calibration` yields no data for {', '.join(sorted(uncalibrated))}.")
 
-    with while_doing("quantizing"):
+    with while_doing("quantization"):
         converted = {name: convert_pt2e(observed[name]) for name in request.signature.methods}
     nodes = (node for module in converted.values() for node in module.graph.nodes)
     is_quantized = any("quantized_decomposed" in str(node.target) for node in nodes)
@@ -106,12 +104,14 @@ def to_int8(
 def _with_observers(
     module: torch.fx.GraphModule, sample: list[torch.Tensor] | None, is_dynamic: bool
 ) -> torch.nn.Module:
-    """Integers stay as they are, and so do masks, whose range would leave no steps for the rest."""
+    """Inserts observers, except on integers and on masks, whose range would ruin the scale."""
     for node in module.graph.nodes:
-        has_number = node.target in _WITH_NUMBER and not isinstance(node.args[1], torch.fx.Node)
-        if has_number and node.meta["val"].dtype != torch.float32:
+        has_scalar = node.target in _SCALAR_OVERLOADS and not isinstance(
+            node.args[1], torch.fx.Node
+        )
+        if has_scalar and node.meta["val"].dtype != torch.float32:
             # The quantizer would make the number a float32 tensor, and with it the result.
-            node.target = _WITH_NUMBER[node.target]
+            node.target = _SCALAR_OVERLOADS[node.target]
     module.recompile()
     finder = _MaskFinder(module)
     if sample is not None:

@@ -16,8 +16,8 @@ from torch_artifacts.arguments import in_layout
 from torch_exporter.backends import CompileRequest
 from torch_exporter.errors import ExportError, while_doing
 
-_MOST_MODULES_SHOWN = 15
-_TRIAL = """
+_MAX_MODULES_SHOWN = 15
+_RUN_EXAMPLES = """
 import sys, torch.package
 importer = torch.package.PackageImporter(sys.argv[1])
 model = importer.load_pickle("model", "model.pkl")
@@ -57,12 +57,12 @@ def write(request: CompileRequest, output: Path) -> None:
         exporter.intern(_with_submodules(_provided_by(model.import_roots, model.module_name)))
         exporter.save_pickle("model", "model.pkl", model.module)
         exporter.save_pickle("model", "example_inputs.pkl", examples)
-        _refuse_unhandled(exporter)
-    _try_alone(output, model.import_roots if extern else [], request.scratch)
+        _require_all_bundled(exporter)
+    _require_self_contained(output, model.import_roots if extern else [], request.scratch)
 
 
 def _with_submodules(patterns: Iterable[str]) -> list[str]:
-    """An external package without its submodules would fail only when the archive is loaded."""
+    """Extends each pattern to submodules, whose absence would show only when the archive loads."""
     return [f"{pattern}.**" for pattern in patterns]
 
 
@@ -79,28 +79,28 @@ def _provided_by(roots: Iterable[str], main: str) -> set[str]:
     } | {main.partition(".")[0]}
 
 
-def _refuse_unhandled(exporter: torch.package.PackageExporter) -> None:
+def _require_all_bundled(exporter: torch.package.PackageExporter) -> None:
     graph = exporter.dependency_graph
     problems: dict[str, str] = {}
-    for name, facts in graph.nodes.items():
-        if "error" in facts:
+    for name, info in graph.nodes.items():
+        if "error" in info:
             importer = next(iter(graph.predecessors(name)), "the model")
-            why = "is native code" if "EXTENSION" in facts["error"].name else "is not in `deps`"
+            why = "is native code" if "EXTENSION" in info["error"].name else "is not in `deps`"
             problems.setdefault(name.partition(".")[0], f"  {name} {why}; {importer} imports it")
     if problems:
-        shown = list(problems.values())[:_MOST_MODULES_SHOWN]
+        shown = list(problems.values())[:_MAX_MODULES_SHOWN]
         raise ExportError(
-            "\n".join(["these modules cannot be bundled:", *shown])
+            "\n".join(["These modules cannot be bundled:", *shown])
             + f"\nOf {sorted(problems)}, put in `mock` those that running the model does not "
             "need, and in `extern` those that will be installed beside it."
         )
 
 
-def _try_alone(archive: Path, import_roots: Iterable[str], scratch: Path) -> None:
-    """What was mocked, or read from a data file, is missed only when the archive runs."""
+def _require_self_contained(archive: Path, import_roots: Iterable[str], scratch: Path) -> None:
+    """Runs the archive in a new process, and raises if it needs a mocked module or a data file."""
     path = os.pathsep.join([os.environ.get("PYTHONPATH", ""), *import_roots])
     result = subprocess.run(
-        [sys.executable, "-c", _TRIAL, archive.absolute()],
+        [sys.executable, "-c", _RUN_EXAMPLES, archive.absolute()],
         cwd=scratch,
         env={**os.environ, "PYTHONPATH": path},
         capture_output=True,
@@ -108,7 +108,7 @@ def _try_alone(archive: Path, import_roots: Iterable[str], scratch: Path) -> Non
     )
     if result.returncode:
         raise ExportError(
-            "\n".join(["the archive does not run on its own:", *result.stderr.splitlines()[-6:]])
+            "\n".join(["The archive does not run on its own:", *result.stderr.splitlines()[-6:]])
             + "\nIt holds no data files and nothing in `mock`. Move what it needs to `extern`, or "
             "leave `preserve_structure` off."
         )

@@ -1,9 +1,8 @@
-"""Adds the conditions that Inductor's own rewrites do not check.
+"""Patches Inductor's optimization passes with conditions that they fail to check.
 
 A pattern matches any number in place of the one that it was written with, and ignores keyword
-arguments that it does not name. Some passes also overlook that a buffer is overwritten later.
-All of this is private to Inductor. tests/conformance and tests/unit/aoti/rewrites_test.py have a model
-for each correction.
+arguments that it does not name. Some passes also overlook that a buffer is overwritten later. All
+of this is private API. tests/conformance and tests/unit/aoti have a model for each patch.
 """
 
 import contextlib
@@ -29,11 +28,11 @@ aten = torch.ops.aten
 @contextlib.contextmanager
 def applied() -> Iterator[None]:
     in_place = {
-        operator: dataclasses.replace(how, extra_check=_both(how.extra_check, _may_overwrite))
-        for operator, how in reinplace.inplaceable_ops.items()
+        operator: dataclasses.replace(entry, extra_check=_both(entry.extra_check, _may_overwrite))
+        for operator, entry in reinplace.inplaceable_ops.items()
     }
     wrapped: list[tuple[Any, str, Callable[..., bool]]] = [
-        (post_grad, "same_meta", _copy_is_needless),
+        (post_grad, "same_meta", _copy_is_redundant),
         (Scheduler, "fusable_weak_dep", _reads_only_what_it_writes),
         (mkldnn_fusion, "_can_be_inplace", _is_not_aliased),
     ]
@@ -47,7 +46,7 @@ def applied() -> Iterator[None]:
         patches.enter_context(
             mock.patch.object(fuse_attention, "_scaled_dot_product_attention", _fused_attention)
         )
-        # It computes in float32 whatever the dtype, and checks no index.
+        # This pass computes in float32 whatever the dtype, and checks no index.
         patches.enter_context(config.patch(optimize_scatter_upon_const_tensor=False))
         yield
 
@@ -57,7 +56,7 @@ def _both(first: Callable[..., bool], second: Callable[..., bool]) -> Callable[.
 
 
 def _checking_matches() -> contextlib.AbstractContextManager[Any]:
-    """Passes register their patterns as they first run, so each is corrected only then."""
+    """Adds `_is_exact` to each pattern when its pass runs, since passes register them lazily."""
     apply = pattern_matcher.PatternMatcherPass.apply
 
     def apply_checked(self: Any, graph: Any) -> int:
@@ -75,14 +74,14 @@ def _checking_matches() -> contextlib.AbstractContextManager[Any]:
 
 
 def _is_exact(entry: Any, match: pattern_matcher.Match) -> bool:
-    """Whether the rewrite gives what the matched operators do."""
+    """Whether the rewrite gives the same result as the matched operators."""
     if any(x.kwargs.get("alpha", 1) != 1 or x.kwargs.get("rounding_mode") for x in match.nodes):
         return False
     if (getattr(entry, "pattern_name", None) or "").startswith("_sfdp"):
         return _is_plain_attention(match)
     match getattr(getattr(entry, "handler", None), "__name__", ""):
         case "mul_softmax_pattern" | "div_softmax_pattern":
-            # It subtracts the maximum before it scales, and integers would wrap around.
+            # The rewrite subtracts the maximum before it scales, and integers would wrap around.
             scores = match.kwargs["inp"]
             return isinstance(scores, Node) and scores.meta["val"].is_floating_point()
         case "cat_splitwithsizes_replace" | "splitwithsizes_cat_replace":
@@ -97,7 +96,7 @@ def _is_exact(entry: Any, match: pattern_matcher.Match) -> bool:
 
 
 def _loses_nan(match: pattern_matcher.Match) -> bool:
-    """oneDNN's fused ReLU and clamps turn NaN into a number."""
+    """Whether the match fuses a ReLU or clamp into oneDNN, which turns NaN into a number."""
     targets = {node.target for node in match.nodes}
     is_onednn = any(getattr(each, "namespace", "") == "mkldnn" for each in targets)
     clamps = (aten.relu.default, aten.clamp_min.default, aten.clamp_max.default)
@@ -140,7 +139,7 @@ def _is_plain_attention(match: pattern_matcher.Match) -> bool:
 
 
 def _fused_attention(query: torch.Tensor, key: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    """The kernel gives zeros where all of a query's scores are infinite, and a softmax NaN."""
+    """Runs fused attention, with NaN as in softmax where all of a query's scores are infinite."""
     result = aten.scaled_dot_product_attention(query, key, *args, **kwargs)
     is_bad_query, is_bad_key = (~each.isfinite().all(-1, keepdim=True) for each in (query, key))
     return torch.where(is_bad_query | is_bad_key.all(-2, keepdim=True), torch.nan, result)
@@ -167,8 +166,8 @@ def _overwritten(graph: torch.fx.Graph) -> dict[Any, Any]:
     return {get_node_storage(each.args[0]): get_node_storage(each.args[1]) for each in writes}
 
 
-def _copy_is_needless(copy: Node, source: Node) -> bool:
-    """A copy of state outlives the write to it, and as_strided counts from a storage's start."""
+def _copy_is_redundant(copy: Node, source: Node) -> bool:
+    """Whether a copy may be removed: its source is not overwritten, nor its offset relied on."""
     if get_node_storage(copy) == get_node_storage(source):
         return True
     offsets = (each.meta["val"].storage_offset() for each in (copy, source))

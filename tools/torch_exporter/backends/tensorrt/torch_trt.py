@@ -1,7 +1,7 @@
-"""Imports whichever TensorRT is installed, with or without a GPU.
+"""Wraps torch_tensorrt and whichever TensorRT is installed, so that they work without a GPU.
 
-All use of torch_tensorrt's private API is here. Its `compile` needs a GPU even with RTX, since it
-loads each engine that it builds. tests/unit/tensorrt fails if an upgrade moves any of this.
+All use of torch_tensorrt's private API is here. Its public `compile` needs a GPU even with RTX,
+since it loads each engine that it builds. tests/unit/tensorrt fails if an upgrade moves any of it.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ from unittest import mock
 
 import torch
 
-from torch_exporter.backends.tensorrt.decompositions import mended
+from torch_exporter.backends.tensorrt.decompositions import with_fixes
 from torch_exporter.errors import ExportError
 from torch_exporter.lowering.origins import origin_of
 
@@ -42,28 +42,30 @@ Input: Any = torch_tensorrt.Input
 VERSIONS = {NAME: trt.__version__, "torch_tensorrt": torch_tensorrt.__version__}
 PLAN_FIELD = int(_layout.ENGINE_IDX)
 _TRT_LOG = "torch_tensorrt [TensorRT Conversion Context]"
-# It refuses to cast an input straight to an output, which `_Converter` has made safe.
+# torch_tensorrt refuses to cast an input straight to an output. `_Converter` makes that safe.
 aten_ops_converters.is_only_operator_on_placeholder = lambda *_: False
 
 
 def settings(**fields: Any) -> Any:
-    made = _settings.CompilationSettings(
+    result = _settings.CompilationSettings(
         device=torch_tensorrt.Device(gpu_id=0),
-        # Left on, it swaps any attention mask for a causal one.
+        # If left on, this swaps any attention mask for a causal one.
         attn_bias_is_causal=False,
         **fields,
     )
-    DYNAMO_CONVERTERS.set_compilation_settings(made)
-    return made
+    DYNAMO_CONVERTERS.set_compilation_settings(result)
+    return result
 
 
 def lower(program: torch.export.ExportedProgram, settings: Any) -> torch.fx.GraphModule:
-    """Into the operators that the converters know, with its weights on the CPU."""
+    """Returns the program in the operators that have converters, with its weights on the CPU."""
     table = lowering.get_decompositions(
         decompose_attention=settings.decompose_attention, use_fp32_acc=settings.use_fp32_acc
     )
     with mock.patch.object(_decompositions, "default_device", lambda: torch.device("cpu")):
-        program = lowering.pre_export_lowering(program, settings).run_decompositions(mended(table))
+        program = lowering.pre_export_lowering(program, settings).run_decompositions(
+            with_fixes(table)
+        )
     module: torch.fx.GraphModule = program.module(check_guards=False)
     module = lowering.post_lowering(module, settings)
     module.graph.set_codegen(torch.fx.graph.CodeGen())
@@ -76,17 +78,17 @@ def lower(program: torch.export.ExportedProgram, settings: Any) -> torch.fx.Grap
 
 
 def has_converter(node: torch.fx.Node) -> bool:
-    """Not counting those whose result's size is known only after the engine has run."""
+    """Whether a converter exists, and its output size is known before the engine runs."""
     found = DYNAMO_CONVERTERS.get(node)
     return bool(found) and not found[2].get("requires_output_allocator")
 
 
 def split(
-    module: torch.fx.GraphModule, takes: Callable[[torch.fx.Node], bool], min_block_size: int
+    module: torch.fx.GraphModule, is_supported: Callable[[torch.fx.Node], bool], min_block_size: int
 ) -> tuple[torch.fx.GraphModule, list[str]]:
-    """Also returns the names of the children that are to become engines."""
+    """Returns the partitioned module, and the names of the children that become engines."""
     support = torch.fx.passes.operator_support.create_op_support(
-        lambda _, node: node.op == "get_attr" or takes(node)
+        lambda _, node: node.op == "get_attr" or is_supported(node)
     )
     partitioner = TRTPartitioner(module, support, min_block_size=min_block_size, skip_fusion=True)
     result: torch.fx.GraphModule = partitioner.partition_graph()
@@ -100,15 +102,14 @@ class _Converter(TRTInterpreter):  # type: ignore[misc]
         try:
             return super().run_node(node)
         except Exception as error:
-            origin = origin_of(node)
-            culprit = f"{origin.operator}{origin.place}" if node.op != "output" else "a result"
+            culprit = origin_of(node) if node.op != "output" else "a result"
             raise ExportError(
                 f"torch_tensorrt cannot convert {culprit}. Keep it in torch, with "
                 "`require_full_compilation = False` and `torch_executed_ops`"
             ) from error
 
     def output(self, target: str, args: Any, kwargs: Any) -> Any:
-        """It would drop an output that is also another one, and give a single number an axis."""
+        """Marks the outputs. The base class drops a repeated one, and gives a scalar an axis."""
         nodes = torch.utils._pytree.tree_leaves(self.module.graph.output_node().args)
         distinct: list[Any] = []
         for node, each in zip(nodes, torch.utils._pytree.tree_leaves(args), strict=True):
@@ -142,14 +143,14 @@ def convert(
 
 
 def engine_fields(name: str, inputs: Sequence[str], outputs: Sequence[str], arch: int) -> list[str]:
-    """For the constructor of `torch.classes.tensorrt.Engine`, all but the plan."""
+    """Returns the constructor arguments of `torch.classes.tensorrt.Engine`, except the plan."""
     fields = {
         _layout.ABI_TARGET_IDX: _layout.ABI_VERSION,
         _layout.NAME_IDX: name,
         _layout.DEVICE_IDX: f"0%{arch // 10}%{arch % 10}%{int(trt.DeviceType.GPU)}%any",
         _layout.INPUT_BINDING_NAMES_IDX: _layout.serialize_binding_names(inputs),
         _layout.OUTPUT_BINDING_NAMES_IDX: _layout.serialize_binding_names(outputs),
-        # With this it takes the current device, and not one with the name and number above.
+        # With this the runtime uses the current device, whatever the name and number above.
         _layout.HW_COMPATIBLE_IDX: "1",
         _layout.TARGET_PLATFORM_IDX: "linux_x86_64",
         _layout.REQUIRES_OUTPUT_ALLOCATOR_IDX: "0",
@@ -160,8 +161,8 @@ def engine_fields(name: str, inputs: Sequence[str], outputs: Sequence[str], arch
 
 
 @contextlib.contextmanager
-def errors_kept() -> Iterator[list[str]]:
-    """The builder says why it fails only in its log."""
+def capture_errors() -> Iterator[list[str]]:
+    """Yields a list that is filled on exit with the errors that the builder logged."""
     handler, logger = logging.handlers.BufferingHandler(1000), logging.getLogger(_TRT_LOG)
     handler.setLevel(logging.ERROR)
     logger.addHandler(handler)
