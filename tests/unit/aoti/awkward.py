@@ -1,4 +1,4 @@
-"""Inputs and outputs of every kind that a signature can describe."""
+"""A model with every kind of input and output that a signature can describe."""
 
 import collections
 import dataclasses

@@ -1,24 +1,25 @@
-"""What Inductor would get wrong, or is asked wrongly."""
+"""Tests AOTInductor's refusals, and our patches to Inductor's optimizations.
+
+They are in one file so that they share the precompiled headers, which take 20 seconds to build.
+tests/conformance covers the mistakes that any back end might make.
+"""
 
 import os
-from pathlib import Path
 
 import pytest
+import torch
 from scratch_artifacts import Built, compiler
 from scratch_models import (
     captured,
     compile_request,
-    with_bottleneck,
+    with_expressions,
     with_forward,
     with_large_weight,
 )
 
-from torch_exporter.backends.aoti import compiling
+from torch_artifacts import InputError
+from torch_exporter.backends.aoti import compiling, cpp_build
 from torch_exporter.errors import ExportError
-
-COMPILER = Path(
-    os.environ["COMPILER_FILES"].split()[-1], "bin/x86_64-conda-linux-gnu-g++"
-).absolute()
 
 
 def build(folder, source, settings=None, **fields):
@@ -26,12 +27,16 @@ def build(folder, source, settings=None, **fields):
     return Built(folder, source, "aoti", ["m.pt2"], request=request, **fields)
 
 
+def build_expressions(folder, expressions, inputs, members="pass", **settings):
+    return build(folder, with_expressions(expressions, inputs, members), settings, seed=0)
+
+
 @pytest.mark.parametrize("pool", ["adaptive_avg_pool2d(x, 7)", "adaptive_max_pool2d(x, 2)"])
-def test_a_dim_that_inductor_fixes_is_refused(tmp_path, pool):
+def test_a_dim_that_inductor_specializes_is_refused(tmp_path, pool):
     source = with_forward(f"return nn.functional.{pool}", "torch.randn(1, 2, h, 28)", sizes="h")
     model = captured(tmp_path, source, dims={"h": (14, 28, 56)})
     with pytest.raises(ExportError, match="Inductor does not allow every size of dim h"):
-        compiling.compile(compile_request(tmp_path, model, cpu="x86-64-v3", compiler=str(COMPILER)))
+        compiling.compile(compile_request(tmp_path, model, cpu="x86-64-v3", compiler=compiler()))
 
 
 @pytest.mark.parametrize("key", ["cpp.no_such_option", "cpp.march", "max_autotune"])
@@ -41,11 +46,11 @@ def test_options_that_would_not_apply_are_refused(tmp_path, key):
         compiling.compile(compile_request(tmp_path, model, cpu="x86-64-v3", options={key: 1}))
 
 
-def test_a_cut_that_overruns_the_smallest_size_is_refused(tmp_path):
+def test_a_slice_that_overruns_the_smallest_size_is_refused(tmp_path):
     source = with_forward("return x[:2].sum(0)", "torch.randn(n, 5)", sizes="n")
     model = captured(tmp_path, source, dims={"n": (1, 4, 9)})
-    with pytest.raises(ExportError, match="axis of length 1, which the cut does not fit"):
-        compiling.compile(compile_request(tmp_path, model, cpu="x86-64-v3", compiler=str(COMPILER)))
+    with pytest.raises(ExportError, match="axis of length 1, which the slice overruns"):
+        compiling.compile(compile_request(tmp_path, model, cpu="x86-64-v3", compiler=compiler()))
 
 
 def test_methods_whose_libraries_are_the_same_stay_apart(tmp_path):
@@ -101,7 +106,9 @@ def test_half_precision_keeps_masks_and_rotary_angles(tmp_path, precision):
 @pytest.mark.parametrize(
     "body", ["x @ self.w", "x @ self.w.t()", "x @ self.w.chunk(2, 1)[0]", "x @ self.w + self.w"]
 )
-def test_a_weight_that_float16_cannot_hold_is_refused(tmp_path, body):
+def test_a_weight_that_float16_cannot_hold_is_refused(tmp_path, monkeypatch, body):
+    # Linking refuses the weight before it reads any library.
+    monkeypatch.setattr(cpp_build, "build_library", lambda *_: None)
     with pytest.raises(ExportError, match=r"is too large for torch\.float16"):
         build(tmp_path, with_large_weight(body), {"precision": "float16"})
 
@@ -111,9 +118,80 @@ def test_a_precision_that_would_only_loosen_the_tests_is_refused(tmp_path):
         build(tmp_path, with_forward("return x.sin()"), {"precision": "bfloat16"})
 
 
-@pytest.mark.parametrize(
-    ("channels", "kernel", "layout"),
-    [(8, 8, "contiguous_format"), (1, 3, "contiguous_format"), (2, 3, "channels_last")],
+def test_one_pixel_or_one_channel_propagates_the_traced_layout(tmp_path):
+    source = """
+        class Bottleneck(nn.Module):
+            def __init__(self, channels, kernel):
+                super().__init__()
+                self.down = nn.Conv2d(3, channels, kernel)
+                self.up = nn.ConvTranspose2d(channels, 4, 4)
+            def forward(self, x):
+                y = self.up(self.down(x).relu())
+                return y.flatten(1), y.as_strided([5], [3]) + 0
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.one_pixel, self.one_channel = Bottleneck(8, 8), Bottleneck(1, 3)
+                self.channels_last = Bottleneck(2, 3)
+            def forward(self, x, y, z):
+                return self.one_pixel(x), self.one_channel(y), self.channels_last(z)
+        def get_inputs():
+            x, y, z = (torch.randn(2, 3, 8, 8) for _ in range(3))
+            return x, y, z.to(memory_format=torch.channels_last)
+    """
+    assert not build(tmp_path, source, seed=0).failures()
+
+
+def test_plain_attention_is_still_fused(tmp_path):
+    inputs = dict.fromkeys("qkv", "torch.randn(2, 3, 5, 16)")
+    built = build_expressions(tmp_path, "(q @ k.mT / 4).softmax(-1) @ v", inputs)
+    assert "flash_attention" in (tmp_path / "debug/forward.wrapper.cpp").read_text()
+    assert not built.failures()
+    q, k, v = torch.rand(3, 2, 3, 5, 16) + 1
+    q[0, 0, 0, 0], k[0, 1, :, 0], k[0, 2, 1, 0] = (-torch.inf,) * 3
+    torch.testing.assert_close(built.artifact(q, k, v), built.model.module(q, k, v), equal_nan=True)
+
+
+def test_freezing_folds_and_fuses_only_what_it_may(tmp_path):
+    expressions = """
+        self.norm(self.up(x))
+        self.norm(self.a(x))
+        self.b(x) * 2.0 + self.c(x) * 3.0
+        self.d(x) * self.row
+        torch.add(self.e(x), self.row.view(4, 1, 1), alpha=2)
+        self.f(x) + self.position
+        (lambda y: self.g(y.transpose(2, 3)) + y)(x.sin())
+        self.h(x.log()).relu()
+    """
+    members = (
+        "[self.add_module(name, nn.Conv2d(4, 4, 3, padding=1)) for name in 'abcdefgh'];"
+        " self.up, self.norm = nn.ConvTranspose2d(4, 4, 3), nn.BatchNorm2d(4);"
+        " self.norm.running_var.uniform_(0.1, 4); self.row = nn.Parameter(torch.randn(1, 4));"
+        " self.position = nn.Parameter(torch.randn(1, 4, 4, 4).movedim(-1, 1))"
+    )
+    built = build_expressions(
+        tmp_path, expressions, {"x": "torch.randn(1, 4, 4, 4)"}, members, freeze=True
+    )
+    assert not built.failures()
+
+
+@pytest.mark.skipif(
+    "ONEDNN_MAX_CPU_ISA" in os.environ or not torch.cpu._is_avx512_bf16_supported(),
+    reason="oneDNN crashes only with AVX-512 BF16",
 )
-def test_one_pixel_or_one_channel_passes_on_the_traced_layout(tmp_path, layout, channels, kernel):
-    assert not build(tmp_path, with_bottleneck(channels, kernel, layout), seed=0).failures()
+def test_bfloat16_convolutions_of_an_image_one_pixel_wide(tmp_path):
+    members = "self.a, self.b = nn.Conv2d(8, 8, (2, 1), 2, 1, 2), nn.Conv2d(8, 8, 2, 2, 3, 2)"
+    inputs = {"x": "torch.randn(2, 8, 5, 1)"}
+    built = build_expressions(
+        tmp_path, "self.a(x), self.b(x)", inputs, members, precision="bfloat16"
+    )
+    assert not built.failures_from_cc("aoti")
+
+
+def test_an_index_that_is_a_scalar_is_checked(tmp_path):
+    inputs = {"x": "torch.randn(5, 4)", "i": "torch.tensor(1)"}
+    artifact, x = build_expressions(tmp_path, "x[i] * 2", inputs).artifact, torch.randn(5, 4)
+    assert artifact(x, torch.tensor(-5))["x[i] * 2"].equal(x[0] * 2)
+    for index in (5, -6):
+        with pytest.raises(InputError, match="out of range"):
+            artifact(x, torch.tensor(index))

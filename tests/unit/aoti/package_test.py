@@ -1,4 +1,4 @@
-"""What the .pt2 holds, and what PyTorch alone makes of it."""
+"""Tests the contents of the .pt2, and that PyTorch's own loader runs it."""
 
 import os
 import re
@@ -12,7 +12,7 @@ import torch
 import torch._inductor.package
 
 import torch_artifacts
-from torch_exporter.backends.aoti import layout
+from torch_exporter.backends.aoti import code_files
 
 TOOLS = Path(os.environ["COMPILER_FILES"].split()[-1], "bin").absolute()
 LINEAR = "models/linear_aoti.pt2"
@@ -43,8 +43,8 @@ def test_stock_loader_shares_state_between_methods(stock_load):
     with zipfile.ZipFile(DECODER) as archive:
         state = safetensors.torch.load(archive.read("model/data/state.safetensors"))
     for name, tokens in ("prefill", torch.tensor([3, 1, 4])), ("decode", torch.tensor(9)):
-        pieces = [state[piece] for piece in ours.method(name).signature.state]
-        assert stock_load(DECODER, name)(*pieces, tokens).equal(ours.method(name)(tokens))
+        tensors = [state[each] for each in ours.method(name).signature.state]
+        assert stock_load(DECODER, name)(*tensors, tokens).equal(ours.method(name)(tokens))
 
 
 def test_stock_loader_tells_methods_with_one_prefix_apart(stock_load):
@@ -54,7 +54,7 @@ def test_stock_loader_tells_methods_with_one_prefix_apart(stock_load):
 
 
 @pytest.mark.parametrize(("name", "batch"), [("convolutions_aoti", 1), ("convolutions_frozen", 2)])
-def test_packed_filters_give_what_plain_ones_do(stock_load, name, batch):
+def test_prepacked_weights_give_the_same_result_as_plain_ones(stock_load, name, batch):
     path, image = f"tests/unit/aoti/{name}.pt2", torch.randn(batch, 1, 12, 16)
     ours = torch_artifacts.load(path)
     assert ours.manifest.details["models"][0]["packing"]["filters"]
@@ -64,7 +64,7 @@ def test_packed_filters_give_what_plain_ones_do(stock_load, name, batch):
 def test_methods_share_one_copy_of_the_weights():
     embedding, projection, bias = 50 * 16, 16 * 48, 48
     size = torch_artifacts.load(DECODER).manifest.details["weights"]["size"]
-    assert size == 4 * (embedding + projection + bias) + layout.BLOB_END
+    assert size == 4 * (embedding + projection + bias) + code_files.BLOB_PADDING
 
 
 @pytest.mark.parametrize("package", [LINEAR, "tests/unit/aoti/convolutions_aoti.pt2"])
@@ -88,9 +88,11 @@ def test_baseline_has_no_avx(tmp_path):
 
 
 def test_library_has_threads_and_needs_little(tmp_path):
-    facts = run_on_library("readelf", ["-Wdls"], "tests/unit/aoti/convolutions_aoti.pt2", tmp_path)
-    assert "GOMP_parallel" in facts
-    assert not re.findall(r"RPATH|RUNPATH|libtorch\.so|GNU_STACK.*RWE", facts)
+    listing = run_on_library(
+        "readelf", ["-Wdls"], "tests/unit/aoti/convolutions_aoti.pt2", tmp_path
+    )
+    assert "GOMP_parallel" in listing
+    assert not re.findall(r"RPATH|RUNPATH|libtorch\.so|GNU_STACK.*RWE", listing)
 
 
 @pytest.mark.parametrize("package", [LINEAR, "tests/unit/aoti/awkward_aoti.pt2"])

@@ -1,3 +1,5 @@
+"""Small models for the artifacts that these tests inspect."""
+
 import torch
 from torch import nn
 
@@ -21,7 +23,7 @@ class Counter(nn.Module):
 
 
 class Convolutions(nn.Module):
-    """Filters large enough to be packed, among others that must stay as they are."""
+    """Has weights that are large enough to be prepacked, and others that must not be."""
 
     def __init__(self):
         super().__init__()

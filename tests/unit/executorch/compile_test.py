@@ -1,3 +1,5 @@
+"""Tests ExecuTorch's refusals, quantization, and our workarounds for XNNPACK."""
+
 import pytest
 import torch
 from scratch_artifacts import Built
@@ -48,11 +50,6 @@ def test_an_operator_without_a_kernel_is_named(tmp_path, body, operator):
         build(tmp_path, source)
 
 
-def test_outputs_that_are_copies_or_views_of_each_other(tmp_path):
-    body = "y = x + x; return x, y, y.clone(), y.cos(), y.permute(0, 3, 1, 2)"
-    assert not build(tmp_path, with_forward(body, "torch.randn(2, 3, 4, 5)")).failures()
-
-
 def test_a_kernel_that_lacks_a_case_fails_the_build(tmp_path):
     source = with_forward("return nn.functional.conv3d(x, x)", "torch.ones(1, 1, 2, 2, 2)")
     with pytest.raises(ExportError, match="aten::convolution"):
@@ -73,7 +70,7 @@ def test_int8_fits_data_that_is_far_larger_than_the_example_inputs(tmp_path, cal
     x = torch.linspace(-200, 200, 64).reshape(2, 32)
     expected = built.model.module(x)
     assert (built.artifact(x) - expected).norm() < 0.02 * expected.norm()
-    # The tests' own inputs are small, which a range for the large ones does not suit.
+    # The tests' own inputs are small, so a scale calibrated on large ones is too coarse.
     assert bool(built.failures()) == bool(calibration)
     assert not built.validation_failures()
 
@@ -95,40 +92,43 @@ def test_nothing_to_quantize_is_refused(tmp_path):
         build(tmp_path, with_forward("return x.cos()"), request=INT8)
 
 
-def test_what_xnnpack_miscomputes_stays_portable(tmp_path):
-    source = with_layers(
-        "self.w, self.b = nn.Parameter(torch.randn(7, 3)), nn.Parameter(torch.randn(3))",
-        "return F.gelu(x, approximate='tanh'), F.interpolate(x, scale_factor=1.5, mode='bilinear'),"
-        " torch.addmm(self.b, x[0, 0], self.w, beta=0.5, alpha=2)",
-        "torch.randn(1, 2, 7, 7)",
-    )
+def test_what_xnnpack_would_get_wrong_is_computed_correctly(tmp_path):
+    source = """
+        F = nn.functional
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.w, self.b = nn.Parameter(torch.randn(7, 3)), nn.Parameter(torch.randn(3))
+            def miscomputed(self, x):
+                resized = F.interpolate(x, scale_factor=1.5, mode="bilinear")
+                scaled = torch.addmm(self.b, x[0, 0], self.w, beta=0.5, alpha=2)
+                return F.gelu(x, approximate="tanh"), resized, scaled
+            def with_nan(self, x):
+                y = x.log()
+                return y.exp(), y.maximum(x), x.minimum(y), y.relu(), y.sigmoid(), y + x
+            def aliased(self, x):
+                y = x + x
+                return x, y, y.clone(), y.cos(), y.permute(0, 3, 1, 2)
+            def forward(self, x, y, z):
+                return self.miscomputed(x), self.with_nan(y), self.aliased(z)
+        def get_inputs(): return torch.randn(1, 2, 7, 7), torch.randn(3, 4), torch.randn(2, 3, 4, 5)
+    """
     assert not build(tmp_path, source, seed=0).failures()
 
 
-def test_nan_comes_through_pointwise_operators(tmp_path):
-    body = "y = x.log(); return y.exp(), y.maximum(x), x.minimum(y), y.relu(), y.sigmoid(), y + x"
-    assert not build(tmp_path, with_forward(body)).failures()
-
-
-@pytest.mark.parametrize(
-    ("layers", "shape"),
-    [
-        ("nn.Conv1d(4, 4, 3), nn.BatchNorm1d(4)", "batch, 4, length"),
-        ("nn.ConvTranspose2d(4, 4, 2, groups=2), nn.BatchNorm2d(4)", "batch, 4, length, 3"),
-    ],
-)
-def test_what_xnnpack_fails_on_stays_portable(tmp_path, layers, shape):
+def test_what_xnnpack_fails_on_stays_portable(tmp_path):
     source = with_layers(
-        f"self.f = nn.Sequential({layers})",
-        "return self.f(x)",
-        f"torch.randn({shape})",
+        "self.f = nn.Sequential(nn.Conv1d(4, 4, 3), nn.BatchNorm1d(4));"
+        " self.g = nn.Sequential(nn.ConvTranspose2d(4, 4, 2, groups=2), nn.BatchNorm2d(4))",
+        "return self.f(x[0]), self.g(x[1])",
+        "([torch.randn(batch, 4, length), torch.randn(batch, 4, length, 3)],)",
         "batch, length",
     )
     assert not build(tmp_path, source, dims=BATCH | {"length": (4, 6, 12)}, seed=0).failures()
 
 
 def test_a_wrong_result_fails_the_build(tmp_path, monkeypatch):
-    monkeypatch.setattr(xnnpack, "_goes_wrong", lambda node: False)
+    monkeypatch.setattr(xnnpack, "_is_unsafe", lambda node: False)
     body = "return F.interpolate(x, scale_factor=1.5, mode='bilinear')"
     with pytest.raises(ExportError, match="'output' of 'forward' is wrong"):
         build(tmp_path, with_layers("pass", body, "torch.randn(1, 2, 7, 7)"))
@@ -139,22 +139,23 @@ def test_as_strided_on_a_slice_is_refused(tmp_path):
         build(tmp_path, with_forward("return (x + 1)[1:].as_strided((2, 2), (4, 1), 4)"))
 
 
-@pytest.mark.parametrize(
-    "body",
-    [
-        "self.step += 1; return self.f(x), self.step * 2",
-        "self.h.copy_((self.f(x) + 3 * self.g(self.h)).tanh()); return self.h.clone()",
-        "return (self.f(x) @ x.T + torch.full((8, 8), -1e9).triu(1)).softmax(1) @ x",
-        "return (self.f(x) @ x.T + torch.full((8, 8), -torch.inf).triu(1)).softmax(1) @ x",
-    ],
-)
-def test_int8_keeps_integers_state_and_masks(tmp_path, body):
-    layers = (
-        "self.f, self.g = nn.Linear(16, 16), nn.Linear(16, 16);"
-        " self.register_buffer('step', torch.tensor(0));"
-        " self.register_buffer('h', torch.zeros(8, 16))"
-    )
-    source = with_layers(layers, body, "torch.randn(8, 16)")
+def test_int8_keeps_integers_state_and_masks(tmp_path):
+    source = """
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.f, self.g = nn.Linear(16, 16), nn.Linear(16, 16)
+                self.register_buffer("step", torch.tensor(0))
+                self.register_buffer("h", torch.zeros(8, 16))
+            def attend(self, x, masked):
+                return (self.f(x) @ x.T + torch.full((8, 8), masked).triu(1)).softmax(1) @ x
+            def forward(self, x):
+                self.step += 1
+                self.h.copy_((self.f(x) + 3 * self.g(self.h)).tanh())
+                attended = self.attend(x, -1e9), self.attend(x, -torch.inf)
+                return self.f(x), self.step * 2, self.h.clone(), *attended
+        def get_inputs(): return torch.randn(8, 16)
+    """
     assert not build(tmp_path, source, seed=0, request=INT8).failures()
 
 
@@ -226,7 +227,7 @@ def test_int8_convolutions_need_no_calibration(tmp_path):
         assert (got - expected).norm() < 0.05 * expected.norm()
 
 
-def test_methods_with_separate_weights_keep_their_own_for_the_slow_path(tmp_path):
+def test_methods_with_separate_weights_keep_their_own_for_the_fallback(tmp_path):
     source = """
         class Model(nn.Module):
             def __init__(self):

@@ -1,4 +1,4 @@
-"""What the .pte holds, and what ExecuTorch alone makes of it."""
+"""Tests the contents of the .pte, and that ExecuTorch's own loader runs it."""
 
 import concurrent.futures
 import os

@@ -1,6 +1,7 @@
-"""What AOTInductor for CUDA does besides Triton's kernels: the same steps, aimed at the CPU."""
+"""Tests AOTInductor for CUDA without a GPU, by running the same steps for the CPU."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,10 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 from scratch_artifacts import Built, compiler, run_cases
-from scratch_models import captured, with_forward, with_large_weight
+from scratch_models import captured, compile_request, with_forward, with_large_weight
 from torch._inductor.codecache import CudaKernelParamCache
 
-from torch_artifacts import InputError
+from torch_artifacts import InputError, gpu
 from torch_artifacts.testing.cases import Call, Case, CaseFile, Expected
 from torch_exporter.backends.aoti_cuda import compiling
 from torch_exporter.errors import ExportError
@@ -21,7 +22,7 @@ OUTPUTS = ["model.pt2", "model.state.safetensors"]
 
 
 def python(folder, *arguments):
-    """As in an action, on the simulated GPU."""
+    """Runs Python in an environment like an action's, with the simulated GPU driver."""
     path = os.pathsep.join(map(os.path.abspath, sys.path))
     env = {"LD_PRELOAD": DRIVER, "PATH": "/nonexistent", "PYTHONPATH": path, "HOME": folder}
     command = [sys.executable, *arguments]
@@ -30,12 +31,14 @@ def python(folder, *arguments):
 
 @pytest.fixture(scope="module")
 def decoder(tmp_path_factory):
+    CudaKernelParamCache.cache["triton_poi_fused_0"] = {}  # Inductor fills it only on a GPU.
+    options = {"aot_inductor.compile_wrapper_opt_level": "O0"}  # This compiles faster.
     return Built(
         tmp_path_factory.mktemp("decoder"),
         "\n" + Path("models/decoder.py").read_text(),
         "aoti_cuda",
         OUTPUTS,
-        request={"cpu": "x86-64-v3", "compiler": compiler()},
+        request={"cpu": "x86-64-v3", "compiler": compiler(), "options": options},
         factory="Decoder",
         dims={"prompt": (1, 4, 16)},
         methods=["prefill", "decode"],
@@ -67,16 +70,25 @@ def test_a_bad_index_is_an_input_error_in_cc(decoder):
     assert "InputError: decode: an index is out of range" in run_cases("aoti_cuda", *files)
 
 
-def narrowed(folder, result, precision):
+def test_kernels_of_an_earlier_method_are_forgotten(decoder):
+    assert not CudaKernelParamCache.cache
+
+
+def build_in_precision(folder, result, precision):
     request = {"cpu": "x86-64-v3", "compiler": compiler(), "settings": {"precision": precision}}
     return Built(folder, with_large_weight(result), "aoti_cuda", OUTPUTS, request=request)
 
 
-def test_precision_gives_the_references_whatever_kernels_came_before(tmp_path):
-    CudaKernelParamCache.cache["triton_poi_fused_0"] = {}  # Inductor fills it only on a GPU.
-    built = narrowed(tmp_path, "x @ self.w", "bfloat16")
-    assert built.manifest.precision == "bfloat16" and not built.failures()
-    assert not CudaKernelParamCache.cache
+def test_inductor_gets_a_graph_in_the_requested_precision(tmp_path, monkeypatch):
+    """Skips the C++ compiler. tests/unit/aoti compiles such graphs."""
+    graphs = []
+    monkeypatch.setattr(torch._inductor, "aot_compile", lambda x, *_, **__: graphs.append(x) or [])
+    monkeypatch.setattr(torch._inductor.package, "package_aoti", lambda x, _: Path(x).touch())
+    built, x = build_in_precision(tmp_path, "x @ self.w", "bfloat16"), torch.randn(4, 4)
+    (graph,) = graphs
+    assert built.manifest.precision == "bfloat16"
+    assert [each.dtype for each in graph.parameters()] == [torch.bfloat16]
+    torch.testing.assert_close(graph(x), built.model.module(x), rtol=0.02, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -84,7 +96,7 @@ def test_precision_gives_the_references_whatever_kernels_came_before(tmp_path):
 )
 def test_a_precision_that_does_not_suit_the_model_is_refused(tmp_path, result, message):
     with pytest.raises(ExportError, match=message):
-        narrowed(tmp_path, result, "float16")
+        build_in_precision(tmp_path, result, "float16")
 
 
 def test_inductor_builds_its_cuda_wrapper_with_the_sdk_alone(tmp_path):
@@ -92,7 +104,7 @@ def test_inductor_builds_its_cuda_wrapper_with_the_sdk_alone(tmp_path):
         import os, pathlib, sys
         from torch._inductor import config, cpp_builder
         from torch_exporter.backends.aoti_cuda import compiling
-        os.environ |= compiling.toolkit(sys.argv[1], pathlib.Path.cwd())
+        os.environ |= compiling.toolkit_environment(sys.argv[1], pathlib.Path.cwd())
         config.cpp.cxx, config.cpp.vec_isa_ok = (sys.argv[1],), False
         options = cpp_builder.CppTorchDeviceOptions(device_type="cuda", aot_mode=True)
         source = os.path.abspath("wrapper.cpp")
@@ -106,12 +118,12 @@ def test_inductor_builds_its_cuda_wrapper_with_the_sdk_alone(tmp_path):
     assert b"libcuda.so.1" in (tmp_path / "wrapper.so").read_bytes()
 
 
-def test_a_graph_from_the_cpu_takes_other_strides(tmp_path):
+def test_a_moved_graph_accepts_other_strides():
     class Model(torch.nn.Module):
         def forward(self, x):
             return x.reshape(-1).half(), x.contiguous().view(6)
 
-    program = compiling.moved(torch.export.export(Model(), (torch.ones(2, 3),)), "cpu")
+    program = compiling.move_to_device(torch.export.export(Model(), (torch.ones(2, 3),)), "cpu")
     x = torch.randn(3, 2).T
     torch.testing.assert_close(program.module(check_guards=False)(x), Model()(x))
 
@@ -120,14 +132,22 @@ def test_a_graph_from_the_cpu_takes_other_strides(tmp_path):
     ("arguments", "message"),
     [
         ("--cuda-archs 86", "needs a GPU to build. Pass --on-gpu"),
-        ("--cuda-archs 90 --on-gpu", "whose architecture is 86, but `cuda_archs` is [90]"),
-        ("--cuda-archs --on-gpu", "needs --weights and --cpu"),  # So the GPU at hand will do.
-        ("--cuda-archs 86 89 --on-gpu", "Set `cuda_archs = [86]`"),
+        ("--cuda-archs --on-gpu", "needs --weights and --cpu"),  # So the local GPU was accepted.
     ],
 )
-def test_the_gpu_must_be_the_one_that_was_asked_for(tmp_path, arguments, message):
+def test_the_command_sees_the_gpu_only_on_request(tmp_path, arguments, message):
     captured(tmp_path, with_forward("return -x")).write(*(tmp_path / name for name in "gws"))
     command = "-m torch_exporter compile --backend torch_exporter.backends.aoti_cuda --code c"
     command += f" --graph g --weights w --signature s {arguments}"
     result = python(tmp_path, *command.split())
     assert result.returncode and message in result.stderr
+
+
+@pytest.mark.parametrize("archs", [[90], [86, 89]])
+def test_the_local_gpu_must_be_the_one_in_cuda_archs(tmp_path, monkeypatch, archs):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(gpu, "architectures", lambda: [86])
+    model = captured(tmp_path, with_forward("return -x"))
+    message = f"whose architecture is 86, but `cuda_archs` is {archs}. Set `cuda_archs = [86]`"
+    with pytest.raises(ExportError, match=re.escape(message)):
+        compiling.compile(compile_request(tmp_path, model, cuda_archs=archs))

@@ -1,4 +1,4 @@
-"""No bad index reaches a kernel. These run the checked graph in eager mode, which would raise."""
+"""Tests that no bad index reaches a kernel, by running checked graphs in eager, which raises."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from torch_exporter.lowering import index_checks, programs
 from torch_exporter.lowering.rewriting import Rewriting
 
 F = "nn.functional"
-# For indices into 5 rows: each expression, with values that it takes and values that it does not.
+# For indices into 5 rows: each expression, with valid and invalid index values.
 LOOKUPS = {
     f"{F}.embedding(at, x)": ([4], [5, -1]),
     f"{F}.embedding_bag(at[None], x)": ([4], [5, -1]),

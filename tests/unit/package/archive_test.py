@@ -1,4 +1,4 @@
-"""What the archives hold, and what PyTorch alone makes of them. No model source is at hand."""
+"""Tests the contents of the archives, and that PyTorch loads them without the model's source."""
 
 import math
 import re
@@ -68,7 +68,7 @@ def test_repro_runs_alone(path, first_output):
     assert all(math.isfinite(float(line.split()[-1])) for line in lines)
 
 
-def test_repro_is_seeded_and_gives_nothing_away():
+def test_repro_is_seeded_and_reveals_no_names_or_weights():
     path = Path("tests/unit/package/flat_repro.py")
     assert not PRIVATE_NAMES.findall(path.read_bytes())
     make_model = runpy.run_path(str(path))["make_model"]

@@ -1,3 +1,5 @@
+"""Tests packaging models, both flattened and with their structure preserved."""
+
 import pytest
 import torch
 from scratch_artifacts import Built
@@ -20,7 +22,7 @@ def test_a_module_that_cannot_be_bundled_is_named(tmp_path):
         preserve(tmp_path, WITH_NUMPY)
 
 
-def test_extern_takes_submodules_along(tmp_path):
+def test_extern_includes_submodules(tmp_path):
     assert not preserve(tmp_path, WITH_NUMPY, extern=["numpy"]).failures()
 
 
@@ -82,7 +84,7 @@ def test_views_of_a_convolution_see_the_layout_that_was_traced(tmp_path, layout)
 
 @pytest.mark.parametrize("layout", ["contiguous_format", "channels_last"])
 @pytest.mark.parametrize(("channels", "kernel"), [(8, 8), (1, 3)])
-def test_one_pixel_or_one_channel_passes_on_the_traced_layout(tmp_path, layout, channels, kernel):
+def test_one_pixel_or_one_channel_propagates_the_traced_layout(tmp_path, layout, channels, kernel):
     # After such an image in channels_last, capture refuses as_strided.
     result = {"result": "y"} if layout == "channels_last" else {}
     source = with_bottleneck(channels, kernel, layout, **result)

@@ -1,4 +1,4 @@
-"""Operators that the model defines in Python."""
+"""Tests custom operators that the model defines in Python."""
 
 import itertools
 
@@ -31,12 +31,12 @@ def source(body, mutates=()):
 @pytest.mark.parametrize(
     ("body", "mutates"), [("return x.sin() * by", ()), ("return x.mul_(by).cos()", ["x"])]
 )
-def test_one_that_can_be_traced_leaves_the_graph(tmp_path, body, mutates):
+def test_a_traceable_operator_is_inlined(tmp_path, body, mutates):
     built = Built(tmp_path, source(body, mutates), "package", ["m.pt"], dims={"batch": (1, 2, 9)})
     assert not built.failures() and "library" not in (tmp_path / "graph").read_text()
 
 
-def test_one_may_call_another_or_be_composite(tmp_path):
+def test_an_operator_may_call_another_or_be_composite(tmp_path):
     text = """
         torch.library.define("nested::inner", "(Tensor x) -> Tensor")
         torch.library.impl("nested::inner", "CompositeImplicitAutograd", lambda x: x.cos())
@@ -59,7 +59,7 @@ def test_one_may_call_another_or_be_composite(tmp_path):
         "return x * by if len(x) > 5 else -x",
     ],
 )
-def test_any_other_is_named_unless_the_models_code_goes_along(tmp_path, body):
+def test_an_untraceable_operator_is_refused_unless_the_models_code_is_packaged(tmp_path, body):
     text = graph_json.dumps(captured(tmp_path, source(body), dims={"batch": (1, 2, 9)}).graph)
     with pytest.raises(ExportError, match=r"(?s)::twist \(in submodule '0'\).*preserve_structure"):
         graph_json.loads(text)

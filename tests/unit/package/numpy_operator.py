@@ -1,3 +1,5 @@
+"""A model with a custom operator that cannot be traced, since it calls NumPy."""
+
 import torch
 
 

@@ -1,4 +1,4 @@
-"""Every name of its own holds "hidden" or "secret", so that a test can search for them."""
+"""Layers whose names all contain "hidden" or "secret", so that a test can search for them."""
 
 import torch
 

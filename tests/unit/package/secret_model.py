@@ -1,3 +1,5 @@
+"""A model whose names must not appear in a flattened archive or a repro."""
+
 import dataclasses
 
 import torch

@@ -1,4 +1,4 @@
-"""TensorRT for RTX builds real engines with no GPU, and they are what the signature says."""
+"""Tests that TensorRT for RTX builds real engines without a GPU, which match the signature."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from scratch_models import with_forward, with_large_weight
 
 from torch_artifacts import InputError
 from torch_artifacts.manifest import Manifest
-from torch_exporter.backends.tensorrt import library
+from torch_exporter.backends.tensorrt import torch_trt
 from torch_exporter.backends.tensorrt.settings import RTX_ARCHS
 from torch_exporter.errors import ExportError
 
@@ -49,14 +49,14 @@ def test_what_turing_lacks_is_refused(tmp_path, body, message):
 
 
 def test_tf32_is_only_on_request(tmp_path, monkeypatch):
-    convert, flags = library.convert, []
+    convert, flags = torch_trt.convert, []
 
-    def noting_the_flag(*arguments):
-        made = convert(*arguments)
-        flags.append(made[2].get_flag(library.trt.BuilderFlag.TF32))
-        return made
+    def recording_convert(*arguments):
+        converted = convert(*arguments)
+        flags.append(converted[2].get_flag(torch_trt.trt.BuilderFlag.TF32))
+        return converted
 
-    monkeypatch.setattr(library, "convert", noting_the_flag)
+    monkeypatch.setattr(torch_trt, "convert", recording_convert)
     built = [build(tmp_path / str(x), LINEAR, settings={"precision": x}) for x in (None, "tf32")]
     assert flags == [False, True]
     assert [each.manifest.precision for each in built] == ["float32", "tf32"]
@@ -136,7 +136,7 @@ def test_an_engine_leaves_its_inputs_alone(tmp_path):
 
 
 @pytest.mark.parametrize("precision", ["float16", "bfloat16"])
-def test_precision_changes_the_products_and_not_the_signature(tmp_path, precision):
+def test_precision_changes_the_matmuls_and_not_the_signature(tmp_path, precision):
     built = build(tmp_path, LINEAR, settings={"precision": precision, "workspace_size": 2**33})
     (engine,) = engines_of(built)
     assert {each["dtype"] for each in engine["inputs"] + engine["outputs"]} == {"float32"}
@@ -149,12 +149,12 @@ def test_precision_changes_the_products_and_not_the_signature(tmp_path, precisio
     [
         ({"archs": [86, 90]}, r'has \[90\], but TensorRT for RTX .* `tensorrt = "classic"`'),
         ({"settings": {"hardware_compatible": True}}, "would ignore `hardware_compatible`"),
-        ({"settings": {"tensorrt": "classic"}}, "'classic', but tensorrt_rtx is installed"),
+        ({"settings": {"tensorrt": "classic"}}, "classic, but tensorrt_rtx is installed"),
         ({"settings": {"precision": "int8"}}, "must be tf32, float16 or bfloat16"),
-        ({"settings": {"workspace_size": "1G"}}, "must be a whole number"),
+        ({"settings": {"workspace_size": "1G"}}, "must be a positive integer"),
         ({"settings": {"min_block_size": 2}}, "needs `require_full_compilation = False`"),
-        ({"options": {"enabled_precisions": []}}, "has 'enabled_precisions', but knows only"),
-        ({"options": {"optimization_level": 5}}, "RTX has no use for 'optimization_level'"),
+        ({"options": {"enabled_precisions": []}}, "'enabled_precisions' is unknown"),
+        ({"options": {"optimization_level": 5}}, "RTX would ignore 'optimization_level'"),
         ({"options": {"use_fp32_acc": True}}, "would be ignored, as nothing is float16"),
         ({"settings": SPLIT | {"min_block_size": 9}}, "Nothing would run in TensorRT"),
         ({"settings": SPLIT | {"torch_executed_ops": ["relu6"]}}, "has only: aten.linear"),
@@ -171,14 +171,20 @@ def test_a_wrong_setting_is_named(tmp_path, fields, message):
     [("x.lgamma()", "aten.lgamma.default"), ("x.double() + 1", "on torch.float64")],
 )
 def test_an_operator_that_tensorrt_lacks_is_named(tmp_path, body, message):
-    with pytest.raises(ExportError, match=f"(?s)lacks:.*{message}.*require_full_compilation"):
+    with pytest.raises(
+        ExportError, match=f"(?s)does not support:.*{message}.*require_full_compilation"
+    ):
         build(tmp_path, with_forward(f"return {body}"))
 
 
 @pytest.mark.parametrize(
     ("body", "inputs", "message"),
     [
-        ("x.float() / 255", "torch.ones(rows, 2, dtype=torch.uint8)", "lacks:\n.* on torch.uint8"),
+        (
+            "x.float() / 255",
+            "torch.ones(rows, 2, dtype=torch.uint8)",
+            "does not support:\n.* on torch.uint8",
+        ),
         ("x[0] * 2", "[torch.ones(rows), torch.ones(2, dtype=torch.uint8)]", "'x.1', which is"),
         ("x[1:] * 2, x.sum(0)", "torch.ones(rows, 2)", "cannot be empty, but 'output.0' can be"),
     ],

@@ -1,10 +1,10 @@
-"""All that lies around the engines gives eager's results, on the CPU."""
+"""Tests on the CPU that everything around the engines gives eager's results."""
 
 from pathlib import Path
 
 import pytest
 from scratch_engines import SPLIT, build, engines_of, example, failures_on_cpu
-from scratch_models import with_forward
+from scratch_models import with_expressions, with_forward
 
 from torch_artifacts.testing.cases import CaseFile
 from torch_exporter.errors import ExportError
@@ -91,21 +91,19 @@ def test_images_in_channels_last_and_masked_attention(tmp_path):
     assert not failures_on_cpu(build(tmp_path, source, dims={"batch": (1, 2, 4)}))
 
 
-@pytest.mark.parametrize(
-    "body",
-    [
-        "(x * 100).log_softmax(1)",
-        "x.select_scatter(x[0] + 1, 0, -1), x.select_scatter(x[:, 0], -1, 2)",
-        "x.var(0, correction=0), x.std(1), x.var()",
-        "(x - 9).scatter_reduce(1, (x > 0).long(), x - 9, 'amax').exp()",
-    ],
-)
-def test_rewrites_keep_the_result_at_every_size(tmp_path, body):
-    source = with_forward(f"return {body}", "torch.randn(rows, 4)", sizes="rows")
-    assert not failures_on_cpu(build(tmp_path, source, dims={"rows": (1, 3, 9)}, settings=SPLIT))
+def test_decompositions_keep_the_result_at_every_size(tmp_path):
+    expressions = """
+        (x * 100).log_softmax(1)
+        x.select_scatter(x[0] + 1, 0, -1), x.select_scatter(x[:, 0], -1, 2)
+        x.var(0, correction=0), x.std(1), x.var()
+        (x - 9).scatter_reduce(1, (x > 0).long(), x - 9, 'amax').exp()
+    """
+    dims = {"rows": (1, 3, 9)}
+    source = with_expressions(expressions, {"x": "torch.randn(rows, 4)"}, dims=dims)
+    assert not failures_on_cpu(build(tmp_path, source, dims=dims, settings=SPLIT))
 
 
-def test_an_operator_that_fails_to_convert_is_named_with_the_way_out(tmp_path):
+def test_an_operator_that_fails_to_convert_is_named_with_the_fix(tmp_path):
     body, dims = "return nn.AdaptiveAvgPool2d(3)(x).relu()", {"side": (5, 7, 9)}
     source = with_forward(body, "torch.randn(1, 2, side, 8)", sizes="side")
     with pytest.raises(ExportError, match=r"convert aten.adaptive_avg_pool2d.*torch_executed_ops"):

@@ -1,6 +1,7 @@
-"""Builds TensorRT artifacts in the test's own process, and runs all but their engines."""
+"""Builds TensorRT artifacts in the test's process, and runs them with simulated engines."""
 
 import dataclasses
+import functools
 from pathlib import Path
 
 import torch
@@ -10,7 +11,7 @@ from torch_artifacts.arguments import in_layout
 from torch_artifacts.backends import gpu_state, tensorrt
 from torch_artifacts.testing.compare import Tolerances
 from torch_artifacts.testing.replay import replay
-from torch_exporter.backends.tensorrt import compiling, engines, library, scripting
+from torch_exporter.backends.tensorrt import compiling, engines, scripting, torch_trt
 from torch_exporter.backends.tensorrt.settings import Settings
 from torch_exporter.hardware import cpu_target
 
@@ -34,14 +35,14 @@ def engines_of(built, method="forward"):
 
 
 def _as_engine(part):
-    """Runs the graph that an engine was made from, and is as strict about its tensors."""
-    taken, _ = engines.examples_of(part)
+    """Returns a module that runs an engine's source graph, and is as strict about its inputs."""
+    example_inputs, _ = engines.example_values(part)
 
     def run(inputs):
         assert all(each.storage_offset() == 0 for each in inputs)
         arguments = [
             each.contiguous() if isinstance(example, torch.Tensor) else int(each)
-            for each, example in zip(inputs, taken, strict=True)
+            for each, example in zip(inputs, example_inputs, strict=True)
         ]
         results = map(torch.as_tensor, torch.utils._pytree.tree_leaves(part(*arguments)))
         return [each.clone(memory_format=torch.contiguous_format) for each in results]
@@ -54,28 +55,35 @@ def _as_engine(part):
     return Engine()
 
 
-def failures_on_cpu(built, cases=None):
-    """Of the lowered graph, split and scripted as in the artifact, under the runtime's state."""
-    request, manifest = built.request, built.manifest
-    methods = compiling.lower(request, Settings.of(request), library.settings(**request.options))
+@functools.cache
+def _simulated_methods(built):
+    """Returns each method lowered, split and scripted as in the artifact."""
+    request = built.request
+    methods = compiling.lower(request, Settings.of(request), torch_trt.settings(**request.options))
     functions = {}
     for name, each in methods.items():
-        if each.engine_parts:
-            parts = {x: _as_engine(each.module.get_submodule(x)) for x in each.engine_parts}
+        if each.engine_names:
+            parts = {x: _as_engine(each.module.get_submodule(x)) for x in each.engine_names}
             method = scripting.method_module(each.module, parts, each.flags_bad_index)
             script = scripting.script([method])
             functions[name] = tensorrt.scripted(script.method0)
         else:
             functions[name] = _as_engine(each.module).forward
+    return functions
+
+
+def failures_on_cpu(built, cases=None):
+    """Replays the cases on the simulated methods, with the runtime's own handling of state."""
+    manifest, functions = built.manifest, _simulated_methods(built)
     on_cpu = dataclasses.replace(manifest, target=cpu_target(None))
     session = gpu_state.Program(on_cpu, built.folder, functions).new_session()
 
     def call(method, inputs):
-        laid_out = [each.clone() for each in map(in_layout, method.inputs, inputs)]
-        outputs = session.run(method.name, laid_out)
+        arguments = [each.clone() for each in map(in_layout, method.inputs, inputs)]
+        outputs = session.run(method.name, arguments)
         results = [each.clone() for each in outputs]
         for each in outputs:
-            each.zero_()  # They are the caller's.
+            each.zero_()  # The caller owns the outputs, so this must not affect later calls.
         return results
 
     lines = []
