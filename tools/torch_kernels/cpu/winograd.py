@@ -146,7 +146,7 @@ def convolve(method: Method, cpu: Cpu, convolution: Convolution, schedule: Sched
     products, multiplier = tiled(out.shape[1]), method.kernel()
     multiply = _matmul(method, cpu, inputs, matrices, schedule)
     multiply(multiplier, lambda at, each: products.store(multiplier, at, each))
-    method.call(multiplier, products, name="winograd_product")
+    method.call(multiplier, products, name="winograd_matmul")
 
     # For the fallback below. int8 cannot hold an infinity, and so does not need it.
     direct_filters = None

@@ -25,7 +25,7 @@ from torch_kernels.ir.values import (
 from torch_kernels.weight_plan import Step, WeightPlan
 
 _MOST_RECOMPUTED_COST = 4  # A lazy value up to this cost is recomputed wherever it is read.
-_MOST_FUSED_COST = 100
+_MOST_FUSED_COST = 100  # Fusion stops here, so that no expression grows without bound.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,11 +148,8 @@ class Method:
 
     def reusable(self, value: Value) -> Value:
         """Returns the value, stored unless its elements are cheap to compute many times."""
-        return (
-            self.materialize(value)
-            if value.producer or value.cost > _MOST_RECOMPUTED_COST
-            else value
-        )
+        is_expensive = value.producer or value.cost > _MOST_RECOMPUTED_COST
+        return self.materialize(value) if is_expensive else value
 
     def materialize(self, value: Value) -> Value:
         """Stores the value in a buffer. It changes in place, so that all its users read that."""

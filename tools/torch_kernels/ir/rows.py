@@ -13,7 +13,7 @@ from torch_kernels.ir.sizes import Index, Size, index_from, prod
 # Sums of more terms than this would lose digits in float32.
 _LONGEST_FLOAT32_SUM = 2**12
 
-Term = Callable[[Index], Expr]
+Term = Callable[[Index], Expr]  # Returns the term to reduce at an index.
 Combine = Callable[[Expr, Expr], Expr]
 
 

@@ -26,7 +26,7 @@ class Attention:
 
 
 class Target(abc.ABC):
-    name: str  # For messages and tuning logs.
+    name: str  # Messages use it.
     supports_int8 = False
 
     @abc.abstractmethod

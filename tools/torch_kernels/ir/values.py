@@ -12,9 +12,9 @@ from torch_kernels.ir.kernel import Buffer, Kernel
 from torch_kernels.ir.sizes import Index, Size, equal, is_static, offset_in, prod, replaced, try_int
 
 Compute = Callable[[Kernel, Index], Expr]
-Address = Callable[[Index], Size]
-Emit = Callable[[Index, Expr], None]
-LoopNest = Callable[[Kernel, Emit], None]
+Address = Callable[[Index], Size]  # Maps an index to an offset in a buffer.
+Emit = Callable[[Index, Expr], None]  # Takes one finished element, and writes its epilogue.
+LoopNest = Callable[[Kernel, Emit], None]  # Writes loops that emit each element once.
 
 
 @dataclasses.dataclass(frozen=True)
