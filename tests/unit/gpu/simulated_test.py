@@ -1,4 +1,4 @@
-"""TVM's CUDA libraries and the C++ runtime. //tests/unit/tvm:cuda_kernels_test covers the operators."""
+"""Runs TVM's CUDA libraries with the C++ runtime. tests/unit/tvm/ops covers the operators."""
 
 import struct
 import subprocess
@@ -17,7 +17,7 @@ PTX, MACHINE_CODE = 1, 2
 
 
 def fat_binary_entries(library):
-    """Yields the kind and the architecture of each."""
+    """Yields the kind and the architecture of each entry in the library's fat binary."""
     start = library.index(struct.pack("<I", 0xBA55ED50))
     header, size = struct.unpack_from("<6xHQ", library, start)
     place = start + header
@@ -73,6 +73,6 @@ def test_by_default_the_library_holds_machine_code_for_each_current_gpu_and_ptx(
         ({"cuda_archs": [86], "options": {"winograd": 4}}, "are for the CPU"),
     ],
 )
-def test_refusals(tmp_path, fields, message):
+def test_settings_that_do_not_suit_cuda_are_refused(tmp_path, fields, message):
     with pytest.raises(ExportError, match=message):
         build(tmp_path, DOUBLING, request=fields)

@@ -11,7 +11,7 @@ _HERE = Path("tests/unit/gpu").absolute()
 
 
 def environment(source_file, folder):
-    """For a program that loads the library which was compiled from that CUDA source."""
+    """Compiles CUDA source for the CPU. Returns the environment that makes a program run it."""
     source, kernels = Path(source_file).read_text(), folder / "kernels.so"
     source = source[source.index('extern "C"') :]
     names = dict.fromkeys(re.findall(r"^extern .* (\w+)\(.*\);$", source, flags=re.MULTILINE))
@@ -23,5 +23,6 @@ def environment(source_file, folder):
 
 
 def failures(built):
+    """Returns the failures that cc_artifact_test would report on the simulated GPU."""
     env = environment(built.folder / "debug/kernels.cu", built.folder)
     return built.failures_from_cc("tvm_cuda", env)

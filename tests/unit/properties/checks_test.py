@@ -1,9 +1,12 @@
 """The checks behind py_artifact_test and cc_artifact_test fail when they should."""
 
+import contextlib
 import dataclasses
+import io
 import os
-import subprocess
+import runpy
 import sys
+from unittest import mock
 
 import pytest
 from scratch_artifacts import run_cases
@@ -21,15 +24,26 @@ def built(folder, body):
     return build(folder, with_forward(body, INPUTS))
 
 
+def python_check(settings):
+    """Returns what py_artifact_test prints, if it fails. It runs here, to spare the imports."""
+    for name in [name for name in sys.modules if name.partition(".")[0] == "torch_checks"]:
+        del sys.modules[name]  # They read their settings on import.
+    arguments = ["torch_checks", "--capture=no", "--pyargs", "torch_checks.artifact_test"]
+    with (
+        mock.patch.dict(os.environ, {"TORCH_CHECK_SETTINGS": str(settings)}, clear=True),
+        mock.patch.object(sys, "argv", arguments),
+        contextlib.redirect_stdout(io.StringIO()) as printed,
+        pytest.raises(SystemExit) as ending,
+    ):
+        runpy.run_module("torch_checks")
+    return printed.getvalue() if ending.value.code else ""
+
+
 def verdicts(artifact, file):
-    """What each language's check prints, if it fails."""
+    """Returns what the Python check and the C++ check print. One that passes gives nothing."""
     file.write(cases := artifact.folder / "cases")
     from_cc = run_cases("tvm", artifact.path.with_suffix(".manifest.json"), cases, artifact.folder)
-    env = {"TORCH_CHECK_SETTINGS": str(artifact.folder / "settings.json")}
-    env["PYTHONPATH"] = os.pathsep.join(sys.path)
-    command = [sys.executable, "-m", "torch_checks", "--pyargs", "torch_checks.artifact_test"]
-    result = subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True)
-    return [result.stdout if result.returncode else "", from_cc]
+    return [python_check(artifact.folder / "settings.json"), from_cc]
 
 
 def assert_both_say(message, artifact, file):
@@ -83,11 +97,11 @@ def test_stale_references_fail(right, tmp_path, body, message):
 
 def test_cases_that_check_nothing_fail(right):
     (call,) = right.cases().cases[0].calls
-    cut_short = [dataclasses.replace(each, values=each.values[:0]) for each in call.outputs]
+    truncated = [dataclasses.replace(each, values=each.values[:0]) for each in call.outputs]
     for cases, message in [
         ([], "there are no cases"),
         ([Case("empty", [])], "'empty' has no call"),
         ([Case("blind", [Call("forward", call.inputs, [])])], "it has the outputs ()"),
-        ([Case("short", [Call("forward", call.inputs, cut_short)])], "do not fit its shape"),
+        ([Case("short", [Call("forward", call.inputs, truncated)])], "do not fit its shape"),
     ]:
         assert_both_say(message, right, CaseFile(cases, skipped={"other": "a reason"}))

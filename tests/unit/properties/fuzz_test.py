@@ -11,8 +11,8 @@ import pytest
 
 from torch_artifacts import LoadError, manifest
 from torch_artifacts.testing.cases import CaseFile, CasesError
-from torch_exporter.backends.tvm.tuning_log import TuningLog
-from torch_exporter.errors import ExportError
+from torch_kernels.errors import KernelError
+from torch_kernels.tuning.log import TuningLog
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "2000"))
 ODD = [None, True, "", "batch", [], {}, [[0]], 0, 1, -1, 1.5, 1e300, 2**32, 2**63, -(2**63), 2**64]
@@ -20,6 +20,7 @@ CASES = Path("tests/unit/hazards/hazards.cases.safetensors").read_bytes()
 
 
 def changed(rng, content):
+    """Returns a copy of JSON content, with one value deleted or replaced by an odd one."""
     holder = [copy.deepcopy(content)]
     places = [(holder, 0)]
     for parent, key in places:
@@ -34,6 +35,7 @@ def changed(rng, content):
 
 
 def damaged(rng, data):
+    """Returns the bytes truncated, with one byte changed, or ending in deep nesting."""
     place = rng.randrange(len(data))
     return data[:place] + rng.choice([b"", rng.randbytes(1) + data[place + 1 :], b"[" * 5000])
 
@@ -69,7 +71,7 @@ def a_tuning_log(rng):
     [
         (a_manifest, manifest.Manifest.read, LoadError),
         (a_file_of_cases, CaseFile.read, CasesError),
-        (a_tuning_log, TuningLog.read, ExportError),
+        (a_tuning_log, TuningLog.read, KernelError),
     ],
 )
 def test_only_our_own_error_comes_out(tmp_path, make, read, refusal):

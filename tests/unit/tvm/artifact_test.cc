@@ -1,4 +1,4 @@
-// What the C++ runtime does for TVM alone.
+// Tests the parts of the C++ runtime that are specific to TVM.
 
 #include "torch_artifacts/artifact.h"
 

@@ -1,4 +1,7 @@
-"""What the compiler refuses, and what its output depends on."""
+"""Checks what the back end refuses, and what its output depends on."""
+
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -6,6 +9,7 @@ from scratch_models import load, with_forward
 from scratch_modules import build
 
 import torch_artifacts
+import torch_kernels
 from torch_exporter import backends
 from torch_exporter.capture.capture import capture
 from torch_exporter.capture.files import Weights
@@ -110,20 +114,24 @@ def test_channels_last_state_and_axes_that_follow_a_dim(tmp_path):
     assert not build(tmp_path, source, dims={"n": (1, 2, 6)}).failures()
 
 
-@pytest.mark.parametrize(
-    "body",
-    [
-        "return x[:2].sum(0)",
-        "return x[-2:].sum(0)",
-        "return x[x.shape[0] - 2] * 2",
-        "y = x * 2; y[x.shape[0] - 2].fill_(7); return y",
-    ],
-)
-def test_a_cut_that_overruns_the_smallest_size_is_refused(tmp_path, body):
-    source = with_forward(body, "torch.randn(n, 5)", sizes="n")
-    with pytest.raises(ExportError, match="axis of length 1, which the cut does not fit"):
-        build(tmp_path / "from_1", source, dims={"n": (1, 4, 9)})
-    assert not build(tmp_path / "from_3", source, dims={"n": (3, 4, 9)}).failures()
+SLICES = [
+    "x[:2].sum(0)",
+    "x[-2:].sum(0)",
+    "x[x.shape[0] - 2] * 2",
+    "((y := x * 2)[x.shape[0] - 2].fill_(7), y)[1]",
+]
+
+
+@pytest.mark.parametrize("expression", SLICES)
+def test_a_slice_that_overruns_the_smallest_size_is_refused(tmp_path, expression):
+    source = with_forward(f"return {expression}", "torch.randn(n, 5)", sizes="n")
+    with pytest.raises(ExportError, match=r"of length 1, .* Raise that dim's minimum"):
+        build(tmp_path, source, dims={"n": (1, 4, 9)})
+
+
+def test_those_slices_compile_with_a_higher_minimum(tmp_path):
+    source = with_forward(f"return {', '.join(SLICES)}", "torch.randn(n, 5)", sizes="n")
+    assert not build(tmp_path, source, dims={"n": (3, 4, 9)}).failures()
 
 
 def test_as_strided_on_a_view_of_a_weight_is_refused(tmp_path):
@@ -135,3 +143,17 @@ def test_as_strided_on_a_view_of_a_weight_is_refused(tmp_path):
     """
     with pytest.raises(ExportError, match="not whole and contiguous"):
         build(tmp_path, source, seed=0)
+
+
+@pytest.mark.parametrize(
+    ("files", "forbidden"),
+    [
+        ("**/*.py", "torch_exporter"),
+        ("ops/*.py", r"tvm|torch_kernels\.(cpu|cuda)"),
+        ("ir/*.py", r"torch_kernels\.(ops|cpu|cuda)"),
+    ],
+)
+def test_imports_in_the_kernel_compiler_point_one_way(files, forbidden):
+    paths = list(Path(torch_kernels.__file__).parent.glob(files))
+    pattern = re.compile(rf"^ *(from|import) ({forbidden})\b", re.MULTILINE)
+    assert paths and not [path for path in paths if pattern.search(path.read_text())]

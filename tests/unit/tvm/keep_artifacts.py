@@ -1,6 +1,7 @@
 """Keeps the artifacts and cases of the operator tests, for the GPU kit to replay.
 
 Its arguments are the folder to fill, the device, and which tests to take, as for pytest's -k.
+$CXX names the compiler.
 """
 
 from torch_exporter import numerics
@@ -16,15 +17,15 @@ from pathlib import Path
 
 import pytest
 
-output, device, chosen = Path(sys.argv[1]).absolute(), *sys.argv[2:]
+output, device, selection = Path(sys.argv[1]).absolute(), *sys.argv[2:]
 here = Path(__file__).absolute().parent
-(compiler,) = here.parents[3].glob("*torch_sdk_compiler/root")
-os.environ |= {"COMPILER_FILES": str(compiler), "ON_SIMULATED_GPU": "1"}
+os.environ["ON_SIMULATED_GPU"] = "1"  # It leaves out the tests that are only for the CPU.
 
 import scratch_modules
 
 
 def keep(built):
+    """Saves the artifact and its cases, in place of running them."""
     test = os.environ["PYTEST_CURRENT_TEST"].partition("::test_")[2].removesuffix(" (call)")
     folder = output / re.sub(r"\W+", "_", test).strip("_")
     folder.mkdir(parents=True)
@@ -35,19 +36,5 @@ def keep(built):
 
 scratch_modules.CUDA_ARCHS = [] if device == "cuda" else None
 scratch_modules.failures = keep
-tests = [str(here / name) for name in ("layers_test.py", "operators_test.py")]
-sys.exit(
-    pytest.main(
-        [
-            "-q",
-            "--disable-warnings",
-            "-p",
-            "no:cacheprovider",
-            "--rootdir",
-            str(here),
-            "-k",
-            chosen,
-            *tests,
-        ]
-    )
-)
+flags = ["-q", "--disable-warnings", "-p", "no:cacheprovider", "--rootdir", str(here)]
+sys.exit(pytest.main([*flags, "-k", selection, *map(str, sorted(here.glob("ops/*_test.py")))]))

@@ -1,4 +1,4 @@
-"""The built libraries, under TVM's own loader and under ours."""
+"""Runs built libraries, with TVM's own loader and with ours."""
 
 import concurrent.futures
 import dataclasses
@@ -21,7 +21,7 @@ RESNET = "models/pretrained/resnet18_tvm.so"
 
 
 def stock(stem):
-    """A function that calls a method as the manifest says, and the file's tensors."""
+    """Returns a function that calls a method as the manifest says, and the weights by name."""
     methods = json.loads(Path(f"{stem}.manifest.json").read_text())["details"]["methods"]
     file = safetensors.torch.load_file(f"{stem}.weights.safetensors")
     tensors = {name: tvm.runtime.from_dlpack(each.clone()) for name, each in file.items()}
@@ -64,7 +64,7 @@ def test_methods_share_one_copy_of_the_weights():
 
 def test_library_needs_only_the_c_library():
     needed = linked_libraries(RESNET, loader=["/lib64/ld-linux-x86-64.so.2"])
-    # With no need at all, the loader says "statically linked".
+    # For a library with no dependency, the loader says "statically linked".
     allowed = ("libc.", "libm.", "linux", "/", "statically")
     assert not [name for name in needed if not name.startswith(allowed)]
 

@@ -1,31 +1,101 @@
-"""Builds TVM modules in the test's own process."""
+"""Builds TVM modules in the test's own process, and compares them with eager PyTorch.
 
+With ON_SIMULATED_GPU=1, the comparisons compile for CUDA and run on a simulated GPU.
+"""
+
+import copy
+import dataclasses
 import os
+import shutil
 
 import pytest
 import simulation
 from scratch_artifacts import Built, compiler
 from scratch_models import with_expressions
 
+from torch_artifacts import LoadError, preflight
+from torch_artifacts.manifest import Manifest
+from torch_exporter import backends
+from torch_exporter.capture.files import Weights
+from torch_exporter.hardware import cpu_target
+
 COMPILER = compiler()
 ON_GPU = bool(os.environ.get("ON_SIMULATED_GPU"))
 CUDA_ARCHS = [86] if ON_GPU else None
-cpu_only = pytest.mark.skipif(ON_GPU, reason="it is about the CPU, or calls from Python")
+cpu_only = pytest.mark.skipif(ON_GPU, reason="it tests CPU code, or calls the module from Python")
+on_each_vector_width = pytest.mark.parametrize(
+    "cpu", ["x86-64-v3", *(pytest.param(f"x86-64-v{n}", marks=cpu_only) for n in (2, 4))]
+)
+
+IMAGES = {"x": "torch.randn(batch, 6, height, 11)"}
+IMAGE_DIMS = {"batch": (1, 2, 5), "height": (7, 9, 20)}
+MATRICES = {
+    "x": "torch.randn(rows, columns)",
+    "n": "torch.randint(-9, 9, (rows, columns))",
+    "at": "torch.randint(columns, (rows, 4))",
+}
+# Neither is a multiple of a vector at its typical size, and both reach 1.
+MATRIX_DIMS = {"rows": (1, 3, 9), "columns": (1, 19, 70)}
+
+_BACKEND = "torch_exporter.backends.tvm"
+_OUTPUTS = ["model.so", "model.weights.safetensors"]
+_FIRST_BUILDS = {}
 
 
 def build(folder, source, *, cpu="x86-64-v3", request=None, **fields):
+    """Captures, compiles and links a model. `request` has fields of the CompileRequest."""
     folder.mkdir(exist_ok=True)
     request = {"cpu": cpu, "compiler": COMPILER, "weights": None} | (request or {})
-    outputs = ["model.so", "model.weights.safetensors"]
-    return Built(folder, source, "tvm", outputs, request=request, **fields)
+    return Built(folder, source, "tvm", _OUTPUTS, request=request, **fields)
+
+
+def build_variant(folder, source, *, cpu="x86-64-v3", request=None, dims=None):
+    """Does what `build` does, but captures each model only once, which saves nearly half."""
+    key = source, repr(dims)
+    if key not in _FIRST_BUILDS:
+        _FIRST_BUILDS[key] = build(folder, source, cpu=cpu, request=request, dims=dims, seed=0)
+        return _FIRST_BUILDS[key]
+    first = _FIRST_BUILDS[key]
+    folder.mkdir(exist_ok=True)
+    for name in "graph", "weights", "signature":
+        shutil.copy(first.folder / name, folder)
+    built = copy.copy(first)
+    vars(built).pop("artifact", None)
+    built.folder, built.path = folder, folder / _OUTPUTS[0]
+    fields = {"code": folder / "code", "debug_files": folder / "debug", "scratch": folder}
+    fields |= {"cpu": cpu, "cuda_archs": None, "settings": {}, "options": {}, "extra_inputs": {}}
+    built.request = dataclasses.replace(first.request, **fields | (request or {}))
+    backends.compile(_BACKEND, built.request)
+    files, manifest = [folder / name for name in _OUTPUTS], folder / "model.manifest.json"
+    backends.link(_BACKEND, folder / "code", Weights(folder / "weights"), files, manifest)
+    built.manifest = Manifest.read(manifest)
+    return built
+
+
+def skip_unless_this_cpu_runs(cpu):
+    try:
+        preflight.check_hardware(cpu_target(cpu), None)
+    except LoadError as error:
+        pytest.skip(str(error))
 
 
 def failures(built):
     return simulation.failures(built) if ON_GPU else built.failures()
 
 
-def disagreements(folder, expressions, inputs, *, members="pass", dims=None, **fields):
-    """With eager PyTorch. Each line of `expressions` becomes an output that is named after it."""
+def disagreements(
+    folder, expressions, inputs, *, members="pass", dims=None, cpu="x86-64-v3", request=None
+):
+    """Returns how the module differs from eager. Each line of `expressions` is a named output."""
+    skip_unless_this_cpu_runs(cpu)
     source = with_expressions(expressions, inputs, members, dims)
-    fields["request"] = fields.get("request", {}) | {"cuda_archs": CUDA_ARCHS}
-    return failures(build(folder, source, dims=dims, seed=0, **fields))
+    request = (request or {}) | {"cuda_archs": CUDA_ARCHS}
+    return failures(build_variant(folder, source, cpu=cpu, request=request, dims=dims))
+
+
+def layer_disagreements(folder, definitions, inputs, **fields):
+    """Returns `disagreements` for layers, one on each line, that are applied to `x`."""
+    lines = [line.strip() for line in definitions.strip().splitlines()]
+    members = f"self.layers = nn.ModuleList([{', '.join(lines)}])"
+    expressions = "\n".join(f"self.layers[{number}](x)" for number in range(len(lines)))
+    return disagreements(folder, expressions, inputs, members=members, **fields)

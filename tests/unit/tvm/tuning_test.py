@@ -1,19 +1,22 @@
-"""Tuning and replay. No test depends on which schedule is fastest."""
+"""Tunes modules and replays their logs. No test depends on which schedule is fastest."""
 
 import json
 import random
 
 import pytest
-from scratch_modules import COMPILER, build
+from scratch_modules import COMPILER, build_variant
 
-from torch_exporter.backends.tvm.library import Library
-from torch_exporter.backends.tvm.schedules import Options, Scheduler
-from torch_exporter.backends.tvm.tuning import bench, command, search, tuner
-from torch_exporter.backends.tvm.tuning_log import Entry, TuningLog
+from torch_exporter.backends.tvm import tuning as command
+from torch_exporter.backends.tvm.compiling import cpu_target_named
+from torch_exporter.backends.tvm.methods import Translator
 from torch_exporter.capture import graph_json
 from torch_exporter.capture.files import read_signature
 from torch_exporter.errors import ExportError
 from torch_exporter.references import samples
+from torch_kernels.errors import KernelError
+from torch_kernels.ir.schedules import Options, Scheduler
+from torch_kernels.tuning import benchmark, search, tuner
+from torch_kernels.tuning.log import Entry, TuningLog
 
 CPU = "x86-64-v3"
 NETWORK = """
@@ -32,7 +35,7 @@ LINEAR = """
     def get_inputs(batch): return torch.randn(batch, 8)
 """
 LINEAR_TASK = "aten.linear.default(float32[2, 8], weight float32[24, 8], weight float32[24])"
-# As the first release wrote it.
+# This is a log as the first release wrote it.
 VERSION_1 = {
     "format_version": 1,
     "cpu": CPU,
@@ -51,13 +54,13 @@ def module(folder, source=LINEAR, log=None, batch=(2, 2, 2), **request):
     if log:
         settings = request.get("settings", {}) | {"tune_command": "RENEW"}
         request |= {"extra_inputs": {"tuning_log": log}, "settings": settings}
-    return build(folder, source, dims={"batch": batch}, seed=0, request=request)
+    return build_variant(folder, source, dims={"batch": batch}, request=request)
 
 
 def tasks_of(built, options):
     graph = graph_json.loads((built.folder / "graph").read_text())
-    scheduler = Scheduler(CPU, options, {})
-    Library(graph, read_signature(built.folder / "signature")).translate(scheduler)
+    scheduler = Scheduler(cpu_target_named(CPU), options, {})
+    Translator(graph, read_signature(built.folder / "signature")).translate(scheduler)
     return scheduler.tasks
 
 
@@ -77,14 +80,20 @@ def log(tmp_path):
     return path
 
 
+@pytest.fixture
+def no_comparison(monkeypatch):
+    """Leaves out the command's last step, which builds the whole model twice to time it."""
+    monkeypatch.setattr(command, "_whole_model", lambda *_: lambda: None)
+
+
 def test_any_schedule_gives_the_right_result(tmp_path):
     options, choose = Options(winograd=4), random.Random(0).choice
     tasks = tasks_of(module(tmp_path / "plain", NETWORK), options)
     assert len(tasks) == 4
-    for turn in range(6):
+    # There are enough rounds to take each knob through all of its values.
+    for turn in range(max(len(x) for task in tasks.values() for x in task.choices.values())):
         log = TuningLog(CPU, options)
         for name, task in tasks.items():
-            # The first turns take each knob through its values.
             schedule = {
                 knob: values[turn] if turn < len(values) else choose(values)
                 for knob, values in task.choices.items()
@@ -98,7 +107,7 @@ def test_any_schedule_gives_the_right_result(tmp_path):
 
 
 @pytest.mark.parametrize("settings", [{"quantize": "int8"}, {"precision": "float16"}])
-def test_tuning_with_narrow_weights(tmp_path, monkeypatch, settings):
+def test_tuning_with_int8_or_half_weights(tmp_path, monkeypatch, no_comparison, settings):
     source = """
         def Model():
             layers = nn.Conv2d(32, 32, 3, padding=1), nn.ReLU(), nn.Conv2d(32, 8, 1)
@@ -110,8 +119,9 @@ def test_tuning_with_narrow_weights(tmp_path, monkeypatch, settings):
         return {name: 2 if name == "default" else 1 for name in calls}
 
     monkeypatch.setattr(tuner, "median_seconds", clock)
+    monkeypatch.setattr(search, "BATCH", 2)
     log = tmp_path / "log.json"
-    result = tune(module(tmp_path / "plain", source), log, 3 * search.BATCH, **settings)
+    result = tune(module(tmp_path / "plain", source), log, 6, **settings)
     assert len(result.schedules()) == 3
     assert not module(tmp_path / "tuned", source, log, settings=settings).failures()
     with pytest.raises(ExportError, match="made with the options"):
@@ -171,9 +181,11 @@ def test_dims_must_be_pinned(tmp_path, log):
         tune(module(tmp_path / "model", batch=(1, 2, 8)), log, 1)
 
 
-def test_tuning_goes_on_after_an_interruption(tmp_path, monkeypatch, capsys):
+def test_tuning_resumes_after_an_interruption(tmp_path, monkeypatch, capsys):
     built, log = module(tmp_path / "plain", NETWORK), tmp_path / "new/log.json"
     write = TuningLog.write
+    # The cost model starts to predict after two batches.
+    monkeypatch.setattr(search, "BATCH", 2)
 
     def write_and_interrupt(self, path):
         write(self, path)
@@ -182,19 +194,19 @@ def test_tuning_goes_on_after_an_interruption(tmp_path, monkeypatch, capsys):
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr(TuningLog, "write", write_and_interrupt)
-        tune(built, log, 20)
+        tune(built, log, 10)
     assert tuner.trials_in(TuningLog.read(log)) == 3
 
-    result = tune(built, log, 20)
-    assert tuner.trials_in(result) == 20
+    result = tune(built, log, 10)
+    assert tuner.trials_in(result) == 10
     assert all(x.speedup >= tuner.LEAST_SPEEDUP for x in result.tasks.values() if x.schedule)
     printed = capsys.readouterr()
-    assert "Before: " in printed.out and "After: " in printed.out and "20/20" in printed.err
+    assert "Before: " in printed.out and "After: " in printed.out and "10/10" in printed.err
     assert not module(tmp_path / "tuned", NETWORK, log).failures()
 
 
 @pytest.mark.parametrize(("speedup", "is_kept"), [(0.5, False), (1.01, False), (1.5, True)])
-def test_only_what_beats_the_default_is_kept(tmp_path, monkeypatch, speedup, is_kept):
+def test_only_a_faster_schedule_is_kept(tmp_path, monkeypatch, no_comparison, speedup, is_kept):
     def clock(calls, **_):
         return {name: 1 if name == "default" else 1 / speedup for name in calls}
 
@@ -203,7 +215,7 @@ def test_only_what_beats_the_default_is_kept(tmp_path, monkeypatch, speedup, is_
     assert bool(result.schedules()) == is_kept
 
 
-def test_tuning_renews_a_stale_log_and_leaves_a_damaged_one(tmp_path, log):
+def test_tuning_renews_a_stale_log_and_leaves_a_damaged_one(tmp_path, log, no_comparison):
     built = module(tmp_path / "model", batch=(3, 3, 3))
     assert list(tune(built, log, 1).tasks) == [LINEAR_TASK.replace("[2, 8]", "[3, 8]")]
     log.write_text("notes")
@@ -214,12 +226,13 @@ def test_tuning_renews_a_stale_log_and_leaves_a_damaged_one(tmp_path, log):
 
 def test_a_schedule_that_changes_the_result_stops_tuning(tmp_path):
     (task,) = tasks_of(module(tmp_path / "model"), Options()).values()
-    run = bench.Bench(CPU, Options(), COMPILER, tmp_path, 0).build(task, task.default)
-    with pytest.raises(ExportError, match="changes the result"):
-        bench.require_same_result(task, {}, lambda: run().numpy() * 1.001, run)
+    target = cpu_target_named(CPU)
+    run = benchmark.Benchmark(target, Options(), COMPILER, tmp_path, 0).build(task, task.default)
+    with pytest.raises(KernelError, match="changes the result"):
+        benchmark.require_same_result(task, {}, lambda: run().numpy() * 1.001, run)
 
 
-def test_earlier_runs_do_not_use_up_a_small_space(tmp_path):
+def test_earlier_runs_do_not_use_up_a_small_space(tmp_path, no_comparison):
     built = module(tmp_path / "model", LINEAR.replace("Linear(8, 24)", "Linear(8, 2)"))
     first = tuner.trials_in(tune(built, tmp_path / "log.json", 50))
     assert 0 < first <= 6 and tuner.trials_in(tune(built, tmp_path / "log.json", 50)) > first

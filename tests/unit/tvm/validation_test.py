@@ -1,4 +1,4 @@
-"""What validation passes and fails, on the back end that compiles quickest."""
+"""Checks what validation accepts and rejects. It uses TVM, which compiles quickest."""
 
 import pytest
 import torch
@@ -75,15 +75,18 @@ def test_a_model_with_branches_gets_its_simulated_rounding(tmp_path):
     assert not build(tmp_path, with_forward(body, "torch.randn(999)")).validation_failures()
 
 
-@pytest.mark.parametrize("scores", [1, 3, 16])
 @pytest.mark.parametrize(("signal", "passes"), [(1, True), (1e-3, False)])
-def test_int8_must_keep_the_order_of_scores(tmp_path, scores, signal, passes):
-    """One large weight sets the step of int8. Smaller ones tell the scores apart."""
+def test_int8_must_keep_the_order_of_scores(tmp_path, signal, passes):
+    """One large weight sets the int8 scale. Smaller ones tell the scores apart."""
     layers = f"self.w = nn.Parameter(torch.randn(64, 16) * {signal}); self.w.data[0] = 3"
-    body = f"return (nn.functional.pad(x, (1, 0), value=3.0) @ self.w)[:{scores}]"
+    body = "y = nn.functional.pad(x, (1, 0), value=3.0) @ self.w; return y[:1], y[:3], y"
     built = build(tmp_path, with_layers(layers, body, "torch.randn(63)"), request=INT8, seed=0)
     found = built.validation_failures()
-    assert not found if passes else "their order is lost" in found[0]
+    if passes:
+        assert not found
+    else:
+        for name in "output.0", "output.1", "output.2":
+            assert any(name in line and "their order is lost" in line for line in found)
 
 
 def test_int8_must_keep_the_size_of_a_single_logit(tmp_path):

@@ -1,16 +1,14 @@
-"""`quantize` and `precision`."""
-
-from pathlib import Path
+"""Weights in int8 and in half types, for the `quantize` and `precision` attributes."""
 
 import pytest
 import torch
-from scratch_modules import build
+from scratch_modules import build, build_variant, skip_unless_this_cpu_runs
 
 from torch_exporter.errors import ExportError
-from torch_exporter.hardware import cpu_target
 
 INT8 = {"settings": {"quantize": "int8"}}
 BATCH = {"batch": (1, 8, 16)}
+# A test compiles for each of these, and is then skipped if this CPU cannot run the result.
 LEVELS = ["x86-64-v3", "x86-64-v4", "x86-64-v4-vnni"]
 LINEAR = """
     def Model(): return nn.Linear(256, 64)
@@ -42,16 +40,11 @@ LAYERS = """
 """
 
 
-def errors(built, *inputs):
-    """Of each output, as a share of its length."""
+def relative_errors(built, *inputs):
+    """Returns the norm of each output's error, divided by that of the output."""
     with torch.no_grad():
         pairs = zip(built.artifact(*inputs), built.model.module(*inputs), strict=True)
         return [float((got - wanted).norm() / wanted.norm()) for got, wanted in pairs]
-
-
-def skip_unless_it_runs(cpu):
-    if not set(cpu_target(cpu).cpu_features) <= set(Path("/proc/cpuinfo").read_text().split()):
-        pytest.skip("it compiles, but this CPU cannot run it")
 
 
 @pytest.fixture(scope="module")
@@ -61,18 +54,18 @@ def linear(tmp_path_factory):
 
 @pytest.mark.parametrize("cpu", LEVELS)
 def test_int8_layers_of_every_shape(tmp_path, cpu):
-    built = build(tmp_path, LAYERS, cpu=cpu, dims=BATCH, seed=0, request=INT8)
+    built = build_variant(tmp_path, LAYERS, cpu=cpu, dims=BATCH, request=INT8)
     assert built.manifest.quantize == "int8"
-    skip_unless_it_runs(cpu)
+    skip_unless_this_cpu_runs(cpu)
     assert not built.failures()
-    found = errors(built, *built.model.inputs("forward", {"batch": 5}, 3).args)
-    # Steps of 1/64 and 1/254 of a range cost about 1%. Groups of 6 channels stay in float32.
+    found = relative_errors(built, *built.model.inputs("forward", {"batch": 5}, 3).args)
+    # Quantization costs about 1%. Groups of 6 channels stay in float32.
     assert max(found) < 0.03 and [each > 1e-4 for each in found] == [True] * 8 + [False, True, True]
 
 
 @pytest.mark.parametrize("cpu", LEVELS)
-def test_numbers_that_fit_the_steps_come_out_exactly(tmp_path, cpu):
-    """The largest bytes side by side must not saturate."""
+def test_values_on_the_quantization_grid_come_out_exactly(tmp_path, cpu):
+    """The largest weights and activations must not saturate when they are adjacent."""
     source = """
         def Model():
             layer = nn.Linear(64, 8, bias=False)
@@ -81,8 +74,8 @@ def test_numbers_that_fit_the_steps_come_out_exactly(tmp_path, cpu):
             return layer
         def get_inputs(): return torch.randint(255, (6, 64)).float()
     """
-    built = build(tmp_path, source, cpu=cpu, seed=0, request=INT8)
-    skip_unless_it_runs(cpu)
+    built = build_variant(tmp_path, source, cpu=cpu, request=INT8)
+    skip_unless_this_cpu_runs(cpu)
     x = torch.randint(255, (6, 64)).float()
     x[:, :4] = 254
     x[3:] *= -1
@@ -101,16 +94,16 @@ def test_rows_do_not_affect_each_other(linear):
         assert (got[row] - wanted[row]).abs().max() < 0.03 * wanted[row].abs().max()
 
 
-def test_int8_weights_take_a_quarter(linear):
+def test_int8_weights_take_a_quarter_of_the_space(linear):
     assert linear.manifest.files[1].size < 256 * 64 * 1.1
 
 
 @pytest.mark.parametrize("precision", ["float16", "bfloat16"])
-def test_half_weights(tmp_path, precision):
+def test_half_weights_in_layers_of_every_shape(tmp_path, precision):
     request = {"settings": {"precision": precision}}
-    built = build(tmp_path, LAYERS, dims=BATCH, seed=0, request=request)
+    built = build_variant(tmp_path, LAYERS, dims=BATCH, request=request)
     assert built.manifest.precision == precision and not built.failures()
-    found = errors(built, *built.model.inputs("forward", {"batch": 5}, 3).args)
+    found = relative_errors(built, *built.model.inputs("forward", {"batch": 5}, 3).args)
     assert all(1e-5 < each < torch.finfo(getattr(torch, precision)).eps for each in found)
 
 
@@ -131,7 +124,7 @@ def test_half_weights_keep_rotary_angles(tmp_path):
     assert not build(tmp_path, source, seed=0, request=request).failures()
 
 
-def test_a_weight_that_float16_cannot_hold(tmp_path):
+def test_a_weight_that_overflows_float16_is_refused(tmp_path):
     source = """
         def Model():
             layer = nn.Linear(8, 8)
@@ -143,7 +136,7 @@ def test_a_weight_that_float16_cannot_hold(tmp_path):
         build(tmp_path, source, seed=0, request={"settings": {"precision": "float16"}})
 
 
-def test_what_would_gain_nothing_is_refused(tmp_path):
+def test_quantize_is_refused_for_small_layers_and_other_cpus(tmp_path):
     with pytest.raises(ExportError, match="`quantize` would change nothing"):
         build(tmp_path / "a", LINEAR.replace("256", "8"), dims=BATCH, seed=0, request=INT8)
     with pytest.raises(ExportError, match="but the target is armv8-a"):

@@ -1,0 +1,52 @@
+"""Convolution and pooling agree with eager PyTorch, at sizes that fill no tile."""
+
+import pytest
+from scratch_modules import (
+    IMAGE_DIMS,
+    IMAGES,
+    cpu_only,
+    layer_disagreements,
+)
+
+
+def test_convolutions(tmp_path):
+    definitions = """
+        nn.Conv2d(6, 20, 3, padding=1)
+        nn.Conv2d(6, 5, (1, 4), stride=(2, 3), bias=False)
+        nn.Conv2d(6, 9, 3, padding=(2, 0), dilation=2, groups=3)
+        nn.Conv2d(6, 6, 3, stride=2, padding=1, groups=6)
+        nn.Conv2d(6, 12, 2, padding="same", groups=6)
+        nn.Conv2d(6, 4, 3, padding=1, padding_mode="reflect")
+        nn.ConvTranspose2d(6, 4, 3, stride=2, padding=1, output_padding=1, groups=2)
+        nn.Sequential(nn.Flatten(2), nn.Conv1d(6, 7, 5, stride=2))
+        nn.Sequential(nn.Unflatten(1, (2, 3)), nn.Conv3d(2, 3, 2, padding=1))
+    """
+    assert not layer_disagreements(tmp_path, definitions, IMAGES, dims=IMAGE_DIMS)
+
+
+@cpu_only
+@pytest.mark.parametrize("tile", [0, 2, 4])
+def test_winograd(tmp_path, tile):
+    definitions = """
+        nn.Sequential(nn.Conv2d(35, 33, 3, padding=1), nn.BatchNorm2d(33), nn.ReLU())
+        nn.Conv2d(35, 32, 3, padding=(0, 2))
+    """
+    inputs = {"x": "torch.randn(batch, 35, height, 23).to(memory_format=torch.channels_last)"}
+    dims, request = {"batch": (1, 2, 3), "height": (4, 21, 30)}, {"options": {"winograd": tile}}
+    assert not layer_disagreements(tmp_path, definitions, inputs, dims=dims, request=request)
+    assert ("winograd" in (tmp_path / "debug/module.py").read_text()) == bool(tile)
+
+
+def test_pooling(tmp_path):
+    definitions = """
+        nn.MaxPool2d(3, 2, 1)
+        nn.MaxPool2d(2, dilation=2)
+        nn.AvgPool2d(3, 2, 1, count_include_pad=False)
+        nn.AdaptiveAvgPool2d(1)
+        nn.AdaptiveAvgPool2d((2, 3))
+        nn.AdaptiveMaxPool2d((2, 3), return_indices=True)
+        nn.Sequential(nn.Conv2d(6, 9, 1), nn.AdaptiveMaxPool2d(1))
+        nn.Sequential(nn.Unflatten(1, (2, 3)), nn.AdaptiveAvgPool3d(2))
+        nn.Upsample(scale_factor=2, mode="bilinear")
+    """
+    assert not layer_disagreements(tmp_path, definitions, IMAGES, dims=IMAGE_DIMS)
