@@ -1,9 +1,9 @@
-"""What the rules hand to each other."""
+"""The providers through which the rules hand models and artifacts to each other."""
 
 TorchModelInfo = provider(
     doc = "A captured model, which any back end can compile.",
     fields = {
-        "calibration": "File: the inputs to quantize on.",
+        "calibration": "File: the calibration inputs for quantization.",
         "cases": "File: the stored cases and those computed in this build, for tests.",
         "dims": "dict of str to [min, typical, max]: the sizes that may vary.",
         "examples": "File: inputs for one call of each method, at the typical sizes.",
@@ -13,7 +13,7 @@ TorchModelInfo = provider(
         "references": "File or None: the committed references, if they exist.",
         "references_path": "str: where they belong in their repository; empty if none are named.",
         "sdk_folders": "list of struct: the SDK's wheels among its deps, as `files` and a `tool` that has them as runfiles.",
-        "signature": "File: the names, dtypes, shapes and nesting of each method's tensors.",
+        "signature": "File: the names, dtypes, shapes and pytree structure of each method's tensors.",
         "sources": "depset of File: all else that running the model needs: code, data and checkpoint.",
         "spec": "File: the model's attributes, as the exporter reads them.",
         "update_command": "str: the command that writes the references.",

@@ -13,8 +13,8 @@ def torch_export_repositories(sdk_lock = None, tensorrt_classic_lock = None):
     repository `rules_torch_export`.
 
     Args:
-        sdk_lock: As the `lock` of the module extension's `sdk` tag.
-        tensorrt_classic_lock: As that of its `tensorrt_classic` tag.
+        sdk_lock: The same as `lock` in the module extension's `sdk` tag.
+        tensorrt_classic_lock: The same as `lock` in its `tensorrt_classic` tag.
     """
     sdk_repositories(sdk_lock = sdk_lock, tensorrt_classic_lock = tensorrt_classic_lock)
     native.register_toolchains("@rules_torch_export//rules/platforms:gpu_host", "@rules_torch_export//rules/private/backends:all")

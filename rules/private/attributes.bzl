@@ -13,7 +13,7 @@ LINUX_AARCH64 = [Label("@platforms//cpu:aarch64"), Label("@platforms//os:linux")
 X86_RUNTIME = {"_x86_64": attr.label(default = "//rules/private:the_sdk_has_runtimes_only_for_x86_64")}
 
 def inherited(kwargs, manual = False):
-    """The common attributes that a macro passes on to a companion target.
+    """Picks the common attributes that a macro passes on to a companion target.
 
     Args:
         kwargs: The macro's keyword arguments.
@@ -28,16 +28,16 @@ def inherited(kwargs, manual = False):
     return common
 
 def only_for_x86_64(kwargs):
-    """Adds to the `target_compatible_with` among a macro's common attributes."""
+    """Returns a macro's common attributes, with `target_compatible_with` limited to x86-64."""
     needs = select({Label("@platforms//cpu:x86_64"): [], "//conditions:default": [Label("//rules/private:this_back_end_builds_only_for_x86_64")]})
     return kwargs | {"target_compatible_with": (kwargs.get("target_compatible_with") or []) + needs}
 
 def display_label(label):
-    """The label as a user would type it."""
+    """Returns the label as a user would type it."""
     return str(label) if label.workspace_name else "//{}:{}".format(label.package, label.name)
 
 def is_identifier(text):
-    """Whether it could be a name in Python, which allows letters of any script."""
+    """Returns whether the text could be a name in Python, which allows letters of any script."""
     return type(text) == "string" and text != "" and text[0] not in "0123456789" and not any([each in _PUNCTUATION for each in text.elems()])
 
 def decode_dict(ctx, attribute):

@@ -15,7 +15,7 @@ def exporter_attrs(**programs):
     return tools | {"_verbose": attr.label(default = Label("//rules/settings:verbose"))}
 
 def compiler_env(ctx, compiler):
-    """For `python_program`, given the files of the SDK's compiler."""
+    """Returns the `env` for `python_program` that names the SDK's compiler, given that compiler's files."""
     return {
         "CXX": "{}/bin/{}-conda-linux-gnu-g++".format(in_sdk(runfiles_path(ctx, file)), "aarch64" if file.dirname.endswith("_aarch64") else "x86_64")
         for file in compiler
@@ -68,7 +68,7 @@ def run_exporter(ctx, *, exporter, command, args, resource_set = _light_action, 
         toolchain: The type of the toolchain that `exporter` comes from, if any.
         tools: The FilesToRunProviders of more SDK folders.
         env: More environment variables.
-        execution_requirements: More of those.
+        execution_requirements: More execution requirements.
         **kwargs: Passed to ctx.actions.run: inputs, outputs, mnemonic and progress_message.
     """
     words = ctx.actions.args().add(command).add("--label=" + display_label(ctx.label))
@@ -85,7 +85,7 @@ def run_exporter(ctx, *, exporter, command, args, resource_set = _light_action, 
             # Bazel would restart a worker whenever its tools change, but starts another for another environment.
             "TORCH_EXPORTER_TOOLS": " ".join(sorted([tool.executable.owner.workspace_name for tool in tools])),
         },
-        # CUDA does not survive a fork.
+        # A worker forks for each action, which CUDA does not survive.
         execution_requirements = execution_requirements | _OFFLINE | ({} if "--on-gpu" in args else _WORKER),
         resource_set = resource_set,
         toolchain = toolchain,

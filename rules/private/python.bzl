@@ -26,19 +26,19 @@ sdk="$runfiles"
 """
 
 def is_in_sdk(root):
-    """Whether a path from the root of the runfiles is one of the SDK's folders."""
+    """Returns whether a path from the root of the runfiles is one of the SDK's folders."""
     return root.endswith("/root") and "torch_sdk_" in root
 
 def in_sdk(root):
-    """For `python_program`: a shell word for such a folder."""
+    """Returns a shell word for one of the SDK's folders, for use in `python_program`."""
     return '"$sdk"/' + shell.quote(root)
 
 def library_files(target):
-    """A py_library's code and data, and those of its deps."""
+    """Returns a py_library's code and data, and those of its deps."""
     return depset(transitive = [target[PyInfo].transitive_sources, target[DefaultInfo].default_runfiles.files])
 
 def import_roots(libraries):
-    """From the root of the runfiles."""
+    """Returns the libraries' import roots, as paths from the root of the runfiles."""
     return depset(transitive = [library[PyInfo].imports for library in libraries]).to_list()
 
 def python_program(ctx, *, libraries, arguments, env = {}, files = [], more_roots = []):
@@ -50,7 +50,7 @@ def python_program(ctx, *, libraries, arguments, env = {}, files = [], more_root
         arguments: The interpreter's arguments: strings, and Files among the runfiles.
         env: More environment variables, as shell words.
         files: A list of depsets of more runfiles.
-        more_roots: Import roots among those.
+        more_roots: More import roots, among `files`.
 
     Returns:
         The rule's DefaultInfo.

@@ -11,11 +11,11 @@ case "$0" in /*) runfiles="$0.runfiles" ;; *) runfiles="$PWD/$0.runfiles" ;; esa
 """
 
 def runfiles_path(ctx, file):
-    """The file's path from the root of the runfiles."""
+    """Returns the file's path from the root of the runfiles."""
     return paths.normalize(paths.join(ctx.workspace_name, file.short_path))
 
 def in_runfiles(ctx, file_or_path):
-    """A shell word for a file, or for a path from the root of the runfiles."""
+    """Returns a shell word for a file, or for a path from the root of the runfiles."""
     return '"$runfiles"/' + shell.quote(file_or_path if type(file_or_path) == "string" else runfiles_path(ctx, file_or_path))
 
 def runfiles_script(ctx, lines, runfiles):
@@ -24,7 +24,7 @@ def runfiles_script(ctx, lines, runfiles):
     Args:
         ctx: The rule's context.
         lines: Shell commands, which name files with `in_runfiles`.
-        runfiles: What they need.
+        runfiles: The runfiles that the commands need.
 
     Returns:
         The rule's DefaultInfo.

@@ -1,7 +1,7 @@
 """Files that a `bazel run` target writes into the source tree, and that may not exist yet."""
 
 def is_local_file(name):
-    """Whether the attribute's value names one file in the package.
+    """Returns whether the attribute's value names one file in the package.
 
     Args:
         name: The value.
@@ -15,5 +15,5 @@ def is_local_file(name):
     return all([part not in ("", ".", "..") for part in path.split("/")]) and not any([sign in path for sign in "*?:@".elems()])
 
 def if_present(name):
-    """For a macro: a list of that file, or an empty one."""
+    """Returns a list that holds the file if it exists, and is empty if not. Only a macro can call it."""
     return native.glob([name.removeprefix(":")], allow_empty = True) if is_local_file(name) else []

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from back_end import CC_RUNNER, build
+from backend import CC_RUNNER, build
 from scratch_artifacts import run_cases
 
 from torch_artifacts import InputError
@@ -85,7 +85,7 @@ def bad_calls(built):
 
 
 def test_a_bad_index_is_an_input_error_that_leaves_the_state_as_it_was(lookups, capfd):
-    artifact, eager = lookups.artifact.new_instance(), lookups.model.rebuilt_over({})
+    artifact, eager = lookups.artifact.new_instance(), lookups.model.with_submodules({})
     for lookup, x, rows in bad_calls(lookups):
         with pytest.raises(InputError, match=r"^forward: .{,100}$"):
             pytest.fail(f"{lookup} gives {artifact(x, rows)}")

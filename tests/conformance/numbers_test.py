@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from back_end import build
+from backend import build
 from scratch_models import with_expressions
 
 from torch_artifacts.testing.cases import Expected

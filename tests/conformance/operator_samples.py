@@ -38,7 +38,7 @@ class Sample:
     has_weights: bool = False
 
     def is_weight(self, position):
-        """Takes a position in `tensors()`."""
+        """Returns whether the tensor at this position in `tensors()` is a weight."""
         tensor = [each for each in self.leaves if isinstance(each, torch.Tensor)][position]
         is_dynamic = self.sizes and self.dynamic_axes[position]
         return self.has_weights and position > 0 and tensor.is_floating_point() and not is_dynamic

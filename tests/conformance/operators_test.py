@@ -3,14 +3,14 @@
 import os
 import random
 
-import back_end
+import backend
 import pytest
 import verdicts
 from operator_samples import OPERATORS
 
 SEED = int(os.environ.get("SEED", "0"))
-DRAWN = random.Random(f"{back_end.NAME} {SEED}").sample(
-    sorted(OPERATORS), int(os.environ["OPERATORS_IN_CI"])
+DRAWN = random.Random(f"{backend.NAME} {SEED}").sample(
+    sorted(OPERATORS), int(os.environ["OPERATORS"])
 )
 
 

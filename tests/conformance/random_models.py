@@ -1,4 +1,4 @@
-"""Writes the source of a small model with random layers, updates of state, nesting and sizes."""
+"""Writes the source of a small model with random layers, updates of state, pytrees and sizes."""
 
 import random
 
@@ -60,11 +60,11 @@ UPDATES = [
 
 
 def nested(rng, leaves):
-    """An expression that holds the leaves, and for each the subscripts that reach it."""
+    """Returns an expression that holds the leaves, and for each the subscripts that reach it."""
     if len(leaves) == 1 and rng.random() < 0.6:
         return leaves[0], [""]
-    cut, kind = rng.randint(1, len(leaves)), rng.choice(["tuple", "list", "dict", "named"])
-    parts = [nested(rng, each) for each in (leaves[:cut], leaves[cut:]) if each]
+    split, kind = rng.randint(1, len(leaves)), rng.choice(["tuple", "list", "dict", "named"])
+    parts = [nested(rng, each) for each in (leaves[:split], leaves[split:]) if each]
     parts += [(rng.choice(["None", "3", "'text'"]), [])] * (2 - len(parts))
     texts = [text for text, _ in parts]
     keys = rng.sample(["z", "a b", "größe", 7], 2) if kind == "dict" else [0, 1]
@@ -78,7 +78,7 @@ def nested(rng, leaves):
 
 
 def random_model(seed):
-    """Gives its source and its dims."""
+    """Returns a model's source and its dims."""
     rng = random.Random(seed)
     dims = {}
     for name in "batch", "length":

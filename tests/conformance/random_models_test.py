@@ -1,6 +1,6 @@
 """Random models agree with eager, and both runtimes take and refuse the same calls.
 
-SEEDS, such as `100:200`, says which models to try.
+`--test_env=SEEDS=100:200` chooses other models.
 """
 
 import os
@@ -8,39 +8,33 @@ import random
 
 import pytest
 import torch
+from backend import CC_RUNNER, NAME, build
 from random_models import random_model
-from scratch_artifacts import Built, compiler, run_cases
+from scratch_artifacts import run_cases
 
 from torch_artifacts import InputError
 from torch_artifacts.signature import DTYPES
 from torch_artifacts.testing.cases import Call, Case, CaseFile, Expected
 
-BACK_END = os.environ["BACK_END"]
-SEEDS = range(*map(int, os.environ.get("SEEDS", os.environ["DEFAULT_SEEDS"]).split(":")))
-FILES = {
-    "aoti": ["model.pt2"],
-    "executorch": ["model.pte"],
-    "package": ["model.pt"],
-    "tvm": ["model.so", "model.weights.safetensors"],
-}
+SEEDS = random.Random(NAME).sample(range(24), int(os.environ["RANDOM_MODELS"]))
+if "SEEDS" in os.environ:
+    SEEDS = range(*map(int, os.environ["SEEDS"].split(":")))
 
 
 @pytest.fixture(scope="module", params=SEEDS)
 def built(request, tmp_path_factory):
     source, dims = random_model(request.param)
     print(source, dims)
-    fields = {"cpu": "x86-64-v3", "compiler": compiler()}
-    folder = tmp_path_factory.mktemp("model")
-    return Built(folder, source, BACK_END, FILES[BACK_END], request=fields, dims=dims, seed=0)
+    return build(tmp_path_factory.mktemp("model"), source, dims=dims)
 
 
 def test_it_agrees_with_eager(built):
     assert not built.failures()
-    assert BACK_END == "package" or not built.failures_from_cc(BACK_END)
+    assert not CC_RUNNER or not built.failures_from_cc(CC_RUNNER)
 
 
 def random_inputs(rng, signature):
-    """About half of them fit."""
+    """Returns inputs, of which about half fit the signature."""
     sizes = {x: rng.randint(dim.min, dim.max) for x, dim in signature.dims.items()}
     inputs = {}
     for spec in signature.methods["forward"].inputs:
@@ -58,7 +52,7 @@ def random_inputs(rng, signature):
     return inputs
 
 
-@pytest.mark.skipif(BACK_END == "package", reason="it has no C++ runtime")
+@pytest.mark.skipif(not CC_RUNNER, reason="it has no C++ runtime")
 def test_both_runtimes_take_and_refuse_the_same_calls(built):
     rng, method, cases, expected = random.Random(0), built.artifact.method("forward"), [], []
     torch.manual_seed(0)
@@ -75,6 +69,6 @@ def test_both_runtimes_take_and_refuse_the_same_calls(built):
         cases.append(Case(name, [Call("forward", inputs, list(map(Expected.of, names, results)))]))
     CaseFile(cases).write(built.folder / "calls")
     manifest = built.path.with_suffix(".manifest.json")
-    said = run_cases(BACK_END, manifest, built.folder / "calls", built.folder).splitlines()
+    said = run_cases(CC_RUNNER, manifest, built.folder / "calls", built.folder).splitlines()
     assert [line for line in said if line.startswith(("PASSED", "case"))] == expected
     assert 10 < sum(line.startswith("PASSED") for line in expected) < 50

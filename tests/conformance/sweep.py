@@ -1,4 +1,4 @@
-"""Tries PyTorch's operators on one back end, and writes its column of docs/reference/operators.md."""
+"""Tries PyTorch's operators on one back end, and writes its column of the operator table."""
 
 from torch_exporter import numerics
 
@@ -14,7 +14,7 @@ import os
 import sys
 from pathlib import Path
 
-import back_end
+import backend
 import tqdm
 import verdicts
 from operator_samples import OPERATORS
@@ -40,8 +40,8 @@ def write_column(page, cells):
     )
     rows = {name: dict(zip(header[1:], rest, strict=True)) for name, *rest in body}
     for name, cell in cells.items():
-        rows.setdefault(name, {})[back_end.NAME] = cell
-    columns = sorted({*header[1:], back_end.NAME})
+        rows.setdefault(name, {})[backend.NAME] = cell
+    columns = sorted({*header[1:], backend.NAME})
     lines = [["Operator", *columns], ["---"] * (len(columns) + 1)]
     lines += [[f"`{x}`", *(rows[x].get(each, "") for each in columns)] for x in sorted(rows)]
     page.write_text(introduction + "".join(f"| {' | '.join(line)} |\n" for line in lines))
@@ -69,7 +69,8 @@ def main():
             for fault in (each for each in found if each.is_fault):
                 print(f"{name}: {fault}", flush=True)
     page = Path(os.environ["BUILD_WORKSPACE_DIRECTORY"], "docs/reference/operators.md")
-    write_column(page, {name: cell for name, cell in cells.items() if cell})
+    if page.exists():  # Another workspace has no such page.
+        write_column(page, {name: cell for name, cell in cells.items() if cell})
     print({each: list(cells.values()).count(each) for each in ("yes", "partly", "no", "FAULT")})
     return int("FAULT" in cells.values())
 

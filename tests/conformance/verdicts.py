@@ -10,12 +10,11 @@ import tempfile
 import textwrap
 from pathlib import Path
 
-import back_end
+import backend
 import operator_samples
 from expectations import problem_with
 
 from torch_exporter import errors
-from torch_exporter.capture import warming
 from torch_exporter.worker import isolation
 
 RIGHT, REFUSED = "right", "refused"
@@ -40,7 +39,6 @@ class Verdict:
 
 def warm_up():
     """Does once what each forked child would otherwise repeat. It runs no artifact."""
-    warming.warm_up()
     with tempfile.TemporaryDirectory() as folder:
         _build(folder, operator_samples.choose("softmax", 0)[:2])
 
@@ -87,7 +85,7 @@ def _in_child(samples, path):
 
 def _build(folder, samples):
     dims = {f"n{i}": (*x.sizes, x.sizes[1]) for i, x in enumerate(samples) if x.sizes}
-    return back_end.build(folder, _SOURCE, dims=dims, factory_args={"samples": samples})
+    return backend.build(folder, _SOURCE, dims=dims, factory_args={"samples": samples})
 
 
 def _failure_to_build(error):

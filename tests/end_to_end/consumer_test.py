@@ -1,4 +1,4 @@
-"""A day in another workspace. The tests share it, and each puts back what it changes."""
+"""The rules, used from another workspace. The tests share it, and each undoes its changes."""
 
 import functools
 import hashlib
@@ -30,7 +30,7 @@ class Consumer(Workspace):
         self._scratch = scratch
         shutil.copytree(CHECKOUT / "tests/end_to_end/consumer", self.root)
         module = self.root / "MODULE.bazel"
-        module.write_text(module.read_text().replace('"../../.."', json.dumps(str(CHECKOUT))))
+        module.write_text(module.read_text().replace('"../../..', json.dumps(str(CHECKOUT))[:-1]))
         documented = re.findall(r"(?m)^\w+:gpu .*\n", (CHECKOUT / "docs/how-to/gpu.md").read_text())
         mount = f"build '--sandbox_add_mount_pair={CHECKOUT}'\n"
         (self.root / ".bazelrc").write_text("".join([mount, *documented]))
@@ -45,7 +45,7 @@ class Consumer(Workspace):
         return set(re.findall(r'"mnemonic": "(\w+)"', log.read_text()))
 
     def failures(self):
-        """What each test prints. All of them must fail."""
+        """Returns what each test prints. All of them must fail."""
         logs = [self.bazel("test", test, "--test_output=errors", succeeds=False) for test in TESTS]
         assert all("1 fails locally" in log for log in logs), logs
         return logs
@@ -84,7 +84,7 @@ def test_a_comment_runs_no_compiler_and_no_artifact_test(workspace):
 
 def test_new_weights_only_link_and_fail_until_the_update(workspace):
     workspace.train(bias=3.01)
-    actions = workspace.actions_run_by("build", "//models:scaler_aoti")
+    actions = workspace.actions_run_by("build", "//models:scaler_tvm")
     assert actions == FOR_NEW_WEIGHTS
     for log in workspace.failures():
         assert "case 'stored/forward/smallest', call 1 (forward), output 'output'" in log
@@ -118,20 +118,29 @@ def test_a_branch_on_values_is_explained_briefly_and_a_flag_shows_all(workspace)
     assert "Traceback" in workspace.bazel("build", flag, "//models:scaler", succeeds=False)
 
 
+def test_a_backend_from_another_workspace_passes_the_conformance_suite(workspace):
+    tests = "@example_backend//:conformance_test", "//models:exported_test"
+    workspace.bazel("test", *tests, "--test_output=errors")
+
+
 def test_a_wrong_artifact_fails_its_build_and_debug_finds_the_operator(workspace):
-    log = workspace.bazel("build", "//models:wrong_aoti", succeeds=False)
-    assert "//models:wrong_aoti: the artifact disagrees with eager PyTorch:\n  case '" in log
-    assert "\n  bazel run //models:wrong_aoti.debug\n" in log and "Traceback" not in log
-    workspace.bazel("build", "--norun_validations", "//models:wrong_aoti")
+    log = workspace.bazel("build", "//models:wrong", succeeds=False)
+    assert "//models:wrong: the artifact disagrees with eager PyTorch:\n  case '" in log
+    assert "\n  bazel run //models:wrong.debug\n" in log and "Traceback" not in log
+    workspace.bazel("build", "--norun_validations", "//models:wrong")
     try:
-        log = workspace.bazel("run", "//models:wrong_aoti.debug")
+        log = workspace.bazel("run", "//models:wrong.debug")
         assert "aten.relu.default\n  models/scaler.py:" in log
-        log = workspace.bazel(
-            "test", "//wrong_aoti_repro:test", "--test_output=errors", succeeds=False
-        )
+        log = workspace.bazel("test", "//wrong_repro:test", "--test_output=errors", succeeds=False)
         assert "case 'computed/cases/fault', call 1" in log
     finally:
-        shutil.rmtree(workspace.root / "wrong_aoti_repro", ignore_errors=True)
+        shutil.rmtree(workspace.root / "wrong_repro", ignore_errors=True)
+
+
+def test_aotinductor_builds_and_validates(workspace):
+    assert {"AotiCompile", "ArtifactValidate"} <= workspace.actions_run_by(
+        "build", "//models:scaler_aoti"
+    )
 
 
 def test_a_checkpoint_comes_from_a_hub_by_commit_and_hash(workspace, tmp_path):
@@ -192,14 +201,16 @@ def test_what_is_not_declared_is_not_there(workspace, strategy, code, advice):
 
 def test_workers_are_the_default_and_a_sandbox_gives_the_same_bytes(workspace):
     source, built = workspace.source.read_text(), workspace.root / "bazel-bin/models"
-    contents = []
-    for flags, runner in ([], "worker"), (["--spawn_strategy=sandboxed"], "sandbox"):
-        for factor in "3", "5":  # So that all of it is built again.
-            workspace.source.write_text(source.replace("* GAIN", f"* GAIN * {factor}"))
-            log = workspace.bazel("build", *flags, "//models:scaler_tvm")
+
+    def build(factor, runner, *flags):
+        workspace.source.write_text(source.replace("* GAIN", f"* GAIN * {factor}"))
+        log = workspace.bazel("build", *flags, "//models:scaler_tvm")
         assert re.search(rf"processes: 1 internal, 5 \S*{runner}\.", log), log
-        contents.append((built / "scaler_tvm.manifest.json").read_bytes())
-    assert contents[0] == contents[1]
+        return (built / "scaler_tvm.manifest.json").read_bytes()
+
+    # The build in between makes Bazel run every action again.
+    first, other = build(5, "worker"), build(3, "worker")
+    assert other != first == build(5, "sandbox", "--spawn_strategy=sandboxed")
 
 
 def test_an_interrupted_build_leaves_no_process(workspace, tmp_path):
@@ -246,7 +257,7 @@ def test_a_service_imports_the_artifact(workspace):
 
 
 def test_a_tuning_log_is_written_replayed_and_renewed(workspace):
-    module, tune = "//models:scaler_tvm", "//models:scaler_tvm.tune"
+    module, tune = "//models:tuned_tvm", "//models:tuned_tvm.tune"
     assert f"not tuned. To write it: bazel run {tune}" in workspace.bazel("build", module)
     assert "After: " in workspace.bazel("run", tune, "--", "--trials", "2")
     assert "TvmCompile" in workspace.actions_run_by("build", module)

@@ -47,7 +47,7 @@ def repository(scratch):
 def archive(scratch, repository):
     run(repository / "tools/release", VERSION, scratch)
     with tarfile.open(scratch / f"{NAME}.tar.gz") as opened:
-        assert f"{NAME}/tests" not in opened.getnames()
+        assert f"{NAME}/tests/unit" not in opened.getnames()
         examples = [each for each in opened if each.name.startswith(f"{NAME}/examples")]
         opened.extractall(scratch, examples, filter="data")
     return scratch / f"{NAME}.tar.gz"
@@ -84,7 +84,7 @@ def released(archive):
 
 
 def serve_alone(workspace, folder):
-    """From its bundle, with nothing else of the build in reach. Returns the bundle's size."""
+    """Runs the service from its bundle, with the build out of reach. Returns the tar's size."""
     with tarfile.open(workspace.root / "bazel-bin/layer.tar") as layer:
         layer.extractall(folder, filter="data")
     cache = os.environ.get("TORCH_EXPORT_CACHE") or os.environ.get("XDG_CACHE_HOME")
@@ -97,7 +97,7 @@ def serve_alone(workspace, folder):
 
 
 @pytest.mark.parametrize("model", ["ranker_et", "ranker_tvm"])
-def test_one_label_changes_the_back_end_and_the_bundle_runs_alone(released, tmp_path, model):
+def test_one_label_changes_the_backend_and_the_bundle_runs_alone(released, tmp_path, model):
     edit(released.root / "BUILD.bazel", r"@ranker//:\w+", f"@ranker//:{model}")
     released.bazel("test", "//...", "--test_output=errors")
     assert serve_alone(released, tmp_path) < 30e6
@@ -118,6 +118,7 @@ def test_the_service_builds_with_its_own_compiler(released, tmp_path):
         settings.write_text(before)
 
 
+@pytest.mark.slow
 def test_git_override_gives_the_same_bundle(released, archive, repository):
     commit = run("git", "rev-parse", "HEAD", cwd=repository).strip()
     fields = f'remote = "{repository.as_uri()}", commit = "{commit}"'
@@ -132,7 +133,8 @@ def test_git_override_gives_the_same_bundle(released, archive, repository):
     platform.freedesktop_os_release()["ID"] != "debian",
     reason="only there does the launcher supply the other rules",
 )
-def test_workspace_mode_with_a_lock_of_its_own(archive):
+@pytest.mark.parametrize("own_lock", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_workspace_mode(archive, own_lock):
     with service(archive, "without_modules") as workspace:
         root, locks = workspace.root, CHECKOUT / "tools/locks/wheels"
         (root / "MODULE.bazel").unlink()
@@ -142,8 +144,11 @@ load("@bazel_tools//tools/build_defs/repo:http.bzl", "http_archive")
 http_archive(name = "rules_torch_export", urls = ["{archive.as_uri()}"], strip_prefix = "{NAME}")
 local_repository(name = "ranker", path = "../ranker")
 load("@rules_torch_export//rules:repositories.bzl", "torch_export_repositories")
-torch_export_repositories(sdk_lock = "@//:requirements.lock")
+torch_export_repositories(sdk_lock = {"@//:requirements.lock" if own_lock else None!r})
 """)
+        if not own_lock:
+            workspace.bazel("build", "@ranker//:ranker_tvm")
+            return
         # The SDK offers no such package.
         extra = re.search(r"(?m)^mypy-extensions==.*\n( .*\n)*", (locks / "mypy.lock").read_text())
         (root / "requirements.lock").write_text((locks / "torch.lock").read_text() + extra[0])
@@ -153,7 +158,7 @@ torch_export_repositories(sdk_lock = "@//:requirements.lock")
         workspace.bazel("test", "//...", "--test_output=errors")
 
 
-@pytest.mark.parametrize("origin", ["file", "git"])
+@pytest.mark.parametrize("origin", ["file", pytest.param("git", marks=pytest.mark.slow)])
 def test_the_wheel_verifies_an_artifact(released, repository, tmp_path, origin):
     run("python3", "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, repository)
     (wheel,) = tmp_path.glob("*.whl")

@@ -8,12 +8,12 @@ CHECKOUT = Path("MODULE.bazel").resolve().parent
 
 
 def _users_environment():
-    outer = ("PYTHON", "RUNFILES", "TEST_")
+    outer = ("LC_ALL", "PYTHON", "RUNFILES", "TEST_")
     return {key: value for key, value in os.environ.items() if not key.startswith(outer)}
 
 
 def run(*command, cwd=None, succeeds=True, stdin="", **variables):
-    """Returns all that it prints."""
+    """Runs a command, and returns all that it prints."""
     result = subprocess.run(
         command,
         cwd=cwd,
@@ -32,7 +32,7 @@ class Workspace:
         self.root, self.output_base = root, output_base
 
     def bazel(self, *arguments, succeeds=True, host_compiler=False):
-        """As on a host without a GPU."""
+        """Runs Bazel as on a host without a GPU, and returns all that it prints."""
         variables = {} if host_compiler else {"BAZEL_DO_NOT_DETECT_CPP_TOOLCHAIN": "1"}
         command = CHECKOUT / "tools/bazel", f"--output_base={self.output_base}", *arguments
         return run(*command, cwd=self.root, succeeds=succeeds, CUDA_VISIBLE_DEVICES="", **variables)

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import pkgutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -23,14 +24,17 @@ from torch_exporter.validation import cases, checking
 
 # As in a worker, builds share AOTInductor's precompiled headers.
 _CACHE = tempfile.TemporaryDirectory(prefix="sdk_cache_")
+_OURS = {each.name for each in pkgutil.iter_modules(backends.__path__)}
 
 
 def compiler():
-    (sdk,) = [each for each in os.environ["COMPILER_FILES"].split() if each.endswith("/root")]
-    return str(Path(sdk, "bin/x86_64-conda-linux-gnu-g++").absolute())
+    """Returns the SDK's g++. The test's target must have `needs_compiler`."""
+    return os.environ["CXX"]
 
 
 class Built:
+    """An artifact built from a model's source. `backend` is a module, or the name of our own."""
+
     def __init__(
         self, folder, source, backend, outputs, *, request=None, narrowed=None, **attributes
     ):
@@ -43,7 +47,8 @@ class Built:
             captured.signature,
             narrow(captured.signature, narrowed or {}, []),
         )
-        weights, module = Weights(folder / "weights"), f"torch_exporter.backends.{backend}"
+        weights = Weights(folder / "weights")
+        module = f"torch_exporter.backends.{backend}" if backend in _OURS else backend
         fields = {
             "weights": weights,
             "examples": samples.examples(self.model, whole, narrower).cases,
@@ -67,10 +72,10 @@ class Built:
         return torch_artifacts.load(self.path)
 
     def cases(self):
-        return files.to_test(self.model, *self._signatures, None)
+        return files.cases_for_tests(self.model, *self._signatures, None)
 
     def failures(self):
-        """As py_artifact_test would report them."""
+        """Returns the failures that py_artifact_test would report."""
         manifest, lines = self.artifact.manifest, []
         tolerances = Tolerances(manifest.precision, is_quantized=bool(manifest.quantize))
         for case in self.cases().cases:
@@ -79,21 +84,21 @@ class Built:
         return lines
 
     def validation_failures(self):
-        """As the build would report them."""
+        """Returns the failures that validation would report."""
         narrowed_to = self.manifest.quantize or self.request.settings.get("precision")
         file = cases.make(self.model, *self._signatures, narrowed_to)
         assert file.cases
         return list(checking.failures(self.artifact, file.cases))
 
     def failures_from_cc(self, runner, env=None):
-        """As cc_artifact_test would report them."""
+        """Returns the failures that cc_artifact_test would report."""
         self.cases().write(self.folder / "cases")
         manifest = self.path.with_suffix(".manifest.json")
         return run_cases(runner, manifest, self.folder / "cases", self.folder, env)
 
 
 def run_cases(runner, manifest, cases, folder, env=None):
-    """What one of //runtime/cc's test runners prints, if it fails."""
+    """Returns what a C++ test runner prints, if it fails. `runner` is a path or a back end."""
     settings = {
         "cases": str(cases),
         "manifest": str(manifest),
@@ -101,6 +106,7 @@ def run_cases(runner, manifest, cases, folder, env=None):
         "update_command": "",
     }
     (folder / "settings.json").write_text(json.dumps(settings))
-    command = [f"runtime/cc/{runner}_test_runner", folder / "settings.json"]
+    program = runner if "/" in runner else f"runtime/cc/{runner}_test_runner"
+    command = [program, folder / "settings.json"]
     result = subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True)
     return f"{result.stdout}status {result.returncode}" if result.returncode else ""

@@ -7,12 +7,14 @@ import pytest
 
 from torch_artifacts.signature import Dim
 from torch_exporter import backends, errors
+from torch_exporter.capture import warmup
 from torch_exporter.capture.capture import capture
 from torch_exporter.model.spec import ModelSpec
 from torch_exporter.model.user_model import UserModel
 
 # A source that changes within a second would look unchanged to its bytecode.
 sys.dont_write_bytecode = True
+warmup.warm_up()
 # One line, so that a model's own first line is line 2.
 _IMPORTS = "import collections, dataclasses, random, torch; from torch import nn"
 
@@ -28,7 +30,7 @@ def captured(folder, source, **attributes):
 
 
 def compile_request(folder, model, **fields):
-    """For a captured model."""
+    """Returns a CompileRequest for a captured model."""
     folders = dict.fromkeys(["code", "debug_files", "scratch"], folder)
     return backends.CompileRequest(
         model.graph, model.signature, model.signature, **folders | fields
@@ -36,7 +38,7 @@ def compile_request(folder, model, **fields):
 
 
 def with_forward(body, inputs="torch.randn(3, 4)", parameters="x", sizes=""):
-    """The source of a model without weights, whose `forward` is on line 3."""
+    """Returns the source of a model without weights, whose `forward` is on line 3."""
     return f"""
         class Model(nn.Module):
             def forward(self, {parameters}): {body}
@@ -70,7 +72,7 @@ def with_expressions(expressions, inputs, members="pass", dims=None):
 
 
 def with_large_weight(result):
-    """`self.w` is beyond float16, though its products with `x` are not."""
+    """`self.w` is beyond float16, though its matmuls with `x` are not."""
     weight = "self.w = nn.Parameter(torch.eye(4) * 1e5)"
     return with_layers(weight, f"return {result}", "torch.randn(4, 4) / 1000")
 
@@ -86,7 +88,7 @@ def with_bottleneck(channels, kernel, layout, result="y.as_strided([5], [3]) + 0
 
 
 def refusal(folder, source, **attributes):
-    """What the user is told when capturing fails."""
+    """Returns what the user is told when capturing fails."""
     with pytest.raises(errors.ExportError) as failure:
         captured(folder, source, **attributes)
     return errors.explain(failure.value, folder)

@@ -28,7 +28,7 @@ _NOISE = re.compile(r"TORCH_LOGS|TORCHDYNAMO_|draft_export|^(User|Framework) sta
 # After one of these, a message holds only C++ frames or a dump of the graph.
 _DUMP = re.compile(r"Exception raised from|While executing %|Here is the node|Traceback \(most")
 _OPERATOR = re.compile(r"(?:While executing %.*target=torch\.ops\.|^\s*target: )([\w.]+)", re.M)
-_LIBRARY_PATH = re.compile(r"/(torch|torch_exporter|torch_artifacts)/")
+_LIBRARY_PATH = re.compile(r"/(torch|torch_exporter|torch_artifacts|torch_kernels)/")
 
 
 class ExportError(Exception):

@@ -11,8 +11,8 @@ from torch_artifacts.signature import MethodSignature, Signature
 from torch_artifacts.testing.cases import CaseFile
 from torch_artifacts.testing.compare import Tolerances
 from torch_exporter.capture.files import read_signature
-from torch_exporter.references.plan import LARGEST_INPUTS
-from torch_exporter.references.recipes import input_bytes
+from torch_exporter.references.case_selection import MAX_INPUT_BYTES
+from torch_exporter.references.input_generator import input_bytes
 
 EAGER = "eager"
 
@@ -133,5 +133,5 @@ def _default_sizes(settings: Settings, method: MethodSignature) -> Iterator[Mapp
         yield {name: dim.typical for name, dim in Manifest.read(path).signature.dims.items()}
     for name in method.dim_names():
         largest = smallest | {name: dims[name].max}  # The build has already run this size.
-        if input_bytes(method, largest) <= LARGEST_INPUTS:
+        if input_bytes(method, largest) <= MAX_INPUT_BYTES:
             yield largest

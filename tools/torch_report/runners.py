@@ -16,7 +16,7 @@ from torch_artifacts.testing.compare import Tolerances
 from torch_exporter.model.eager import Eager
 from torch_exporter.model.spec import ModelSpec
 from torch_exporter.model.user_model import UserModel, named_tensors
-from torch_exporter.references.recipes import InputMaker
+from torch_exporter.references.input_generator import InputGenerator
 from torch_report import backends, torch_profiler
 from torch_report.plan import Candidate, Settings, Workload
 from torch_report.results import Description
@@ -94,8 +94,8 @@ class EagerRunner(Runner):
 
     def make_inputs(self) -> list[torch.Tensor]:
         input_settings = {"seed": _SEED, "sizes": self.job.workload.sizes, "vary": False}
-        maker = InputMaker(self._model, self.job.settings.signature)
-        return list(maker.make(self.method.name, input_settings).values())
+        generator = InputGenerator(self._model, self.job.settings.signature)
+        return list(generator.make(self.method.name, input_settings).values())
 
     def bind(self, inputs: Sequence[torch.Tensor]) -> Callable[[], Any]:
         smallest = {name: dim.min for name, dim in self._model.spec.dims.items()}
@@ -125,7 +125,7 @@ class ArtifactRunner(Runner):
 
     def bind(self, inputs: Sequence[torch.Tensor]) -> Callable[[], Any]:
         next_input = iter(self.to_device(inputs)).__next__
-        kwargs = {each.name: each.nest.build(next_input) for each in self.method.parameters}
+        kwargs = {each.name: each.tree.build(next_input) for each in self.method.parameters}
         return functools.partial(self.artifact.method(self.method.name), **kwargs)
 
     def reset(self) -> None:

@@ -1,4 +1,4 @@
-"""artifact_report"""
+"""The rule `artifact_report`, which compares artifacts with each other and with eager PyTorch."""
 
 load("//rules:providers.bzl", "TorchArtifactInfo")
 load("//rules/private:attributes.bzl", "display_label")
@@ -46,12 +46,12 @@ def _artifact_report_impl(ctx):
         ctx,
         libraries = [ctx.attr.program] + [library for info in infos for library in info.py_runtime],
         arguments = ["-m", ctx.attr.module, settings],
-        env = {"MPLBACKEND": "svg"},  # A notebook exports its own, which the SDK lacks.
+        env = {"MPLBACKEND": "svg"},  # A notebook sets a matplotlib back end that the SDK lacks.
         files = [depset([settings, model.spec, model.signature] + [info.cases for info in infos]), model.sources] +
                 [info.files for info in infos] + [folder.files for folder in model.sdk_folders],
     )
 
-# Our benchmarks give it a program of their own, which adds a peer.
+# The benchmarks set `module` and `program`, to measure ONNX Runtime as well.
 report = rule(
     implementation = _artifact_report_impl,
     attrs = PYTHON_ATTRS | TOLERANCE_ATTRS | {
@@ -73,8 +73,8 @@ def artifact_report(name, artifacts, sizes = [], rtol = None, atol = None, min_c
         artifacts: Artifact targets of one model.
         sizes: The sizes to measure at, such as `[{"batch": 1}, {"batch": 8}]`. By default the smallest, the typical, and each dim's largest.
         rtol: As for `py_artifact_test`. Only an artifact within tolerance can be named the fastest.
-        atol: Likewise.
-        min_cosine: Likewise.
+        atol: As for `py_artifact_test`.
+        min_cosine: As for `py_artifact_test`.
         **kwargs: Common attributes, such as `visibility` and `tags`.
     """
     report(

@@ -3,8 +3,8 @@
 load("//rules:providers.bzl", "TorchArtifactInfo", "TorchModelInfo")
 load("//rules/private:attributes.bzl", "decode_dict", "decode_dims", "display_label")
 load("//rules/private:exporter.bzl", "run_exporter")
-load("//rules/private/model:actions.bzl", "MODEL_ACTION_ATTRS", "declare_cases", "declare_samples", "run_model")
-load(":debug_target.bzl", "CompilingInfo")
+load("//rules/private/model:actions.bzl", "MODEL_ACTION_ATTRS", "declare_cases", "declare_samples", "run_maybe_with_model")
+load(":debug_target.bzl", "DebugInfo")
 load(":gpu.bzl", "on_the_gpu")
 load(":hardware.bzl", "PLATFORM_ATTRS", "is_x86_64")
 load(":validation.bzl", "VALIDATION_ATTRS", "ValidationInfo", "declare_validation", "wants_validation")
@@ -20,59 +20,27 @@ def _compile_resources(_os, _input_count):
     return {"cpu": 1, "memory": 3072}
 
 def narrowing_args(ctx):
-    """The exporter's arguments for the rule's `dims` and `methods`."""
+    """Returns the exporter's arguments for the rule's `dims` and `methods`."""
     dims = decode_dims(ctx, ctx.attr.model[TorchModelInfo].dims)
     return ["--dims", json.encode(dims), "--methods", json.encode(ctx.attr.methods)]
 
-def build_artifact(ctx, *, toolchain_type, suffixes = None, cpu = None, cuda_archs = None, on_gpu = False, settings = {}, compile_needs = [], extra_inputs = {}, output_groups = {}, py_deps = []):
-    """Compiles the rule's model, links its weights in, and validates the result.
+def _is_narrowed(ctx):
+    return decode_dict(ctx, "dims") or ctx.attr.methods
 
-    Args:
-        ctx: The context of a rule with ARTIFACT_ATTRS.
-        toolchain_type: The back end's toolchain type.
-        suffixes: The suffixes of the files to make, if they differ from the back end's usual ones.
-        cpu: The CPU to compile for, if the artifact holds machine code.
-        cuda_archs: The GPUs to compile for. None is for the CPU, and an empty list leaves it to the back end.
-        on_gpu: Whether the compiler needs a GPU. The rule must then have GPU_EXEC_GROUPS and ON_GPU_ATTRS.
-        settings: The rule's own attributes, for the exporter.
-        compile_needs: What the compiler sees besides the graph, and so runs again for: any of
-            "weights", "examples", "calibration" and "model", which is the user's code.
-        extra_inputs: More files for the compiler, by a name that its back end knows.
-        output_groups: The suffix of one more file that the compiler writes, by output group.
-        py_deps: Python libraries that loading needs, besides the runtime.
-
-    Returns:
-        The rule's providers.
-    """
-    backend = ctx.toolchains[toolchain_type]
-    suffixes = suffixes or backend.suffixes
+def _compile(ctx, backend, args, compile_inputs, extra_inputs, output_groups, placement):
+    """Registers the compile action. Returns the folder of code, and the other outputs by group."""
     model = ctx.attr.model[TorchModelInfo]
-    if not model.graph:
-        fail("`model` must be a torch_model. A torchscript_module is an artifact, and cannot be compiled again")
-    narrowing = narrowing_args(ctx)
-    is_narrowed = decode_dict(ctx, "dims") or ctx.attr.methods
-    outputs = [ctx.actions.declare_file(ctx.label.name + suffix) for suffix in suffixes]
-    manifest = ctx.actions.declare_file(ctx.label.name + ".manifest.json")
-    code = ctx.actions.declare_directory(ctx.label.name + ".code")
-    debug_files = ctx.actions.declare_directory(ctx.label.name + ".debug_files")
+    inputs = {name: getattr(model, name) for name in ["graph", "signature"] + compile_inputs if name != "model"}
+    if "examples" in inputs and _is_narrowed(ctx):
+        inputs["examples"] = declare_samples(ctx, model, "examples", narrowing_args(ctx))
+    code, debug_files = [ctx.actions.declare_directory(ctx.label.name + suffix) for suffix in [".code", ".debug_files"]]
     extras = {group: ctx.actions.declare_file(ctx.label.name + suffix) for group, suffix in output_groups.items()}
-
-    inputs = {name: getattr(model, name) for name in ["graph", "signature"] + compile_needs if name != "model"}
-    if "examples" in inputs and is_narrowed:
-        inputs["examples"] = declare_samples(ctx, model, "examples", narrowing)
-    common = ["--backend", backend.module, "--code", code]
-    options = decode_dict(ctx, "options")
-    compiling = narrowing + ["--settings", json.encode(settings), "--options", json.encode(options)] + (["--cpu", cpu] if cpu else [])
-    is_cuda = cuda_archs != None
-    compiling += ["--cuda-archs"] + [str(arch) for arch in cuda_archs] if is_cuda else []
-    compiling += [word for name, file in extra_inputs.items() for word in ["--extra-input", name, file]]
-    placement, sees_gpu = (on_the_gpu(ctx, cuda_archs), ["--on-gpu"]) if on_gpu else ({"toolchain": toolchain_type}, [])
-    args = common + compiling + ["--debug-files", debug_files] + sees_gpu
-    for name, file in inputs.items():
-        args += ["--" + name, file]
-    for group, file in extras.items():
-        args += ["--extra-output", group, file]
-    compile_action = dict(
+    args = args + ["--code", code, "--debug-files", debug_files]
+    args += [word for name, file in inputs.items() for word in ["--" + name, file]]
+    args += [word for group, file in extras.items() for word in ["--extra-output", group, file]]
+    run_maybe_with_model(
+        ctx,
+        model if "model" in compile_inputs else None,
         exporter = backend.exporter,
         command = "compile",
         args = args,
@@ -81,54 +49,94 @@ def build_artifact(ctx, *, toolchain_type, suffixes = None, cpu = None, cuda_arc
         mnemonic = backend.compile_mnemonic,
         progress_message = "Compiling %{label}",
         resource_set = _compile_resources,
-    ) | placement
-    if "model" in compile_needs:
-        run_model(ctx, model, **compile_action)
-    else:
-        run_exporter(ctx, **compile_action)
+        **placement
+    )
+    return code, extras | {"debug_files": debug_files}
+
+def _link(ctx, toolchain_type, code, suffixes):
+    """Registers the link action. Returns the artifact's files, and its manifest."""
+    backend, weights = ctx.toolchains[toolchain_type], ctx.attr.model[TorchModelInfo].weights
+    outputs = [ctx.actions.declare_file(ctx.label.name + suffix) for suffix in suffixes]
+    manifest = ctx.actions.declare_file(ctx.label.name + ".manifest.json")
     run_exporter(
         ctx,
         exporter = backend.exporter,
         command = "link",
-        args = common + ["--weights", model.weights, "--manifest", manifest, "--outputs"] + outputs,
-        inputs = depset([code, model.weights]),
+        args = ["--backend", backend.module, "--code", code, "--weights", weights, "--manifest", manifest, "--outputs"] + outputs,
+        inputs = [code, weights],
         outputs = outputs + [manifest],
         mnemonic = "ArtifactLink",
         progress_message = "Linking weights into %{label}",
         toolchain = toolchain_type,
     )
+    return outputs, manifest
 
+def _validation_cases(ctx, model, narrowed_to):
+    if not _is_narrowed(ctx) and not narrowed_to:
+        return model.validation_cases
+    return declare_samples(ctx, model, "validation-cases", narrowing_args(ctx) + (["--narrowed-to", narrowed_to] if narrowed_to else []))
+
+def build_artifact(ctx, *, toolchain_type, suffixes = None, cpu = None, cuda_archs = None, on_gpu = False, settings = {}, compile_inputs = [], extra_inputs = {}, output_groups = {}, py_deps = []):
+    """Compiles the rule's model, links its weights in, and validates the result.
+
+    Args:
+        ctx: The context of a rule with ARTIFACT_ATTRS.
+        toolchain_type: The back end's toolchain type.
+        suffixes: The suffixes of the files to make, if they differ from the back end's usual ones.
+        cpu: The CPU level to compile for, if the artifact holds machine code.
+        cuda_archs: The GPUs to compile for. None is for the CPU, and an empty list leaves it to the back end.
+        on_gpu: Whether the compiler needs a GPU. The rule must then have GPU_EXEC_GROUPS and ON_GPU_ATTRS.
+        settings: The rule's own attributes, which the back end gets as `request.settings`.
+        compile_inputs: What the compiler reads besides the graph: any of "weights", "examples",
+            "calibration" and "model", which is the user's code. A change to one compiles again.
+        extra_inputs: More files for the compiler, by a name that the back end knows.
+        output_groups: For each output group, the suffix of one more file that the compiler writes.
+        py_deps: Python libraries that loading needs, besides the runtime.
+
+    Returns:
+        The rule's providers.
+    """
+    backend, model = ctx.toolchains[toolchain_type], ctx.attr.model[TorchModelInfo]
+    if not model.graph:
+        fail("`model` must be a torch_model. A torchscript_module is an artifact, and cannot be compiled again")
+    suffixes, options, is_cuda = suffixes or backend.suffixes, decode_dict(ctx, "options"), cuda_archs != None
+    args = narrowing_args(ctx) + ["--backend", backend.module, "--settings", json.encode(settings), "--options", json.encode(options)]
+    args += ["--cpu", cpu] if cpu else []
+    args += ["--cuda-archs"] + [str(arch) for arch in cuda_archs] if is_cuda else []
+    args += [word for name, file in extra_inputs.items() for word in ["--extra-input", name, file]]
+    placement, gpu_flag = (on_the_gpu(ctx, cuda_archs), ["--on-gpu"]) if on_gpu else ({"toolchain": toolchain_type}, [])
+
+    code, groups = _compile(ctx, backend, args + gpu_flag, compile_inputs, extra_inputs, output_groups, placement)
+    outputs, manifest = _link(ctx, toolchain_type, code, suffixes)
     files = depset(outputs + [manifest])
+
     narrowed_to = settings.get("precision") or settings.get("quantize")
     validation = depset()
 
     # The build machine runs x86-64, and has a GPU only if the compiler needs one.
     if wants_validation(ctx) and (on_gpu or not is_cuda) and is_x86_64(ctx):
-        own = narrowing + (["--narrowed-to", narrowed_to] if narrowed_to else [])
         validation = declare_validation(
             ctx,
             manifest = manifest,
             files = files,
-            cases = declare_samples(ctx, model, "validation-cases", own) if is_narrowed or narrowed_to else model.validation_cases,
-            args = ["--debug-command", "bazel run {}.debug".format(display_label(ctx.label))] + sees_gpu,
-            model = model if "model" in compile_needs else None,
+            cases = _validation_cases(ctx, model, narrowed_to),
+            args = ["--debug-command", "bazel run {}.debug".format(display_label(ctx.label))] + gpu_flag,
+            model = model if "model" in compile_inputs else None,
             exporter = backend.exporter,
             **placement
         )
-    debugging = compiling + ["--backend", backend.module, "--suffixes"] + suffixes + (["--on-gpu"] if is_cuda else [])
-    hardware = {"cpu": cpu, "cuda_archs": cuda_archs or None}
     return [
-        CompilingInfo(
-            arguments = None if "model" in compile_needs else debugging,
-            attributes = hardware | {"options": options or None} | settings,
+        DebugInfo(
+            arguments = None if "model" in compile_inputs else args + ["--suffixes"] + suffixes + (["--on-gpu"] if is_cuda else []),
+            attributes = {"cpu": cpu, "cuda_archs": cuda_archs or None, "options": options or None} | settings,
             backend = backend,
         ),
         DefaultInfo(files = files, runfiles = ctx.runfiles(transitive_files = files)),
-        OutputGroupInfo(_validation = validation, debug_files = depset([debug_files]), **{group: depset([file]) for group, file in extras.items()}),
+        OutputGroupInfo(_validation = validation, **{group: depset([file]) for group, file in groups.items()}),
         TorchArtifactInfo(
             artifact = outputs[0],
             backend = backend.name_in_manifests,
-            cases = declare_cases(ctx, model, narrowing) if is_narrowed else model.cases,
+            cases = declare_cases(ctx, model, narrowing_args(ctx)) if _is_narrowed(ctx) else model.cases,
             cc_runtime = backend.cc_runtime,
             cc_test_runner = backend.cc_test_runner,
             device = "cuda" if is_cuda else "cpu",

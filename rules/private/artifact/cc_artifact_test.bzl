@@ -1,4 +1,4 @@
-"""cc_artifact_test"""
+"""The rule `cc_artifact_test`, which checks an artifact from C++."""
 
 load("//rules:providers.bzl", "TorchArtifactInfo")
 load("//rules/private:script.bzl", "in_runfiles", "runfiles_script")

@@ -1,4 +1,4 @@
-"""The `.debug` target of an artifact."""
+"""The `.debug` target of an artifact, which finds the operator that gives a wrong result."""
 
 load("//rules:providers.bzl", "TorchArtifactInfo")
 load("//rules/private:attributes.bzl", "display_label", "inherited")
@@ -7,18 +7,18 @@ load("//rules/private:python.bzl", "PYTHON_ATTRS", "python_program")
 load("//rules/private:script.bzl", "failing_script")
 load(":validation.bzl", "without_validation")
 
-CompilingInfo = provider(
+DebugInfo = provider(
     doc = "How an artifact is compiled, so that `.debug` can do the same to parts of it.",
     fields = {
-        "arguments": "list of str and File: for the exporter. None if it holds no compiled code.",
-        "attributes": "dict: those of its macro that decide what it computes.",
+        "arguments": "list of str and File: the exporter's arguments. None if the artifact holds no compiled code.",
+        "attributes": "dict: the macro's attributes that decide what the artifact computes.",
         "backend": "ToolchainInfo: its back end.",
     },
 )
 
 def _debug_impl(ctx):
     (target,) = ctx.attr.artifact
-    compiling, artifact = target[CompilingInfo], target[TorchArtifactInfo]
+    compiling, artifact = target[DebugInfo], target[TorchArtifactInfo]
     if compiling.arguments == None:
         return failing_script(ctx, "Nothing is compiled: the archive holds the model's own code. Look at what `mock` and `extern` leave out.")
     model, label = artifact.model, target.label
@@ -29,7 +29,7 @@ def _debug_impl(ctx):
         arguments += ["--references", model.references or model.references_path]
     compiler = compiling.backend.compiler
 
-    # It compiles by itself, and so also works for an artifact that fails to build.
+    # The program compiles the model itself, so it also works for an artifact that fails to build.
     return python_program(
         ctx,
         libraries = [compiling.backend.library, ctx.attr._debugger] + artifact.py_runtime,
@@ -42,7 +42,7 @@ def _debug_impl(ctx):
 _debug = rule(
     implementation = _debug_impl,
     attrs = PYTHON_ATTRS | {
-        "artifact": attr.label(providers = [CompilingInfo], cfg = without_validation),
+        "artifact": attr.label(providers = [DebugInfo], cfg = without_validation),
         "attributes": attr.string(),
         "macro": attr.string(),
         "_debugger": attr.label(default = "//tools/torch_exporter/commands:debug"),
@@ -50,13 +50,14 @@ _debug = rule(
     executable = True,
 )
 
-def debug_target(name, macro, common, **attributes):
+def debug_target(name, macro, common, bzl = "@rules_torch_export//rules:defs.bzl", **attributes):
     """Declares `<name>.debug`.
 
     Args:
         name: The artifact's name.
         macro: The name of the artifact's macro.
         common: That macro's common attributes.
-        **attributes: Those that a repro needs, besides the back end's settings and the hardware. None drops a setting.
+        bzl: The file from which the repro's BUILD file loads the macro.
+        **attributes: The attributes that a repro needs, besides the back end's settings and the hardware. None drops a setting.
     """
-    _debug(name = name + ".debug", artifact = name, attributes = json.encode(attributes), macro = macro, **inherited(common, manual = True))
+    _debug(name = name + ".debug", artifact = name, attributes = json.encode(attributes), macro = bzl + "%" + macro, **inherited(common, manual = True))

@@ -1,4 +1,4 @@
-"""Decides what is skipped without a GPU, and places what needs one."""
+"""Skips the targets that need a GPU where there is none, and sends GPU actions to a platform with one."""
 
 load("//rules/private:attributes.bzl", "only_for_x86_64")
 load("//rules/private/sdk:gpu_host.bzl", "GpuEnvironmentInfo")
@@ -13,7 +13,7 @@ GPU_GROUP = "gpu"
 # For a rule whose compiler needs a GPU.
 ON_GPU_ATTRS = {"_gpu_environment": attr.label(default = "@torch_sdk_gpu_host//:environment")}
 
-# Optional, since Bazel resolves a group for every target of a rule, even one that does not use it.
+# The toolchain is optional, since Bazel resolves a group for every target of a rule, even one that does not use it.
 GPU_EXEC_GROUPS = {
     GPU_GROUP: exec_group(toolchains = [config_common.toolchain_type(Label("//rules/platforms:gpu_host_type"), mandatory = False)]),
 }
@@ -34,19 +34,19 @@ def gpu_compatibility(kwargs, *, to_build):
         needs = select({Label("//rules/private:is_run_without_gpu"): [_GPU], "//conditions:default": []})
     return only_for_x86_64(kwargs | {"target_compatible_with": (kwargs.get("target_compatible_with") or []) + needs})
 
-def _as_if_run_impl(settings, _attr):
+def _for_running_impl(settings, _attr):
     return {name: not settings[_HAS_GPU] for name in [_RUNS_WITHOUT_GPU, SKIPS_VALIDATION]}
 
 # A test cannot make itself incompatible once it sees that its artifact is for a GPU. So it also
-# depends on the artifact through this, where such an artifact is incompatible. Nothing is built there.
-as_if_run = transition(implementation = _as_if_run_impl, inputs = [_HAS_GPU], outputs = [_RUNS_WITHOUT_GPU, SKIPS_VALIDATION])
+# depends on the artifact through this transition, under which such an artifact is incompatible. Nothing is built in it.
+for_running = transition(implementation = _for_running_impl, inputs = [_HAS_GPU], outputs = [_RUNS_WITHOUT_GPU, SKIPS_VALIDATION])
 
 def on_the_gpu(ctx, cuda_archs):
     """Returns the arguments of `run_exporter` that place an action on a GPU.
 
     Args:
         ctx: The context of a rule with ON_GPU_ATTRS and GPU_EXEC_GROUPS.
-        cuda_archs: Those that the rule asks for.
+        cuda_archs: The architectures that the rule asks for.
 
     Returns:
         A dict.
@@ -59,7 +59,7 @@ def on_the_gpu(ctx, cuda_archs):
     )
 
 def test_placement(artifact):
-    """A test's providers, given its TorchArtifactInfo. A GPU test has the device to itself."""
+    """Returns the providers that give a test of a CUDA artifact a GPU to itself."""
     if artifact.device != "cuda":
         return []
     return [

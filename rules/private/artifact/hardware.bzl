@@ -48,7 +48,7 @@ def target_cuda_archs(ctx):
     return sorted({int(arch): None for arch in archs})
 
 def device_archs(ctx):
-    """The GPUs of a rule with DEVICE_ATTRS.
+    """Checks `device`, and chooses the GPUs of a rule with DEVICE_ATTRS.
 
     Args:
         ctx: The rule's context.

@@ -2,14 +2,14 @@
 
 _CHOICES = {"precision": ["bfloat16", "float16", "tf32"], "quantize": ["int8"]}
 
-def number_attrs(*names):
+def precision_attrs(*names):
     return {name: attr.string() for name in names}
 
-def number_settings(ctx, has_tf32 = False):
-    """Reads those of `precision` and `quantize` that the rule has.
+def precision_settings(ctx, has_tf32 = False):
+    """Checks `precision` and `quantize`, where the rule has them.
 
     Args:
-        ctx: The context of a rule with `number_attrs`.
+        ctx: The context of a rule with `precision_attrs`.
         has_tf32: Whether the back end can compute in TF32.
 
     Returns:

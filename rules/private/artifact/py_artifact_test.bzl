@@ -1,4 +1,4 @@
-"""py_artifact_test"""
+"""The rule `py_artifact_test`, which checks an artifact from Python."""
 
 load("//rules:providers.bzl", "TorchArtifactInfo")
 load("//rules/private:python.bzl", "PYTHON_ATTRS", "import_roots", "library_files")
@@ -37,8 +37,8 @@ def py_artifact_test(name, artifact, rtol = None, atol = None, min_cosine = None
         name: The target's name.
         artifact: Any artifact target.
         rtol: The relative tolerance: one number, or a dict by output name.
-        atol: The absolute tolerance, likewise.
-        min_cosine: Judges an output by its cosine similarity to the reference instead, likewise.
+        atol: The absolute tolerance, in the same form.
+        min_cosine: The least cosine similarity to the reference, in the same form. An output that has one is judged by it instead of `rtol` and `atol`.
         **kwargs: Common attributes of tests, such as `size` and `tags`.
     """
     _py_artifact_test(

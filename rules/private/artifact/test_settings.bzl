@@ -1,17 +1,17 @@
-"""What the test rules share."""
+"""The attributes and the settings file that the test rules share."""
 
 load("//rules:providers.bzl", "TorchArtifactInfo")
 load("//rules/private:attributes.bzl", "X86_RUNTIME")
 load("//rules/private:python.bzl", "is_in_sdk", "python_program")
 load("//rules/private:script.bzl", "in_runfiles")
-load(":gpu.bzl", "as_if_run")
+load(":gpu.bzl", "for_running")
 
 _TOLERANCES = ["atol", "min_cosine", "rtol"]
 
 TOLERANCE_ATTRS = {name: attr.string(default = "null") for name in _TOLERANCES}
 ARTIFACT_TEST_ATTRS = X86_RUNTIME | TOLERANCE_ATTRS | {
     "artifact": attr.label(mandatory = True, providers = [TorchArtifactInfo]),
-    "runnable": attr.label(cfg = as_if_run),
+    "runnable": attr.label(cfg = for_running),
 }
 
 def _decode_tolerance(ctx, attribute):
@@ -50,9 +50,9 @@ def artifact_test_inputs(ctx, **more):
     return settings, depset([settings, artifact.cases], transitive = [artifact.files])
 
 def pytest_program(ctx, *, module, libraries, settings, files, roots):
-    """The DefaultInfo of a test that runs one of the modules in tools/torch_checks.
+    """Returns the DefaultInfo of a test that runs one of the modules in tools/torch_checks.
 
-    Of the import `roots` among `files`, it adds the SDK's. The module finds the others.
+    Those of the import `roots` that belong to the SDK go on PYTHONPATH. The module adds the others.
     """
     return python_program(
         ctx,

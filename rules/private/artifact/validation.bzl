@@ -5,8 +5,7 @@ other action waits for it.
 """
 
 load("@bazel_skylib//rules:common_settings.bzl", "BuildSettingInfo")
-load("//rules/private:exporter.bzl", "run_exporter")
-load("//rules/private/model:actions.bzl", "run_model")
+load("//rules/private/model:actions.bzl", "run_maybe_with_model")
 
 SKIPS_VALIDATION = str(Label("//rules/private:skips_validation"))
 
@@ -27,20 +26,20 @@ ValidationInfo = provider(
 def _skip_impl(_settings, _attr):
     return {SKIPS_VALIDATION: True}
 
-# For a target that must build even if its artifact is wrong.
+# For a target that needs only an artifact's providers, or that must build even if the artifact is wrong.
 without_validation = transition(implementation = _skip_impl, inputs = [], outputs = [SKIPS_VALIDATION])
 
 def wants_validation(ctx):
-    """Whether a rule with VALIDATION_ATTRS is to be validated."""
+    """Returns whether a rule with VALIDATION_ATTRS is to be validated."""
     return ctx.attr.validate and not ctx.attr._skips_validation[BuildSettingInfo].value
 
 def declare_validation(ctx, *, manifest, files, cases, args = [], model = None, **kwargs):
-    """Registers the action.
+    """Registers the action that validates an artifact.
 
     Args:
         ctx: The context of a rule with MODEL_ACTION_ATTRS.
         manifest: The artifact's manifest.
-        files: A depset of that, and all that it lists.
+        files: A depset of the manifest and the files that it lists.
         cases: The file of validation cases.
         args: More arguments for the exporter.
         model: As for `run_model`, if loading the artifact may import the model's code.
@@ -50,16 +49,15 @@ def declare_validation(ctx, *, manifest, files, cases, args = [], model = None, 
         The content of the `_validation` output group.
     """
     passed = ctx.actions.declare_file(ctx.label.name + ".validated")
-    action = kwargs | dict(
+    run_maybe_with_model(
+        ctx,
+        model,
         command = "validate",
         args = args + ["--manifest", manifest, "--cases", cases, "--output", passed],
         inputs = files.to_list() + [cases],
         outputs = [passed],
         mnemonic = "ArtifactValidate",
         progress_message = "Checking %{label} against eager PyTorch",
+        **kwargs
     )
-    if model:
-        run_model(ctx, model, **action)
-    else:
-        run_exporter(ctx, **action)
     return depset([passed])

@@ -1,25 +1,31 @@
-"""The back ends. Each entry holds the arguments of `torch_backend`, which explains them."""
+"""The table of the back ends that come with these rules."""
 
-def _backend(package, runtime, mnemonic, suffixes, has_cc_runtime = True, **kwargs):
-    cc = dict(cc_runtime = "//runtime/cc:" + runtime, cc_test_runner = "//runtime/cc:{}_test_runner".format(runtime))
-    return (cc if has_cc_runtime else {}) | dict(
-        library = "//tools/torch_exporter/backends/" + package,
-        module = "torch_exporter.backends." + package,
-        py_runtime = "//runtime/python:" + runtime,
+load(":torch_backend.bzl", "torch_backend")
+
+def _backend(name, mnemonic, suffixes, package = None, runtime = None, has_cc_runtime = True, **kwargs):
+    """Calls torch_backend. By default, the exporter's package and the runtimes have the back end's name."""
+    cc_runtime = "//runtime/cc:" + name
+    torch_backend(
+        name = name,
+        library = "//tools/torch_exporter/backends/" + (package or name),
+        module = "torch_exporter.backends." + (package or name),
+        py_runtime = "//runtime/python:" + (runtime or name),
+        cc_runtime = cc_runtime if has_cc_runtime else None,
+        cc_test_runner = cc_runtime + "_test_runner" if has_cc_runtime else None,
         compile_mnemonic = mnemonic,
         suffixes = suffixes,
-    ) | kwargs
+        **kwargs
+    )
 
-_TRT_FILES = [".engine", ".state.safetensors"]
-_TVM_FILES = [".so", ".weights.safetensors"]
-
-BACKENDS = {
-    "aoti": _backend("aoti", "aoti", "AotiCompile", [".pt2"], needs_compiler = True),
-    "aoti_cuda": _backend("aoti_cuda", "aoti_cuda", "AotiCompile", [".pt2", ".state.safetensors"], needs_compiler = True),
-    "executorch": _backend("executorch", "executorch", "ExecutorchCompile", [".pte"], builds_for_aarch64 = True),
-    "package": _backend("package", "torch_package", "PackageCompile", [".pt"], has_cc_runtime = False, name_in_manifests = "torch_package", builds_for_aarch64 = True),
-    "tensorrt": _backend("tensorrt", "tensorrt", "TrtCompile", _TRT_FILES),
-    "tensorrt_classic": _backend("tensorrt", "tensorrt_classic", "TrtCompile", _TRT_FILES, name_in_manifests = "tensorrt"),
-    "tvm": _backend("tvm", "tvm", "TvmCompile", _TVM_FILES, needs_compiler = True, builds_for_aarch64 = True),
-    "tvm_cuda": _backend("tvm", "tvm_cuda", "TvmCompile", _TVM_FILES, needs_compiler = True, name_in_manifests = "tvm", py_runtime = "//runtime/python:tvm"),
-}
+# buildifier: disable=unnamed-macro
+def builtin_backends():
+    """Declares each back end."""
+    trt_files, tvm_files = [".engine", ".state.safetensors"], [".so", ".weights.safetensors"]
+    _backend("aoti", "AotiCompile", [".pt2"], needs_compiler = True)
+    _backend("aoti_cuda", "AotiCompile", [".pt2", ".state.safetensors"], needs_compiler = True)
+    _backend("executorch", "ExecutorchCompile", [".pte"], builds_for_aarch64 = True)
+    _backend("package", "PackageCompile", [".pt"], runtime = "torch_package", name_in_manifests = "torch_package", has_cc_runtime = False, builds_for_aarch64 = True)
+    _backend("tensorrt", "TrtCompile", trt_files)
+    _backend("tensorrt_classic", "TrtCompile", trt_files, package = "tensorrt", name_in_manifests = "tensorrt")
+    _backend("tvm", "TvmCompile", tvm_files, needs_compiler = True, builds_for_aarch64 = True)
+    _backend("tvm_cuda", "TvmCompile", tvm_files, package = "tvm", runtime = "tvm", name_in_manifests = "tvm", needs_compiler = True)

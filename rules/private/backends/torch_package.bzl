@@ -1,4 +1,4 @@
-"""torch_package"""
+"""The rule `torch_package`, which writes a model as a `torch.package` archive."""
 
 load("@rules_python//python:py_info.bzl", "PyInfo")
 load("//rules:providers.bzl", "TorchArtifactInfo")
@@ -15,7 +15,7 @@ def _torch_package_impl(ctx):
         ctx,
         toolchain_type = _TOOLCHAIN_TYPE,
         settings = {name: getattr(ctx.attr, name) for name in ["extern", "mock", "preserve_structure"]},
-        compile_needs = ["examples"] + (["model"] if ctx.attr.preserve_structure else []),
+        compile_inputs = ["examples"] + (["model"] if ctx.attr.preserve_structure else []),
         output_groups = {"repro": "_repro.py"},
         py_deps = ctx.attr.deps,
     )
@@ -41,14 +41,14 @@ def torch_package(name, model, dims = {}, methods = [], preserve_structure = Fal
     Args:
         name: The target's name.
         model: A `torch_model`.
-        dims: Narrower ranges for the model's dims. One size pins a dim.
-        methods: Those of the model's methods to keep. By default, all.
-        preserve_structure: Keeps the model's own classes, and bundles what they import from its `srcs` and `deps`.
-        extern: Patterns of modules to leave out, which must be installed where the archive is loaded. Each takes its submodules along.
+        dims: Narrower ranges for the model's dims. A single size makes a dim static.
+        methods: The model's methods to keep. By default, all of them.
+        preserve_structure: Whether to keep the model's own classes, and bundle what they import from its `srcs` and `deps`.
+        extern: Patterns of modules to leave out, which must be installed where the archive is loaded. A pattern also covers the module's submodules.
         mock: Patterns of modules to replace with stubs, since running the model does not need them.
         deps: The `py_library` targets that provide `extern` modules to the artifact's tests and libraries.
         options: Must be empty: the format has no settings.
-        validate: Whether the build [checks the artifact against eager PyTorch](testing.md#validation).
+        validate: Whether the build [checks the artifact against eager PyTorch](../how-to/test.md#validation).
         **kwargs: Common attributes, such as `visibility` and `tags`.
     """
     _torch_package(

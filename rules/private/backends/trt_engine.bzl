@@ -1,11 +1,11 @@
-"""trt_engine"""
+"""The rule `trt_engine`, which compiles a model with TensorRT."""
 
 load("//rules:providers.bzl", "TorchArtifactInfo")
 load("//rules/private/artifact:build_artifact.bzl", "ARTIFACT_ATTRS", "build_artifact")
 load("//rules/private/artifact:debug_target.bzl", "debug_target")
 load("//rules/private/artifact:gpu.bzl", "GPU_EXEC_GROUPS", "ON_GPU_ATTRS", "gpu_compatibility")
 load("//rules/private/artifact:hardware.bzl", "CUDA_ATTRS", "target_cuda_archs")
-load("//rules/private/artifact:precision.bzl", "number_attrs", "number_settings")
+load("//rules/private/artifact:precision.bzl", "precision_attrs", "precision_settings")
 
 _TYPES = {
     "classic": Label(":tensorrt_classic_type"),
@@ -26,21 +26,21 @@ def _trt_engine_impl(ctx):
         suffixes = None if ctx.attr.require_full_compilation else [".pt", ".state.safetensors"],
         cuda_archs = target_cuda_archs(ctx),
         on_gpu = tensorrt == "classic",
-        settings = settings | number_settings(ctx, has_tf32 = True) | {"tensorrt": tensorrt},
-        compile_needs = ["examples", "weights"],
+        settings = settings | precision_settings(ctx, has_tf32 = True) | {"tensorrt": tensorrt},
+        compile_inputs = ["examples", "weights"],
     )
 
-_ATTRS = ARTIFACT_ATTRS | CUDA_ATTRS | number_attrs("precision") | {
+_ATTRS = ARTIFACT_ATTRS | CUDA_ATTRS | precision_attrs("precision") | {
     "hardware_compatible": attr.bool(),
     "require_full_compilation": attr.bool(),
-    "sizes": attr.string(),  # An int attribute ends at 2 GiB.
+    "sizes": attr.string(),  # JSON, since an int attribute cannot exceed 2 GiB.
     "tensorrt": attr.string(),
     "torch_executed_modules": attr.string_list(),
     "torch_executed_ops": attr.string_list(),
 }
 _RULE = dict(implementation = _trt_engine_impl, provides = [TorchArtifactInfo])
 
-# Two rules, since Bazel fetches every toolchain that a rule names.
+# There are two rules, since Bazel fetches every toolchain that a rule names.
 _trt_engine = rule(attrs = _ATTRS, toolchains = [_TYPES["rtx"]], **_RULE)
 _trt_classic_engine = rule(attrs = _ATTRS | ON_GPU_ATTRS, toolchains = [_TYPES["classic"]], exec_groups = GPU_EXEC_GROUPS, **_RULE)
 
@@ -63,24 +63,24 @@ def trt_engine(
         **kwargs):
     """Compiles a model with TensorRT, into `<name>.engine` or `<name>.pt`, `<name>.state.safetensors` and `<name>.manifest.json`.
 
-    The output group `debug_files` holds each method's graph, as it was split.
+    The output group `debug_files` holds each method's graph, as it was partitioned.
 
     Args:
         name: The target's name.
         model: A `torch_model`.
         dims: Narrower ranges for the model's dims. They become the optimization profile.
-        methods: Those of the model's methods to keep. By default, all. An `.engine` holds only one.
-        tensorrt: `rtx`, which builds with no GPU, or `classic`, which builds on one. Data-centre GPUs such as the H100 and the B200 need `classic`.
-        cuda_archs: The GPUs' compute capabilities, such as `[86, 89]`. By default, [all that the edition supports](gpu.md). It overrides `--@rules_torch_export//rules/settings:cuda_archs`.
-        precision: `tf32`, `float16` or `bfloat16` for the float32 products, convolutions and attention. By default the model's own types.
+        methods: The model's methods to keep. By default, all of them. An `.engine` holds only one.
+        tensorrt: The edition: `rtx`, which builds without a GPU, or `classic`, which builds on one. Data-centre GPUs such as the H100 and the B200 need `classic`.
+        cuda_archs: The GPUs' compute capabilities, such as `[86, 89]`. By default, [all that the edition supports](../how-to/gpu.md). It overrides `--@rules_torch_export//rules/settings:cuda_archs`.
+        precision: `tf32`, `float16` or `bfloat16` runs float32 matmuls, convolutions and attention in that precision. By default, the model's own dtypes are used.
         workspace_size: The most scratch memory that an engine may use, in bytes.
         hardware_compatible: Makes a `classic` engine run on later GPUs too. `cuda_archs` may then list more than the builder's.
-        require_full_compilation: Whether all must go into one `.engine`. Otherwise a `.pt` holds engines and torch parts.
-        min_block_size: The fewest operators that are worth an engine. By default, 5.
+        require_full_compilation: Whether the whole model must go into one `.engine`. If not, the artifact is a `.pt` that holds engines and the operators that stay in torch.
+        min_block_size: The fewest operators that a partition needs to become an engine. The default is 5.
         torch_executed_ops: Operators that stay in torch, such as `aten.embedding`.
         torch_executed_modules: Submodules that stay in torch, by their paths in the model.
         options: These settings of torch_tensorrt: `assume_dynamic_shape_support`, `decompose_attention`, `max_aux_streams` and `use_fp32_acc`. Classic also takes `l2_limit_for_tiling`, `num_avg_timing_iters`, `optimization_level`, `sparse_weights` and `tiling_optimization_level`.
-        validate: Whether the build of a `classic` engine [checks it against eager PyTorch](testing.md#validation).
+        validate: Whether the build of a `classic` engine [checks it against eager PyTorch](../how-to/test.md#validation).
         **kwargs: Common attributes, such as `visibility` and `tags`.
     """
     is_classic = tensorrt == "classic"

@@ -1,4 +1,4 @@
-"""tvm_module, and its `.tune` target."""
+"""The rule `tvm_module`, which compiles a model with TVM, and its `.tune` target."""
 
 load("@bazel_skylib//lib:paths.bzl", "paths")
 load("@bazel_skylib//rules:common_settings.bzl", "BuildSettingInfo")
@@ -12,13 +12,13 @@ load("//rules/private/artifact:build_artifact.bzl", "ARTIFACT_ATTRS", "build_art
 load("//rules/private/artifact:debug_target.bzl", "debug_target")
 load("//rules/private/artifact:gpu.bzl", "gpu_compatibility")
 load("//rules/private/artifact:hardware.bzl", "CPU_ATTRS", "DEVICE_ATTRS", "device_archs", "is_x86_64", "target_cpu")
-load("//rules/private/artifact:precision.bzl", "number_attrs", "number_settings")
+load("//rules/private/artifact:precision.bzl", "precision_attrs", "precision_settings")
 load("//rules/private/model:actions.bzl", "declare_samples")
 
 _CPU_TYPE = Label(":tvm_type")
 _CUDA_TYPE = Label(":tvm_cuda_type")
 _NO_GPU_TUNING = 'Tuning is for the CPU. With `device = "cuda"`, leave out `tuning_log`.'
-_ATTRS = ARTIFACT_ATTRS | DEVICE_ATTRS | CPU_ATTRS | number_attrs("precision", "quantize") | {"tuning_log_name": attr.string()}
+_ATTRS = ARTIFACT_ATTRS | DEVICE_ATTRS | CPU_ATTRS | precision_attrs("precision", "quantize") | {"tuning_log_name": attr.string()}
 
 def _log_path(ctx):
     name = json.decode(ctx.attr.tuning_log_name)
@@ -29,7 +29,7 @@ def _log_path(ctx):
     return paths.join(ctx.label.package, name.removeprefix(":"))
 
 def _tune_command(ctx, label):
-    """With the flag that chose the CPU, since a log is for one CPU."""
+    """Returns the command that runs `label`, with any flag that chose the CPU, since a log is for one CPU."""
     is_from_flag = ctx.attr._cpu[BuildSettingInfo].value and not ctx.attr.cpu
     flag = " --@rules_torch_export//rules/settings:cpu=" + target_cpu(ctx) if is_from_flag else ""
     return "bazel run{} {}".format(flag, label)
@@ -39,7 +39,7 @@ def _tvm_module_impl(ctx):
     if path and archs != None:
         fail(_NO_GPU_TUNING)
 
-    # A log is for the x86-64 CPU that tuned it.
+    # A log fits only the x86-64 CPU that it was tuned on, so other platforms ignore it.
     path = path if is_x86_64(ctx) else ""
     command = _tune_command(ctx, display_label(ctx.label) + ".tune")
     if path and not ctx.files.tuning_log:
@@ -50,7 +50,7 @@ def _tvm_module_impl(ctx):
         toolchain_type = _CPU_TYPE if archs == None else _CUDA_TYPE,
         cpu = target_cpu(ctx),
         cuda_archs = archs,
-        settings = number_settings(ctx) | ({"tune_command": command} if path else {}),
+        settings = precision_settings(ctx) | ({"tune_command": command} if path else {}),
         extra_inputs = {"tuning_log": file for file in ctx.files.tuning_log if path},
     )
 
@@ -79,7 +79,7 @@ def _tune_impl(ctx):
         "--weights": model.weights,
     }
     settings = ["--cpu", target_cpu(ctx), "--options", json.encode(decode_dict(ctx, "options")), "--log", path]
-    settings += ["--settings", json.encode(number_settings(ctx))]
+    settings += ["--settings", json.encode(precision_settings(ctx))]
     return python_program(
         ctx,
         libraries = [ctx.attr._tuner],
@@ -88,7 +88,7 @@ def _tune_impl(ctx):
         files = [depset(files.values() + ctx.files._compiler)],
     )
 
-# It does not depend on the module, which a stale log keeps from building.
+# This rule does not depend on the module, since a stale log keeps that from building.
 _tune = rule(
     implementation = _tune_impl,
     attrs = _ATTRS | PYTHON_ATTRS | {
@@ -107,16 +107,16 @@ def tvm_module(name, model, dims = {}, methods = [], cpu = None, tuning_log = No
     Args:
         name: The target's name.
         model: A `torch_model`.
-        dims: Narrower ranges for the model's dims. One size pins a dim. Schedules are chosen for the typical sizes.
-        methods: Those of the model's methods to keep. By default, all.
-        cpu: `x86-64`, `x86-64-v2`, `x86-64-v3`, `x86-64-v4`, which doubles the width of vectors, or `x86-64-v4-vnni`, which also speeds up `quantize`; for aarch64, `armv8-a`. It overrides `--@rules_torch_export//rules/settings:cpu`.
+        dims: Narrower ranges for the model's dims. A single size makes a dim static. Schedules are chosen for the typical sizes.
+        methods: The model's methods to keep. By default, all of them.
+        cpu: The CPU level: `x86-64`, `x86-64-v2`, `x86-64-v3` (the default), `x86-64-v4` (AVX-512) or `x86-64-v4-vnni` (which also speeds up `quantize`). For aarch64 it is `armv8-a`. It overrides `--@rules_torch_export//rules/settings:cpu`.
         tuning_log: The `.json` file in this package that holds tuned schedules. It need not exist yet. Every dim must be pinned.
-        options: `{"winograd": N}` sets the largest output tile of 3x3 float32 convolutions. It is 2 by default; 4 is faster, and loses about a digit; 0 turns the method off.
+        options: `{"winograd": N}` sets the largest output tile of Winograd's algorithm for 3x3 float32 convolutions. The default is 2. A tile of 4 is faster but loses about one digit, and 0 turns the algorithm off.
         device: `cpu` or `cuda`. Neither needs a GPU to build.
-        cuda_archs: The GPUs' compute capabilities, such as `[80, 90]`. By default, every current one. Later GPUs run it too. It overrides `--@rules_torch_export//rules/settings:cuda_archs`.
-        precision: `bfloat16` or `float16` for storing the weights of products and convolutions, which halves what a call reads. Arithmetic stays float32.
-        quantize: `"int8"` computes those in integers, with ranges found in each call, so it needs no calibration. For `x86-64-v3` and higher levels.
-        validate: Whether the build [checks the artifact against eager PyTorch](testing.md#validation).
+        cuda_archs: The GPUs' compute capabilities, such as `[80, 90]`. By default, every current one. Later GPUs can run the module too. It overrides `--@rules_torch_export//rules/settings:cuda_archs`.
+        precision: `bfloat16` or `float16` stores the weights of matmuls and convolutions in that dtype, which halves what a call reads. Arithmetic stays float32.
+        quantize: `"int8"` runs matmuls and convolutions with dynamic quantization, which needs no calibration. It requires `x86-64-v3` or higher.
+        validate: Whether the build [checks the artifact against eager PyTorch](../how-to/test.md#validation).
         **kwargs: Common attributes, such as `visibility` and `tags`.
     """
     shared = dict(

@@ -1,4 +1,4 @@
-"""artifact_bundle"""
+"""The rule `artifact_bundle`, which packs artifacts and a binary into a tar."""
 
 load("@bazel_skylib//lib:paths.bzl", "paths")
 load("@rules_cc//cc/common:cc_info.bzl", "CcInfo")
@@ -14,7 +14,7 @@ def _binary_contents(ctx):
     return program_contents(ctx, ctx.attr.binary[DefaultInfo])
 
 def program_contents(ctx, info):
-    """Lays a program out as under Bazel, where its search paths for libraries lead.
+    """Lays out a program and its runfiles as Bazel does, so that its rpaths still find its libraries.
 
     Args:
         ctx: The rule's context.

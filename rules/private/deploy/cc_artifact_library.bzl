@@ -1,4 +1,4 @@
-"""cc_artifact_library"""
+"""The rule `cc_artifact_library`, which gives C++ code a typed class for an artifact."""
 
 load("@bazel_skylib//lib:paths.bzl", "paths")
 load("@rules_cc//cc:find_cc_toolchain.bzl", "find_cc_toolchain", "use_cc_toolchain")
@@ -51,7 +51,7 @@ _cc_artifact_library = rule(
 )
 
 def cc_artifact_library(name, artifact, cpp_class = None, **kwargs):
-    """A C++ library with the header `<name>.h`, whose class has the model's methods, typed.
+    """Declares a C++ library with the header `<name>.h`, whose class has the model's methods, typed.
 
     It brings the artifact as runfiles, and links only that back end's runtime, which your own
     C++ toolchain builds.

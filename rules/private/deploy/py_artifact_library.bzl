@@ -1,4 +1,4 @@
-"""py_artifact_library"""
+"""The rule `py_artifact_library`, which gives Python code a typed class for an artifact."""
 
 load("@rules_python//python:py_info.bzl", "PyInfo")
 load("@rules_python//python:py_library.bzl", "py_library")
@@ -23,7 +23,7 @@ def _artifact_module_impl(ctx):
     )
     return [DefaultInfo(files = depset([module]), runfiles = runfiles), runtime]
 
-# Its file is the module, and as a dependency it stands for the back end's runtime.
+# This rule's file is the module. As a dependency, it provides the back end's runtime.
 _artifact_module = rule(
     implementation = _artifact_module_impl,
     attrs = INTERFACE_ATTRS | X86_RUNTIME | {
@@ -34,7 +34,7 @@ _artifact_module = rule(
 )
 
 def py_artifact_library(name, artifact, **kwargs):
-    """A `py_library` with the module `<name>`, whose `load()` gives the artifact with typed methods.
+    """Declares a `py_library` with the module `<name>`, whose `load()` gives the artifact with typed methods.
 
     `load` takes the keywords of `torch_artifacts.load`. The library brings the artifact, its back
     end's runtime and the SDK's torch, which needs a Python 3.11 toolchain.

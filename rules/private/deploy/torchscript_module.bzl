@@ -1,4 +1,4 @@
-"""torchscript_module"""
+"""The rule `torchscript_module`, which combines artifacts in one TorchScript file."""
 
 load("@rules_cc//cc:cc_binary.bzl", "cc_binary")
 load("@rules_cc//cc/common:cc_common.bzl", "cc_common")
@@ -8,7 +8,7 @@ load("//rules:providers.bzl", "TorchArtifactInfo", "TorchModelInfo")
 load("//rules/private:attributes.bzl", "X86_RUNTIME", "inherited", "is_identifier")
 load("//rules/private:exporter.bzl", "exporter_attrs")
 load("//rules/private:python.bzl", "import_roots", "library_files")
-load("//rules/private/artifact:validation.bzl", "VALIDATION_ATTRS", "ValidationInfo", "declare_validation", "wants_validation")
+load("//rules/private/artifact:validation.bzl", "VALIDATION_ATTRS", "ValidationInfo", "declare_validation", "wants_validation", "without_validation")
 load("//rules/private/model:actions.bzl", "run_model", "write_listing")
 load("//rules/private/model:declaration.bzl", "MODEL_ATTRS", "declare_model", "describe_model", "model_info", "outside_of")
 load("//rules/private/sdk:folder.bzl", "find_sdk_folders", "sdk_folders_of")
@@ -16,17 +16,17 @@ load("//rules/private/sdk:sdk_cc.bzl", "with_sdk_cc")
 
 _RUNTIME = Label("//runtime/cc:torchscript")
 
-def _merged(runtime, artifacts):
+def _merged_runtimes(runtime, artifacts):
     return cc_common.merge_cc_infos(cc_infos = [runtime[CcInfo]] + [each.cc_runtime for each in artifacts if each.cc_runtime])
 
 def _cc_runtimes_impl(ctx):
-    return _merged(ctx.attr._runtime, [each[TorchArtifactInfo] for each in ctx.attr.artifacts])
+    return _merged_runtimes(ctx.attr._runtime, [each[TorchArtifactInfo] for each in ctx.attr.artifacts])
 
-# For the module's own test runner, which links just the back ends that it holds.
+# Gives the module's own test runner the runtimes of just the back ends that the module holds.
 _cc_runtimes = rule(
     implementation = _cc_runtimes_impl,
     attrs = {
-        "artifacts": attr.label_list(providers = [TorchArtifactInfo]),
+        "artifacts": attr.label_list(providers = [TorchArtifactInfo], cfg = without_validation),
         "_runtime": attr.label(default = _RUNTIME),
     },
 )
@@ -93,7 +93,7 @@ def _torchscript_module_impl(ctx):
             artifact = output,
             backend = "torchscript",
             cases = info.cases,
-            cc_runtime = _merged(ctx.attr._cc_runtime[0], held) if has_cc else None,
+            cc_runtime = _merged_runtimes(ctx.attr._cc_runtime[0], held) if has_cc else None,
             cc_test_runner = ctx.attr.runner[0] if has_cc else None,
             device = device,
             files = files,
@@ -109,7 +109,7 @@ _torchscript_module = rule(
     implementation = _torchscript_module_impl,
     attrs = MODEL_ATTRS | VALIDATION_ATTRS | X86_RUNTIME | exporter_attrs(_script_exporter = "torchscript_exporter") | {
         "artifacts": attr.label_list(providers = [TorchArtifactInfo]),
-        "keywords": attr.string_dict(),  # To a place in `artifacts`, which holds each only once.
+        "keywords": attr.string_dict(),  # Each maps to an index in `artifacts`, which cannot repeat a label.
         "mode": attr.string(),
         "runner": attr.label(executable = True, cfg = with_sdk_cc),
         "_cc_runtime": attr.label(default = _RUNTIME, cfg = with_sdk_cc),
@@ -130,8 +130,8 @@ def torchscript_module(name, srcs, factory, artifacts, mode = "script", validate
         factory: The class or function that makes the `nn.Module`. It gets each artifact as a keyword argument, to keep as a submodule.
         artifacts: Artifact targets, by keyword.
         mode: `script`, which keeps branches and loops, or `trace`. Neither needs a GPU.
-        validate: Whether the build [checks the artifact against eager PyTorch](testing.md#validation).
-        **kwargs: The other attributes of `torch_model`, but for `strict` and `calibration`; and common ones.
+        validate: Whether the build [checks the artifact against eager PyTorch](../how-to/test.md#validation).
+        **kwargs: The other attributes of `torch_model`, except `strict` and `calibration`, and common ones.
     """
     labels = depset([native.package_relative_label(label) for label in artifacts.values()]).to_list()
     helper = inherited(kwargs, manual = True) | {"visibility": ["//visibility:private"]}

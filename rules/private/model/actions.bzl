@@ -20,7 +20,7 @@ def _model_resources(_os, _input_count):
     return {"cpu": 1, "memory": 2048}
 
 def _other_than_torch(sdk_folders):
-    """The exporter has that already."""
+    """Returns the folders without torch's, which every exporter has already."""
     return [folder for folder in sdk_folders if folder.tool.executable.owner.workspace_name != _TORCH]
 
 def write_listing(ctx, sources, sdk_folders, suffix = ".files.txt"):
@@ -29,8 +29,8 @@ def write_listing(ctx, sources, sdk_folders, suffix = ".files.txt"):
     Args:
         ctx: The rule's context.
         sources: As in TorchModelInfo.
-        sdk_folders: Likewise.
-        suffix: Follows the target's name in the file's.
+        sdk_folders: As in TorchModelInfo.
+        suffix: What follows the target's name in the file's name.
 
     Returns:
         The file.
@@ -52,7 +52,7 @@ def run_model(ctx, model, *, args, inputs = [], exporter = None, resource_set = 
         model: A struct with TorchModelInfo's spec, listing, sources and sdk_folders.
         args: A list of the command's own arguments.
         inputs: A list of more inputs.
-        exporter: A back end's exporter, in place of the one for models.
+        exporter: Another exporter program, in place of the one that captures models.
         resource_set: The function that gives its CPUs and memory.
         **kwargs: Passed to run_exporter.
     """
@@ -65,6 +65,13 @@ def run_model(ctx, model, *, args, inputs = [], exporter = None, resource_set = 
         resource_set = resource_set,
         **kwargs
     )
+
+def run_maybe_with_model(ctx, model, **kwargs):
+    """Calls `run_model`, or `run_exporter` if `model` is None."""
+    if model:
+        run_model(ctx, model, **kwargs)
+    else:
+        run_exporter(ctx, **kwargs)
 
 def declare_cases(ctx, model, narrowing = []):
     """Declares the cases that tests read.

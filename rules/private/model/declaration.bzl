@@ -47,7 +47,7 @@ def _main(ctx):
     return candidates[0]
 
 def _checked_values(ctx):
-    """The attributes that the exporter takes as they are."""
+    """Checks the attributes that go to the exporter unchanged, and returns them by name."""
     values = {name: getattr(ctx.attr, name) for name in ["allow_narrowing", "factory", "factory_args", "ignore_keys", "methods", "strict"]}
     values["rename_keys"] = ctx.attr.rename_keys.items()
     values |= {"calibration": ctx.attr.calibration or None, "cases": ctx.attr.cases or None, "dims": decode_dims(ctx)}
@@ -142,9 +142,9 @@ def model_info(ctx, model, *, graph = None, weights = None, narrowed_to = None):
 
     Args:
         ctx: The context of a rule with MODEL_ATTRS.
-        model: What `describe_model` gave.
+        model: The result of `describe_model`.
         graph: As in TorchModelInfo.
-        weights: Likewise.
+        weights: As in TorchModelInfo.
         narrowed_to: The coarsest `precision` or `quantize` of the artifacts that it holds.
 
     Returns:
@@ -175,12 +175,12 @@ def model_info(ctx, model, *, graph = None, weights = None, narrowed_to = None):
     )
 
 def declare_model(model_rule, name, factory_args = {}, inputs = "get_inputs", dims = {}, seed = None, references = None, **kwargs):
-    """For a macro: declares the target, with its `.update` and `.test`.
+    """Declares a model's target, with its `.update` and `.test`.
 
     Args:
         model_rule: A rule with MODEL_ATTRS.
         name: The target's name.
-        factory_args: As for torch_model, like the next four.
+        factory_args: See torch_model.
         inputs: See torch_model.
         dims: See torch_model.
         seed: See torch_model.

@@ -1,4 +1,4 @@
-"""huggingface_files"""
+"""The rule `huggingface_files`, which fetches a checkpoint from huggingface.co."""
 
 _WEIGHTS = (".safetensors", ".index.json", ".bin", ".ckpt", ".pt", ".pth")
 _BUILD = """\
@@ -13,7 +13,7 @@ def _is_hex(text, length):
     return len(text) == length and not text.lstrip("0123456789abcdef")
 
 def _token(ctx):
-    """Java refuses a header with a control character, and its message would show the token."""
+    """Returns HF_TOKEN, checked here because Java's error for a bad header would show the token."""
     token = ctx.os.environ.get("HF_TOKEN", "").strip()
     if any([each <= " " or each > "~" for each in token.elems()]):
         fail("HF_TOKEN holds a space, a line break or a character outside ASCII. Set it to the token alone")
@@ -23,7 +23,7 @@ def _huggingface_files_impl(ctx):
     if not _is_hex(ctx.attr.commit, 40):
         fail("`commit` must be a whole commit hash, since a branch or a tag can move; got {}".format(repr(ctx.attr.commit)))
 
-    # Not tracked: the hashes fix the content, whatever serves it.
+    # Bazel need not track these variables: the hashes fix the content, whatever serves it.
     endpoint = (ctx.os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
     token = _token(ctx)
     unpinned = {}

@@ -1,4 +1,4 @@
-"""The `.test` target of a torch_model."""
+"""The `.test` target of a torch_model, which checks eager PyTorch against the references."""
 
 load("//rules:providers.bzl", "TorchModelInfo")
 load("//rules/private:python.bzl", "PYTHON_ATTRS")

@@ -1,4 +1,4 @@
-"""torch_model"""
+"""The rule `torch_model`, which declares a model and captures its graph."""
 
 load("//rules:providers.bzl", "TorchModelInfo")
 load(":actions.bzl", "run_model")
@@ -44,28 +44,28 @@ def torch_model(
         **kwargs):
     """Declares a PyTorch model, and captures it once for all back ends.
 
-    `bazel run :<name>.update` writes `references`. If that is set, `:<name>.test` checks eager
-    PyTorch against it. The output group `cases` holds all that artifact tests replay, for
-    `torch-artifacts verify --references`.
+    `bazel run :<name>.update` writes the file `references`. If that attribute is set, `:<name>.test`
+    checks eager PyTorch against the file. The output group `cases` holds every case that artifact
+    tests replay, for use with `torch-artifacts verify --references`.
 
     Args:
         name: The target's name.
         srcs: The model's Python files.
-        factory: The class or function in `main` that makes the `nn.Module`. That gets its checkpoint, and then `eval()`.
+        factory: The class or function in `main` that makes the `nn.Module`. The checkpoint is loaded into that module, and then `eval()` is called.
         main: The file to import. By default the only one in `srcs`, or else `<name>.py`.
         deps: Any `py_library` targets that the code imports. torch, numpy and safetensors are always there.
         data: Files that the code reads. They lie where they would in a `py_binary`'s runfiles.
         factory_args: Keyword arguments for `factory`: numbers, strings, None, lists, tuples and dicts.
         inputs: The function in `main`, or method of the model, that makes example inputs; or a dict of them by method.
         dims: The sizes that may vary, each `(min, max)`, `(min, typical, max)` or one size. The default `typical` is the geometric mean.
-        methods: What to export. By default `get_methods_to_export()` if the model has it, else `forward`.
+        methods: The methods to export. By default `get_methods_to_export()` if the model has it, else `forward`.
         weights: The checkpoint's files.
-        seed: Accepts random initial values, made from this seed.
+        seed: The seed for weights that no checkpoint gives. Without it, random weights are an error.
         references: The `.safetensors` file in this package that holds inputs and eager outputs. It need not exist yet.
-        cases: A function that yields `(name, [(method, inputs), ...])`: more cases to store and test.
-        calibration: A function that yields data to quantize on: inputs, or lists of `(method, inputs)`.
+        cases: A function that yields more cases to store and test, each as `(name, [(method, inputs), ...])`.
+        calibration: A function that yields calibration data for quantization: inputs, or lists of `(method, inputs)`.
         strict: Whether to trace with TorchDynamo, as in `torch.export`.
-        rename_keys: Dotted parts of the checkpoint's keys, and what the model calls them. They are replaced in order: `{"attention.query": "q_proj"}`. `{"model": ""}` drops a part.
+        rename_keys: Replacements for dotted parts of the checkpoint's keys, applied in order, such as `{"attention.query": "q_proj"}`. `{"model": ""}` drops a part.
         ignore_keys: Patterns, such as `head.*`, of keys that may be missing, extra or of another shape. Keys that fit still load. Without `seed`, the exported methods must not use one that was left out.
         allow_narrowing: Whether the checkpoint's floats may be rounded to the model's narrower dtype. A value that would overflow still fails.
         **kwargs: Common attributes, such as `visibility` and `tags`.

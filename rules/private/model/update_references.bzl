@@ -1,10 +1,10 @@
-"""The `.update` target of a torch_model."""
+"""The `.update` target of a torch_model, which writes its references into the source tree."""
 
 load("@bazel_skylib//lib:shell.bzl", "shell")
 load("//rules:providers.bzl", "TorchModelInfo")
 load("//rules/private:script.bzl", "failing_script", "in_runfiles", "runfiles_script")
 
-# A build action has made the new file already, so all that is left is to swap it in at one stroke.
+# A build action has made the new file already, so this only replaces the old one atomically.
 _REPLACE = """\
 target="${BUILD_WORKSPACE_DIRECTORY:?start this with bazel run}/$path"
 mkdir -p "${target%/*}"

@@ -1,4 +1,4 @@
-"""Stands for a part of the SDK whose lock only a consumer can give. Using it is an error."""
+"""A placeholder for a part of the SDK whose lock only a consumer can give. Using it is an error."""
 
 _BUILD = """\
 load("@rules_torch_export//rules/private/sdk:missing.bzl", "missing_target")
@@ -12,7 +12,7 @@ def _missing_target_impl(ctx):
 missing_target = rule(implementation = _missing_target_impl, attrs = {"message": attr.string()})
 
 def write_missing(rctx, message):
-    """Its targets fail, and not the fetch, so that `bazel query` still works."""
+    """Writes a BUILD file whose targets fail. The fetch itself succeeds, so that `bazel query` works."""
     rctx.file("BUILD.bazel", _BUILD.format(message = repr(message)))
 
 def _missing_part_impl(rctx):

@@ -1,6 +1,6 @@
-"""Shares a consumer's lock out among the SDK's repositories of wheels."""
+"""Divides a consumer's lock among the SDK's repositories of wheels."""
 
-# These stay apart, so that they are fetched only when needed. All else joins torch. A lock that has
+# These groups stay apart, so that each is fetched only when needed. Other packages join torch. A lock that has
 # a group's first package replaces the group, and must then have the others too.
 _BACK_ENDS = {
     "executorch": ["executorch"],
@@ -37,15 +37,15 @@ def parse_lock(text):
     return struct(options = options, packages = packages)
 
 def group_of(package, own):
-    """The group that installs a package of the consumer's parsed lock."""
+    """Returns the group that installs a package of the consumer's parsed lock."""
     groups = [group for group, names in _BACK_ENDS.items() if package in names and names[0] in own.packages]
     return groups[0] if groups else "torch"
 
 def _torch_release(lock):
     return ".".join(lock.packages["torch"][0].partition("==")[2].split(" ")[0].split(".")[:2])
 
-def share_of(group, own, ours):
-    """Says what one repository installs.
+def requirements_for(group, own, ours):
+    """Decides what one repository installs.
 
     Args:
         group: The repository's group of wheels.

@@ -6,13 +6,13 @@ lock, always travels with it.
 """
 
 load(":missing.bzl", "write_missing")
-load(":own_lock.bzl", "parse_lock", "share_of")
+load(":own_lock.bzl", "parse_lock", "requirements_for")
 
 def _sdk_part_impl(rctx):
     label, lock = rctx.attr.lock, rctx.path(rctx.attr.lock)
     if rctx.attr.own_lock:
         own, ours = [parse_lock(rctx.read(each)) for each in (rctx.attr.own_lock, Label("//tools:locks/wheels/torch.lock"))]
-        share = share_of(lock.basename.removesuffix(".lock"), own, ours)
+        share = requirements_for(lock.basename.removesuffix(".lock"), own, ours)
         if share.problem:
             write_missing(rctx, share.problem)
             return

@@ -23,7 +23,7 @@ def sdk_repositories(sdk_lock = None, tensorrt_classic_lock = None):
 
     Args:
         sdk_lock: The label of the consumer's lock of wheels, if it gives one.
-        tensorrt_classic_lock: Likewise, for classic TensorRT.
+        tensorrt_classic_lock: The label of its lock for classic TensorRT, if it gives one.
     """
     for name in ["python", "compiler", "compiler_aarch64", "cc_libraries", "gtest"]:
         sdk_part(

@@ -1,4 +1,4 @@
-"""For the BUILD file of a group of wheels."""
+"""Macros for the BUILD file of a repository that holds a group of wheels."""
 
 load("@rules_python//python:py_library.bzl", "py_library")
 load(":folder.bzl", "sdk_folder")

@@ -25,7 +25,7 @@ def flatten_arguments(
         else:
             raise InputError(f"argument '{parameter.name}' is missing; {_usage(method)}")
         used += 1
-        parameter.nest.flatten(value, parameter.name, leaves)
+        parameter.tree.flatten(value, parameter.name, leaves)
     if used != len(args) + len(kwargs):
         raise InputError(
             f"got {len(args)} positional arguments and the keywords {list(kwargs)}; "

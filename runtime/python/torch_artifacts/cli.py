@@ -11,7 +11,7 @@ from torch_artifacts.manifest import Manifest
 from torch_artifacts.signature import TensorSpec
 from torch_artifacts.testing.cases import Case, CaseFile, CasesError
 from torch_artifacts.testing.compare import Tolerances
-from torch_artifacts.testing.replay import flat_caller, replay, why_outside
+from torch_artifacts.testing.replay import flat_caller, replay, why_unsupported
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -72,7 +72,7 @@ def _replay(artifact: Artifact, options: argparse.Namespace) -> None:
         sys.exit(f"error: cannot read {options.references}: {error}")
     for case in cases:
         _require_same_model(case, manifest)
-        if reason := why_outside(case, manifest.signature):
+        if reason := why_unsupported(case, manifest.signature):
             print(f"SKIPPED {case.name}: {reason}")
             continue
         artifact.reset()

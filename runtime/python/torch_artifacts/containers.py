@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 
-def parts_of(value: Any) -> tuple[str | None, dict[Any, Any]]:
+def children_of(value: Any) -> tuple[str | None, dict[Any, Any]]:
     """Returns the value's kind of pytree node (None for a leaf), and its children by key."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
@@ -28,7 +28,7 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> A
     """Returns a copy of the pytree with `change` applied to each tensor."""
     if isinstance(value, torch.Tensor):
         return change(value)
-    kind, parts = parts_of(value)
+    kind, parts = children_of(value)
     parts = {key: map_tensors(part, change) for key, part in parts.items()}
     if kind == "namedtuple" and hasattr(value, "_fields"):
         return type(value)(**parts)

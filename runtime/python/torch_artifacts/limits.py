@@ -6,7 +6,7 @@ from typing import Any
 MANIFEST_BYTES = 16 * 2**20
 CASE_FILE_BYTES = 4 * 2**30
 CASE_FILE_CALLS = 20_000
-NESTING = 32  # The depth of the pytree of an argument or a result.
+PYTREE_DEPTH = 32  # The depth of the pytree of an argument or a result.
 JSON_DEPTH = 100  # Each level of a pytree takes two levels of JSON.
 
 

@@ -28,7 +28,7 @@ class Method:
         self.signature = signature
         self._dims, self._device, self._session, self._lock = dims, device, session, lock
         is_flat = all(
-            each.nest.kind == "tensor" and each.position == position
+            each.tree.kind == "tensor" and each.position == position
             for position, each in enumerate(signature.parameters)
         )
         self._flat_argument_count = len(signature.parameters) if is_flat else None

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import torch
 
-from torch_artifacts.nesting import Nest
+from torch_artifacts.pytree import TreeSpec
 
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
 _EXACT = ("bool", "uint8", "int8", "int16", "int32", "int64")
@@ -92,7 +92,7 @@ class Parameter:
 
     name: str
     position: int | None
-    nest: Nest
+    tree: TreeSpec
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,7 +101,7 @@ class MethodSignature:
 
     name: str
     parameters: tuple[Parameter, ...]
-    result: Nest
+    result: TreeSpec
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     state: tuple[str, ...] = ()  # The model's state that this method reads or writes.
@@ -117,7 +117,7 @@ class MethodSignature:
             "outputs": [spec.to_json() for spec in self.outputs],
             "state": list(self.state),
             "parameters": [
-                {"name": each.name, "position": each.position, "nest": each.nest.to_json()}
+                {"name": each.name, "position": each.position, "nest": each.tree.to_json()}
                 for each in self.parameters
             ],
             "result": self.result.to_json(),
@@ -128,10 +128,10 @@ class MethodSignature:
         return cls(
             name=method["name"],
             parameters=tuple(
-                Parameter(each["name"], each["position"], Nest.from_json(each["nest"]))
+                Parameter(each["name"], each["position"], TreeSpec.from_json(each["nest"]))
                 for each in method["parameters"]
             ),
-            result=Nest.from_json(method["result"]),
+            result=TreeSpec.from_json(method["result"]),
             inputs=tuple(map(TensorSpec.from_json, method["inputs"])),
             outputs=tuple(map(TensorSpec.from_json, method["outputs"])),
             state=tuple(method["state"]),

@@ -64,5 +64,5 @@ def attributes_test_suite(name):
     """
     for case, (macro, attributes, message) in _CASES.items():
         macro(name = "wrong_" + case, tags = ["manual"], **attributes)
-        _failure_test(name = case + "_test", target_under_test = "wrong_" + case, message = message, size = "small")
+        _failure_test(name = case + "_test", target_under_test = "wrong_" + case, message = message, size = "small", tags = ["quick"])
     native.test_suite(name = name, tests = [case + "_test" for case in _CASES])

@@ -3,7 +3,7 @@
 load("@bazel_skylib//lib:unittest.bzl", "asserts", "unittest")
 
 # buildifier: disable=bzl-visibility
-load("//rules/private/sdk:own_lock.bzl", "parse_lock", "share_of")
+load("//rules/private/sdk:own_lock.bzl", "parse_lock", "requirements_for")
 
 _LOCK = """\
 # A comment with torch==1
@@ -24,15 +24,15 @@ def _own_lock_test_impl(ctx):
     for text in [_LOCK, "\357\273\277" + _LOCK.replace("\n", "\r\n")]:
         own = parse_lock(text)
         asserts.equals(env, ["apache_tvm", "apache_tvm_ffi", "numpy", "safetensors", "torch"], own.packages.keys())
-        words = [word for word in share_of("tvm", own, ours).requirements.replace("\n", " ").split(" ") if word]
+        words = [word for word in requirements_for("tvm", own, ours).requirements.replace("\n", " ").split(" ") if word]
         asserts.equals(env, ["--find-links", "/wheels", "Apache.TVM==0.27", "--hash=sha256:1", "apache-tvm-ffi==1"], words)
-        asserts.false(env, "TVM" in share_of("torch", own, ours).requirements)
-        asserts.equals(env, struct(requirements = None, problem = None), share_of("pytest", own, ours))
-        asserts.true(env, "executorch is built for torch 2.14, but" in share_of("executorch", own, ours).problem)
-        asserts.equals(env, None, share_of("executorch", own, own).problem)
+        asserts.false(env, "TVM" in requirements_for("torch", own, ours).requirements)
+        asserts.equals(env, struct(requirements = None, problem = None), requirements_for("pytest", own, ours))
+        asserts.true(env, "executorch is built for torch 2.14, but" in requirements_for("executorch", own, ours).problem)
+        asserts.equals(env, None, requirements_for("executorch", own, own).problem)
     without_tvm = parse_lock(_LOCK.replace("Apache.TVM", "other"))
-    asserts.equals(env, None, share_of("tvm", without_tvm, ours).requirements)
-    asserts.true(env, "Add apache-tvm-ffi" in share_of("tvm", parse_lock(_LOCK.replace("-ffi", "-other")), ours).problem)
+    asserts.equals(env, None, requirements_for("tvm", without_tvm, ours).requirements)
+    asserts.true(env, "Add apache-tvm-ffi" in requirements_for("tvm", parse_lock(_LOCK.replace("-ffi", "-other")), ours).problem)
 
     # Fuzzing: whatever the damage, no line is dropped without a word.
     state = 1

@@ -14,7 +14,7 @@ import torch._inductor.package
 import torch_artifacts
 from torch_exporter.backends.aoti import code_files
 
-TOOLS = Path(os.environ["COMPILER_FILES"].split()[-1], "bin").absolute()
+TOOLS = Path(os.environ["CXX"]).parent
 LINEAR = "models/linear_aoti.pt2"
 DECODER = "models/decoder_aoti.pt2"
 

@@ -1,3 +1,5 @@
+"""The generated reference is current, and the pages link only to what exists."""
+
 import re
 from pathlib import Path
 
@@ -5,7 +7,7 @@ import pytest
 
 from reference import reference
 
-PAGES = [Path("CHANGELOG.md"), Path("README.md"), *sorted(Path("docs").glob("*.md"))]
+PAGES = sorted([*Path().glob("*.md"), *Path("docs").rglob("*.md")])
 
 
 def test_the_rule_reference_is_current():
@@ -15,7 +17,7 @@ def test_the_rule_reference_is_current():
 
 @pytest.mark.parametrize("page", PAGES, ids=str)
 def test_links_between_pages_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\(([\w/]+\.md)?(?:#([\w-]+))?\)", page.read_text()):
+    for target, anchor in re.findall(r"\]\(([\w/.-]+\.md)?(?:#([\w-]+))?\)", page.read_text()):
         text = (page.parent / target if target else page).read_text()
         headings = re.findall(r"^#+ (.*)$", text, re.MULTILINE)
         anchors = [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]

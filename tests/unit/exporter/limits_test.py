@@ -17,7 +17,9 @@ def nested(depth):
 
 
 def test_the_deepest_pytree_fits_a_manifest(tmp_path):
-    signature = capture(load(tmp_path, with_forward(f"return {nested(limits.NESTING)}"))).signature
+    signature = capture(
+        load(tmp_path, with_forward(f"return {nested(limits.PYTREE_DEPTH)}"))
+    ).signature
     content = {"signature": signature.to_json()}
     assert limits.parse_json(json.dumps(content))["signature"]["methods"]
 
@@ -42,7 +44,7 @@ def test_endless_cases_are_refused_before_they_fill_memory(tmp_path, calls, mess
     model = load(tmp_path, source, cases="get_cases", calibration="get_data")
     signature = capture(model).signature
     with pytest.raises(ExportError, match=f"`cases` would pass the {message}"):
-        files.to_store(model, signature)
+        files.reference_cases(model, signature)
     with pytest.raises(ExportError, match=f"`calibration` would pass the {message}"):
         samples.calibration(model, signature)
 
@@ -51,7 +53,7 @@ def test_a_typical_size_past_the_limit_is_refused(tmp_path):
     source = with_forward("return x + 1", "torch.empty(n)", sizes="n")
     model = load(tmp_path, source, dims={"n": (1, 2**31, 2**31)})
     with pytest.raises(ExportError, match="lower the typical sizes"):
-        files.to_store(model, capture(model).signature)
+        files.reference_cases(model, capture(model).signature)
 
 
 def test_a_file_past_the_limit_is_not_read(tmp_path):

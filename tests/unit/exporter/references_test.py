@@ -15,7 +15,7 @@ LARGE = with_forward("return x * 2", "torch.randn(batch, 40000)", sizes="batch")
 
 def store(folder, source, dims=BATCH):
     model = load(folder, source, dims=dims)
-    stored = files.to_store(model, capture(model).signature)
+    stored = files.reference_cases(model, capture(model).signature)
     stored.write(folder / "references.safetensors")
     return stored
 
@@ -24,7 +24,7 @@ def for_tests(folder, source, dims=BATCH, narrowed=None):
     model = load(folder, source, dims=dims)
     signature = capture(model).signature
     narrower = narrow(signature, narrowed or {}, [])
-    return files.to_test(model, signature, narrower, folder / "references.safetensors")
+    return files.cases_for_tests(model, signature, narrower, folder / "references.safetensors")
 
 
 def batches(file):

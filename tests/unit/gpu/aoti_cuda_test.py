@@ -54,7 +54,7 @@ def test_both_runtimes_share_state_between_methods(decoder):
 
 
 def test_a_bad_index_is_an_input_error_that_leaves_the_state_as_it_was(decoder):
-    artifact, eager = decoder.artifact.new_instance(), decoder.model.rebuilt_over({})
+    artifact, eager = decoder.artifact.new_instance(), decoder.model.with_submodules({})
     for model in (artifact, eager):
         model.prefill(torch.tensor([3, 1, 4]))
     with pytest.raises(InputError, match="decode: an index is out of range"):

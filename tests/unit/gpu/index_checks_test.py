@@ -4,8 +4,8 @@ import pytest
 import torch
 from scratch_models import captured, with_forward
 
-from torch_exporter.lowering import index_checks, programs
-from torch_exporter.lowering.rewriting import Rewriting
+from torch_exporter.lowering import index_checks, method_export
+from torch_exporter.lowering.rewriting import RewritingInterpreter
 
 F = "nn.functional"
 # For indices into 5 rows: each expression, with valid and invalid index values.
@@ -41,8 +41,10 @@ def checked(folder, expression):
     inputs = "[torch.randn(5, 4), torch.tensor([0, 1])],"
     result = captured(folder, with_forward(f"x, at = x; return {expression}", inputs))
     graph, signature = result.graph, result.signature
-    interpreter = index_checks.interpreter_for(graph.methods["forward"], Rewriting)
-    return programs.module_for(graph, signature, "forward", result.tensors, interpreter=interpreter)
+    interpreter = index_checks.interpreter_for(graph.methods["forward"], RewritingInterpreter)
+    return method_export.module_for(
+        graph, signature, "forward", result.tensors, interpreter=interpreter
+    )
 
 
 @pytest.mark.parametrize("expression", LOOKUPS)

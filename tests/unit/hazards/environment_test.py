@@ -12,7 +12,7 @@ import pytest
 from torch_artifacts.manifest import Manifest
 
 UNKNOWN_USER, CLONE_NEWUSER = 54321, 0x10000000
-TOOLS = Path("rules/toolchains").absolute()
+TOOLS = Path("rules/private").absolute()
 ARTIFACTS = {"aoti": "aoti", "executorch": "et", "package": "package", "tvm": "tvm"}
 
 
@@ -25,7 +25,7 @@ def become_a_stranger_on_one_core():
 
 
 def export(folder, tool, *arguments):
-    tool = tool if tool in ("executorch", "tvm") else "model"
+    tool = tool if tool == "model" else f"backends/{tool}"
     env = {"LANG": "tr_TR.ISO-8859-9", "LC_ALL": "de_DE.ISO-8859-1", "PYTHONHASHSEED": "7"}
     env |= {"RUNFILES_DIR": str(Path.cwd().parent), "TMPDIR": str(folder)}
     result = subprocess.run(
@@ -66,19 +66,19 @@ def folder(tmp_path_factory):
         path.chmod(0o755)
 
 
-@pytest.mark.parametrize("back_end", ARTIFACTS)
-def test_the_same_bytes(folder, back_end):
-    manifest = Path(f"models/linear_{ARTIFACTS[back_end]}.manifest.json")
+@pytest.mark.parametrize("backend", ARTIFACTS)
+def test_the_same_bytes(folder, backend):
+    manifest = Path(f"models/linear_{ARTIFACTS[backend]}.manifest.json")
     names = [file.name for file in Manifest.read(manifest).files]
     both = (
-        f"--backend=torch_exporter.backends.{back_end}",
-        f"--code={back_end}",
+        f"--backend=torch_exporter.backends.{backend}",
+        f"--code={backend}",
         "--weights=weights",
     )
     inputs = "--graph=graph", "--signature=signature", "--examples=examples"
-    cpu = ["--cpu=x86-64-v3"] if back_end in ("aoti", "tvm") else []
-    export(folder, back_end, "compile", *both, *inputs, *cpu)
-    export(folder, back_end, "link", *both, f"--manifest={manifest.name}", "--outputs", *names)
+    cpu = ["--cpu=x86-64-v3"] if backend in ("aoti", "tvm") else []
+    export(folder, backend, "compile", *both, *inputs, *cpu)
+    export(folder, backend, "link", *both, f"--manifest={manifest.name}", "--outputs", *names)
     for name in *names, manifest.name:
         content = (folder / name).read_bytes()
         assert content == (manifest.parent / name).read_bytes(), name

@@ -88,9 +88,9 @@ def test_a_wrong_artifact_fails(right, tmp_path, body, message):
 )
 def test_stale_references_fail(right, tmp_path, body, message):
     changed = built(tmp_path, body)
-    files.to_store(right.model, right.manifest.signature).write(tmp_path / "references")
+    files.reference_cases(right.model, right.manifest.signature).write(tmp_path / "references")
     signature = changed.manifest.signature
-    file = files.to_test(changed.model, signature, signature, tmp_path / "references")
+    file = files.cases_for_tests(changed.model, signature, signature, tmp_path / "references")
     for said in verdicts(changed, file):
         assert message in said and "write the references again" in said
 

@@ -36,7 +36,9 @@ def test_samples_report_their_place_in_the_whole():
     want = torch.ones(100, 100)
     got = want.clone()
     got[99, 99] = 2
-    assert "at [99, 99]" in mismatch(got, Expected.of("y", want, most=10), Tolerances("float32"))
+    assert "at [99, 99]" in mismatch(
+        got, Expected.of("y", want, max_elements=10), Tolerances("float32")
+    )
 
 
 def test_tolerances_by_output():

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 MODELS = Path("models").absolute()
+TVM_FILES = ["decoder_tvm.so", "decoder_tvm.weights.safetensors"]
 MODEL = """
 import os, signal, socket, subprocess, sys, torch
 {}
@@ -22,7 +23,7 @@ class Worker:
         self.folder = folder
         (folder / "tmp").mkdir()
         self.process = subprocess.Popen(
-            [Path(f"rules/toolchains/{tool}_exporter.sh").absolute(), "--persistent_worker"],
+            [Path(f"rules/private/{tool}_exporter.sh").absolute(), "--persistent_worker"],
             cwd=folder,
             env={
                 "RUNFILES_DIR": str(Path.cwd().parent),
@@ -138,23 +139,24 @@ def test_an_idle_worker_gives_its_memory_back(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("tool", "back_end", "files", "rounds"),
+    ("backend", "files", "rounds"),
     [
         # Without precompiled headers, and then with them.
-        ("model", "aoti", ["decoder_aoti.pt2"], 2),
+        pytest.param("aoti", ["decoder_aoti.pt2"], 2, marks=pytest.mark.slow),
         # TVM's own order of some statements changes in about one run of five.
-        ("tvm", "tvm", ["decoder_tvm.so", "decoder_tvm.weights.safetensors"], 8),
+        pytest.param("tvm", TVM_FILES, 8, marks=pytest.mark.slow),
+        ("tvm", TVM_FILES, 2),
     ],
 )
-def test_the_bytes_do_not_depend_on_what_came_before(tmp_path, tool, back_end, files, rounds):
-    both = f"--backend=torch_exporter.backends.{back_end}", "--code=code"
+def test_the_bytes_do_not_depend_on_what_came_before(tmp_path, backend, files, rounds):
+    both = f"--backend=torch_exporter.backends.{backend}", "--code=code"
     inputs = [f"--{name}={MODELS}/decoder.{name}.json" for name in ("graph", "signature")]
     weights = f"--weights={MODELS}/decoder.captured.safetensors"
-    with Worker(tmp_path, tool) as worker:
+    with Worker(tmp_path, f"backends/{backend}") as worker:
         for _ in range(rounds):
             worker.send("compile", *both, *inputs, "--cpu=x86-64-v3")
             assert worker.receive() == (0, "")
             worker.send("link", *both, weights, "--manifest=manifest", "--outputs", *files)
             assert worker.receive() == (0, "")
             assert all((tmp_path / x).read_bytes() == (MODELS / x).read_bytes() for x in files)
-    assert len(list(tmp_path.rglob("*.gch"))) == (2 if back_end == "aoti" else 0)
+    assert len(list(tmp_path.rglob("*.gch"))) == (2 if backend == "aoti" else 0)

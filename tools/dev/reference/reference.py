@@ -1,4 +1,4 @@
-"""Writes docs/reference/rules.md from the doc strings. Starlark is close enough to Python for its parser."""
+"""Writes the rule reference from the docstrings. Python's parser can read Starlark."""
 
 import ast
 import os
@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 PAGE = Path("docs/reference/rules.md")
-_PUBLIC_FILES = ("defs.bzl", "repositories.bzl", "extensions.bzl", "providers.bzl")
+_PUBLIC_FILES = ("defs.bzl", "repositories.bzl", "extensions.bzl", "providers.bzl", "backend.bzl")
 _START = """\
 <!-- From the doc strings under rules/. `tools/bazel run //tools/dev/reference` writes it again. -->
 
@@ -41,9 +41,9 @@ def _definitions(path: Path) -> dict[str, ast.AST]:
 def _public(root: Path, path: Path) -> Iterator[tuple[str, str]]:
     scope = _definitions(path)
     for name, node in scope.items():
-        if name.startswith("_"):
+        if name.startswith("_") or name.isupper():
             continue
-        if isinstance(node, ast.Name):  # It only passes on what it loads.
+        if isinstance(node, ast.Name):  # The file only re-exports it.
             load = scope[node.id]
             assert isinstance(load, ast.Call)
             label = ast.literal_eval(load.args[0])
@@ -53,10 +53,13 @@ def _public(root: Path, path: Path) -> Iterator[tuple[str, str]]:
 
 def _of_macro(macro: ast.FunctionDef) -> str:
     summary, _, listed = (ast.get_docstring(macro) or "").partition("\n\nArgs:\n")
+    listed = listed.partition("\n\nReturns:")[0]
     meanings = dict(re.findall(r"^    (\S+): (.*(?:\n     +.*)*)", listed, re.MULTILINE))
     names = [each.arg for each in macro.args.args]
     defaults = list(map(_code, macro.args.defaults))
     defaults[:0] = ["required"] * (len(names) - len(defaults))
+    names += [each.arg for each in macro.args.kwonlyargs]
+    defaults += [_code(each) if each else "required" for each in macro.args.kw_defaults]
     rows = [[f"`{x}`", default, meanings[x]] for x, default in zip(names, defaults, strict=True)]
     if macro.args.kwarg:
         rows.append(["others", "", meanings[f"**{macro.args.kwarg.arg}"]])
@@ -64,7 +67,7 @@ def _of_macro(macro: ast.FunctionDef) -> str:
 
 
 def _of_call(call: ast.AST, scope: Mapping[str, ast.AST]) -> str:
-    """Of a rule, a repository rule, a module extension, its tag or a provider."""
+    """Documents a rule, a repository rule, a module extension, its tag or a provider."""
     given = _keywords(call)
     parts = [ast.literal_eval(given["doc"]).strip()]
     if "fields" in given:
@@ -88,7 +91,7 @@ def _keywords(call: ast.AST) -> dict[str, ast.expr]:
 
 
 def _entries(node: ast.expr) -> dict[str, ast.expr]:
-    """In `SHARED | {...}`, the shared attributes are private."""
+    """Returns a dict's entries. In `SHARED | {...}` it skips the shared ones, which are private."""
     literal = node.right if isinstance(node, ast.BinOp) else node
     assert isinstance(literal, ast.Dict)
     pairs = zip(literal.keys, literal.values, strict=True)

@@ -8,8 +8,8 @@ the weights to `compile`. Keep the compiler's imports out of `linking`: name the
 folder in a third module, `code_files`. Either module may define `warm_up()`, which a worker calls
 once, for work that is the same for every model.
 
-A typical `compile` gets each method as an ExportedProgram from `lowering.programs`, and passes it
-to a compiler. It raises ExportError for whatever it cannot compile correctly. `sanity_check`,
+A typical `compile` gets each method as an ExportedProgram from `lowering.method_export`, and passes
+it to a compiler. It raises ExportError for whatever it cannot compile correctly. `sanity_check`,
 `gpus` and `link_helpers` hold what back ends share. `package` is the simplest one to read first.
 
 Declare the package to Bazel with `torch_backend`, in rules/private/backends/torch_backend.bzl.
@@ -52,7 +52,7 @@ class CompileRequest:
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     extra_inputs: Mapping[str, Path] = dataclasses.field(default_factory=dict)  # By name.
     extra_outputs: Mapping[str, Path] = dataclasses.field(default_factory=dict)  # By output group.
-    # These four are set only if the rule lists them in `compile_needs`, as each causes recompiles.
+    # These four are set only if the rule lists them in `compile_inputs`, as each causes recompiles.
     weights: Weights | None = None
     examples: Sequence[Case] = ()
     calibration: Sequence[Case] = ()

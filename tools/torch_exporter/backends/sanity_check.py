@@ -12,7 +12,7 @@ from torch_artifacts.signature import TensorSpec
 from torch_artifacts.testing.cases import Expected
 from torch_artifacts.testing.compare import Tolerances, mismatch
 from torch_exporter.backends import CompileRequest
-from torch_exporter.lowering import programs
+from torch_exporter.lowering import method_export
 
 # Tolerances relative to the largest element. They are far above any rounding error.
 _GROSS_ERROR = {"float64": 0.01, "float32": 0.01, "tf32": 0.01, "float16": 0.1, "bfloat16": 0.3}
@@ -28,7 +28,7 @@ def find_mismatch(
     for call in (call for case in cases for call in case.calls):
         assert call.inputs is not None
         method = request.signature.methods[call.method]
-        specs = programs.arguments(request.signature, call.method)
+        specs = method_export.argument_specs(request.signature, call.method)
         tensors = [*(weights[name] for name in method.state), *call.inputs.values()]
         arguments = list(map(in_layout, specs, tensors))
         results = run(call.method, arguments)
@@ -38,8 +38,8 @@ def find_mismatch(
             for name in request.graph.methods[call.method].reads
             if name
         }
-        module = programs.module_for(request.graph, request.signature, call.method, as_traced)
-        result_specs = programs.result_specs(request.signature, call.method)
+        module = method_export.module_for(request.graph, request.signature, call.method, as_traced)
+        result_specs = method_export.result_specs(request.signature, call.method)
         for spec, got, want in zip(result_specs, results, module(*arguments), strict=True):
             if problem := _gross_mismatch(request, spec, got, want):
                 return f"'{spec.name}' of '{call.method}' is wrong: {problem}"

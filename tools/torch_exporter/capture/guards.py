@@ -93,7 +93,7 @@ def checked_during_export(specs: Sequence[TensorSpec], dims: Mapping[str, Dim]) 
 
 
 @contextlib.contextmanager
-def not_from(owner: object, function: str) -> Iterator[None]:
+def suppressed_in(owner: object, function: str) -> Iterator[None]:
     """Suppresses the guards of a function that reads a size only to choose an implementation.
 
     Such a guard would narrow the dim, and later steps would rely on the narrower range.
@@ -108,9 +108,9 @@ def not_from(owner: object, function: str) -> Iterator[None]:
         yield
 
 
-def not_from_convolutions() -> contextlib.AbstractContextManager[None]:
+def suppressed_in_convolutions() -> contextlib.AbstractContextManager[None]:
     """Suppresses the guard with which ATen picks another library for batches of 16 or more."""
-    return not_from(torch._C, "_select_conv_backend")
+    return suppressed_in(torch._C, "_select_conv_backend")
 
 
 def _counterexample(

@@ -8,7 +8,7 @@ import sympy
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
 
-from torch_artifacts.nesting import Nest
+from torch_artifacts.pytree import TreeSpec
 from torch_artifacts.signature import Axis, MethodSignature, TensorSpec
 from torch_exporter.capture import assigned_buffers, custom_operators, early_decompositions, guards
 from torch_exporter.capture.flat_export import export_flat
@@ -57,7 +57,7 @@ def trace(model: UserModel, method: str) -> Traced:
     parameters, inputs = infer_inputs(model, method)
     dims = model.spec.dims
     template = model.inputs(method, model.smallest_sizes, 0)
-    result = Nest("constant")
+    result = TreeSpec("constant")
     names: list[str] = []
 
     def describe_and_flatten(value: Any) -> Iterable[Any]:
@@ -94,7 +94,7 @@ def trace(model: UserModel, method: str) -> Traced:
     )
 
 
-def _leaves(tree: Nest, value: Any) -> list[Any]:
+def _leaves(tree: TreeSpec, value: Any) -> list[Any]:
     leaves: list[Any] = []
     tree.flatten(value, "output", leaves)
     return leaves

@@ -2,7 +2,7 @@
 
 import argparse
 
-from torch_exporter.capture import warming
+from torch_exporter.capture import warmup
 from torch_exporter.capture.capture import capture
 from torch_exporter.commands import add_paths
 from torch_exporter.commands._model import add_model, load_model
@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def warm_up(options: argparse.Namespace) -> None:
-    warming.warm_up()
+    warmup.warm_up()
 
 
 def run(options: argparse.Namespace) -> None:

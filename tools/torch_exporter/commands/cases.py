@@ -14,4 +14,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     model = _model.load_model(options)
-    files.to_test(model, *_model.signatures(options), options.references).write(options.output)
+    files.cases_for_tests(model, *_model.signatures(options), options.references).write(
+        options.output
+    )

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from torch_artifacts.testing.cases import CaseFile
 from torch_exporter import backends
-from torch_exporter.capture import graph_json, warming
+from torch_exporter.capture import graph_json, warmup
 from torch_exporter.capture.files import Weights
 from torch_exporter.commands import add_named_files, add_narrowing, add_paths
 from torch_exporter.commands._model import add_model, load_model, signatures
@@ -58,7 +58,7 @@ def partial_request(options: argparse.Namespace) -> Callable[..., backends.Compi
 
 
 def warm_up(options: argparse.Namespace) -> None:
-    warming.warm_up()
+    warmup.warm_up()
     backends.warm_up(options.backend, "compiling")
 
 

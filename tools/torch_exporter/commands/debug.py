@@ -23,11 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(name, type=float, help="as for py_artifact_test")
     parser.add_argument("--references", type=Path, help="the committed cases")
     parser.add_argument("--suffixes", nargs="+", required=True, help="of the artifact's files")
-    parser.add_argument("--rule", required=True, help="for the repro's BUILD file")
+    parser.add_argument("--rule", required=True, help="FILE.bzl%%MACRO, for the repro's BUILD file")
     parser.add_argument("--attributes", type=json.loads, default={}, help="the rule's, as JSON")
 
 
 def run(options: argparse.Namespace) -> None:
+    options.cache = options.scratch / "cache"  # Bisecting compiles many times.
     runner = Runner(options.backend, options.suffixes, options.scratch)
     tolerances = {name: getattr(options, name) for name in ("atol", "min_cosine", "rtol")}
     output = Path(os.environ.get("BUILD_WORKING_DIRECTORY", ""), options.output)

@@ -10,4 +10,4 @@ add_arguments = _model.add_case_arguments
 
 def run(options: argparse.Namespace) -> None:
     model = _model.load_model(options)
-    files.to_store(model, _model.signatures(options)[0]).write(options.output)
+    files.reference_cases(model, _model.signatures(options)[0]).write(options.output)

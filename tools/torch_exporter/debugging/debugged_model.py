@@ -63,7 +63,7 @@ class DebuggedModel:
         is_quantized = bool(request.settings.get("quantize"))
         calibration = samples.calibration(model, whole).cases if is_quantized else ()
         self.request = dataclasses.replace(request, calibration=calibration)
-        self.case_file = files.to_test(model, whole, narrowed, references)
+        self.case_file = files.cases_for_tests(model, whole, narrowed, references)
         # The build validates a quantized artifact on other cases than its tests do.
         extra = validation.make(model, whole, narrowed, "int8").cases if is_quantized else []
         self._validation_cases = extra

@@ -9,11 +9,11 @@ from typing import Any, cast
 import torch
 from torch.fx import Node
 
-from torch_artifacts.nesting import Nest
+from torch_artifacts.pytree import TreeSpec
 from torch_artifacts.signature import MethodSignature, Parameter, Signature
 from torch_exporter.capture.graph import Graph, MethodGraph
 from torch_exporter.capture.tracing import output_specs
-from torch_exporter.lowering import programs
+from torch_exporter.lowering import method_export
 
 _aten = torch.ops.aten
 VIEWS = (_aten.view.default, _aten._unsafe_view.default)
@@ -35,7 +35,7 @@ class PureMethod:
         self.name, self._graph, self._dims = name, graph, signature.dims
         method, inner = signature.methods[name], graph.methods[name]
         self.module = inner.program.graph_module
-        self.specs = tuple(programs.arguments(signature, name))
+        self.specs = tuple(method_export.argument_specs(signature, name))
         self.result_names = [*inner.writes, *(spec.name for spec in method.outputs)]
         self.writes = inner.writes
 
@@ -110,13 +110,13 @@ class PureMethod:
         return Graph({self.name: MethodGraph(program, reads, [])}, specs, self._graph.precision)
 
     def _signature_of(self, graph: torch.fx.Graph) -> Signature:
-        tensor = Nest("tensor")
+        tensor = TreeSpec("tensor")
         inputs = tuple(dataclasses.replace(x, name=f"x{n}") for n, x in enumerate(self.specs))
         names = [f"y{n}" for n in range(len(graph.output_node().args[0]))]  # type: ignore[arg-type]
         method = MethodSignature(
             self.name,
             tuple(Parameter(spec.name, index, tensor) for index, spec in enumerate(inputs)),
-            Nest("tuple", (tensor,) * len(names)),
+            TreeSpec("tuple", (tensor,) * len(names)),
             inputs,
             output_specs(graph, inputs, names) if names else (),
         )

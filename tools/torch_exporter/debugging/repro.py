@@ -62,7 +62,8 @@ if __name__ == "__main__":
     print(*Model()(*saved_inputs()), sep="\\n")
 '''
 _BUILD = """\
-load("@rules_torch_export//rules:defs.bzl", "py_artifact_test", "torch_model", "{rule}")
+load("@rules_torch_export//rules:defs.bzl", "py_artifact_test", "torch_model")
+load("{bzl}", "{rule}")
 
 torch_model(
     name = "model",
@@ -182,8 +183,10 @@ def write_build_file(
     def lines(values: Mapping[str, Any]) -> str:
         return "".join(f"    {key} = {x!r},\n" for key, x in values.items() if x is not None)
 
+    bzl, _, name = rule.rpartition("%")
     text = _BUILD.format(
-        rule=rule,
+        bzl=bzl,
+        rule=name,
         dims={name: dataclasses.astuple(dim) for name, dim in spec.dims.items()},
         attributes=lines({**attributes, "validate": False}),  # The test is to fail, not the build.
         tolerances=lines(tolerances),

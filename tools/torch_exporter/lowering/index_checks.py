@@ -12,7 +12,7 @@ import torch
 
 from torch_exporter.capture.graph import MethodGraph
 from torch_exporter.lowering.nodes import all_nodes
-from torch_exporter.lowering.rewriting import Rewriting
+from torch_exporter.lowering.rewriting import RewritingInterpreter
 
 aten = torch.ops.aten
 # Takes indices and the half-open range that they must lie in. Returns indices that are safe to use.
@@ -24,7 +24,9 @@ def takes_indices(method: MethodGraph) -> bool:
     return any(map(_checker_for, all_nodes(method.program.graph_module)))
 
 
-def interpreter_for(method: MethodGraph, base: type[Rewriting]) -> type[Rewriting]:
+def interpreter_for(
+    method: MethodGraph, base: type[RewritingInterpreter]
+) -> type[RewritingInterpreter]:
     """Returns `base` extended to add the flag, or unchanged if the method takes no indices."""
 
     class IndexChecker(base):  # type: ignore[misc,valid-type]

@@ -13,7 +13,7 @@ from torch_exporter.backends import CompileRequest
 from torch_exporter.capture.files import Weights
 from torch_exporter.capture.graph import Graph, WeightSpec
 from torch_exporter.errors import ExportError
-from torch_exporter.lowering.rewriting import Rewriting
+from torch_exporter.lowering.rewriting import RewritingInterpreter
 
 _aten = torch.ops.aten
 _MATMULS = {
@@ -45,7 +45,9 @@ def half_dtype(request: CompileRequest) -> str | None:
     return None if precision == "tf32" else precision
 
 
-def interpreter_for(precision: str | None, base: type[Rewriting] = Rewriting) -> type[Rewriting]:
+def interpreter_for(
+    precision: str | None, base: type[RewritingInterpreter] = RewritingInterpreter
+) -> type[RewritingInterpreter]:
     """Returns `base` extended to cast each matmul's operands down and its result back up."""
     if not precision:
         return base
@@ -100,10 +102,10 @@ def checked_weights(request: CompileRequest) -> dict[str, torch.Tensor]:
 def require_fit(weights: Weights, dtypes: Mapping[str, str]) -> None:
     """Raises if a weight overflows the dtype that `dtypes` gives for it."""
     for name, dtype in dtypes.items():
-        narrowed_weight(weights[name], getattr(torch, dtype))
+        cast_weight(weights[name], getattr(torch, dtype))
 
 
-def narrowed_weight(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def cast_weight(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Returns the weight cast to `dtype`. Raises if a finite value overflows."""
     result = weight.to(dtype)
     if result is not weight and not weight.is_meta and (result.isinf() & weight.isfinite()).any():

@@ -8,14 +8,14 @@ from torch.fx import Node
 
 from torch_exporter.capture.graph import Interpreter
 from torch_exporter.lowering import edge_cases, grid_sampling, resizing
-from torch_exporter.lowering.origins import OriginTracker
+from torch_exporter.lowering.provenance import OriginTracker
 from torch_exporter.lowering.strides import memory_format_of
 
 # Takes the captured node and the operator's arguments. Returning NotImplemented keeps the operator.
 Rewrite = Callable[..., Any]
 
 
-class Rewriting(OriginTracker, Interpreter):
+class RewritingInterpreter(OriginTracker, Interpreter):
     rewrites: Mapping[Any, Rewrite] = (
         grid_sampling.REWRITES | edge_cases.REWRITES | resizing.REWRITES
     )

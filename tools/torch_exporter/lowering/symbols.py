@@ -13,7 +13,7 @@ from torch_artifacts.signature import Axis, Dim, TensorSpec
 from torch_exporter.capture import guards
 from torch_exporter.errors import ExportError
 from torch_exporter.lowering.nodes import all_nodes, named_arguments
-from torch_exporter.lowering.origins import origin_of
+from torch_exporter.lowering.provenance import origin_of
 
 aten = torch.ops.aten
 _SLICES = (

@@ -8,8 +8,8 @@ from typing import Any, Self
 import torch
 
 from torch_artifacts import limits
-from torch_artifacts.containers import map_tensors, parts_of
-from torch_artifacts.nesting import Nest
+from torch_artifacts.containers import children_of, map_tensors
+from torch_artifacts.pytree import TreeSpec
 from torch_artifacts.signature import Parameter
 from torch_exporter.errors import ExportError
 from torch_exporter.model.case_limits import CaseLimits
@@ -70,27 +70,27 @@ class Arguments:
         return self.with_tensors(each.detach().clone() for each in tensors)
 
 
-def describe(value: Any, path: str, leaves: dict[str, Any], depth: int = 0) -> Nest:
+def describe(value: Any, path: str, leaves: dict[str, Any], depth: int = 0) -> TreeSpec:
     """Returns a pytree's structure, and adds its tensors and symbolic numbers to `leaves`."""
     if isinstance(value, (torch.Tensor, *_SYMBOLIC)):
         if path in leaves:
             raise ExportError(f"two tensors would both be named '{path}'. Rename a key.")
         leaves[path] = value
-        return Nest("tensor" if isinstance(value, torch.Tensor) else "number")
+        return TreeSpec("tensor" if isinstance(value, torch.Tensor) else "number")
     if value is None or type(value) in (bool, int, float, str):
-        return Nest("constant", value=value)
-    kind, parts = parts_of(value)
+        return TreeSpec("constant", value=value)
+    kind, parts = children_of(value)
     if kind is None or not all(type(key) in (int, str) for key in parts):
         raise ExportError(
             f"'{path}' is a {type(value).__name__}. Inputs and outputs may hold tensors, numbers, "
             "strings and None, in tuples, lists, dataclasses and dicts with str or int keys."
         )
-    if depth == limits.NESTING:
+    if depth == limits.PYTREE_DEPTH:
         raise ExportError(
-            f"'{path.partition('.')[0]}' is nested more than {limits.NESTING} levels deep, or "
+            f"'{path.partition('.')[0]}' is nested more than {limits.PYTREE_DEPTH} levels deep, or "
             "holds itself. Flatten it."
         )
     items = tuple(describe(part, f"{path}.{key}", leaves, depth + 1) for key, part in parts.items())
     if kind in ("tuple", "list"):
-        return Nest(kind, items)
-    return Nest(kind, items, tuple(parts), "" if kind == "dict" else type(value).__name__)
+        return TreeSpec(kind, items)
+    return TreeSpec(kind, items, tuple(parts), "" if kind == "dict" else type(value).__name__)

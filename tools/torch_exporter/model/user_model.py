@@ -117,7 +117,7 @@ class UserModel:
                 for calls in sequences
             ]
 
-    def rebuilt_over(self, submodules: Mapping[str, torch.nn.Module]) -> torch.nn.Module:
+    def with_submodules(self, submodules: Mapping[str, torch.nn.Module]) -> torch.nn.Module:
         """Returns a new instance of the model, with these in place of the submodels."""
         return self._build(self.spec.seed or 0, submodules)
 

@@ -6,13 +6,14 @@ from pathlib import Path
 
 from torch_artifacts.signature import Signature
 from torch_artifacts.testing.cases import Call, Case, CaseFile, Expected
-from torch_artifacts.testing.replay import why_outside
+from torch_artifacts.testing.replay import why_unsupported
 from torch_exporter.errors import ExportError
 from torch_exporter.model.case_limits import CaseLimits
 from torch_exporter.model.eager import Eager
 from torch_exporter.model.user_model import UserModel
-from torch_exporter.references import plan, stored
-from torch_exporter.references.recipes import InputMaker, digest
+from torch_exporter.references import case_selection, stored
+from torch_exporter.references.case_selection import MAX_INPUT_BYTES
+from torch_exporter.references.input_generator import InputGenerator, digest
 
 COMPUTED_SEED = 2000
 _MAX_STORED_INPUT_BYTES = 128 * 2**10  # Of one call.
@@ -20,33 +21,35 @@ _MAX_STORED_ELEMENTS = 2**13  # Of one output.
 _MAX_COMPUTED_ELEMENTS = 2**22
 
 
-def to_store(model: UserModel, signature: Signature) -> CaseFile:
+def reference_cases(model: UserModel, signature: Signature) -> CaseFile:
     """Returns the cases to commit, with large inputs and outputs reduced to keep the file small."""
-    maker = InputMaker(model, signature)
-    generated = plan.generated(signature, maker, first_seed=1000, maxima=False)
-    planned = [*generated, *plan.from_user(maker)]
-    file = _compute(planned, maker, _MAX_STORED_ELEMENTS)
+    generator = InputGenerator(model, signature)
+    generated = case_selection.generated(signature, generator, first_seed=1000, maxima=False)
+    planned = [*generated, *case_selection.from_user(generator)]
+    file = _compute(planned, generator, _MAX_STORED_ELEMENTS)
     file.cases = [Case(case.name, list(map(_compact, case.calls)), True) for case in file.cases]
     return file
 
 
-def to_test(
+def cases_for_tests(
     model: UserModel, signature: Signature, narrowed: Signature, references: Path | None
 ) -> CaseFile:
     """Returns the stored cases and then fresh ones, skipping those outside `narrowed`."""
-    maker = InputMaker(model, signature)
-    file = stored.read(references, signature, maker) if references else CaseFile()
+    generator = InputGenerator(model, signature)
+    file = stored.read(references, signature, generator) if references else CaseFile()
     planned = []
-    for each in plan.generated(narrowed, maker, first_seed=COMPUTED_SEED, maxima=True):
+    for each in case_selection.generated(
+        narrowed, generator, first_seed=COMPUTED_SEED, maxima=True
+    ):
         size = each.input_bytes(signature)
-        if size > plan.LARGEST_INPUTS and "/max_" in each.name:
+        if size > MAX_INPUT_BYTES and "/max_" in each.name:
             file.skipped[f"computed/{each.name}"] = (
-                f"its inputs take {size >> 20} MiB, and the limit is {plan.LARGEST_INPUTS >> 20}"
+                f"its inputs take {size >> 20} MiB, and the limit is {MAX_INPUT_BYTES >> 20}"
             )
         else:
             planned.append(each)
-    planned += plan.from_user(maker)
-    computed = _compute(planned, maker, _MAX_COMPUTED_ELEMENTS)
+    planned += case_selection.from_user(generator)
+    computed = _compute(planned, generator, _MAX_COMPUTED_ELEMENTS)
 
     result = CaseFile(skipped=file.skipped, problems=file.problems)
     result.skipped |= {f"computed/{name}": reason for name, reason in computed.skipped.items()}
@@ -54,7 +57,7 @@ def to_test(
     for origin, cases in (("stored", file.cases), ("computed", computed.cases)):
         for case in cases:
             name = f"{origin}/{case.name}"
-            if reason := why_outside(case, narrowed):
+            if reason := why_unsupported(case, narrowed):
                 result.skipped[name] = f"the artifact is narrower than its model: {reason}"
             else:
                 for call in case.calls:
@@ -63,15 +66,17 @@ def to_test(
     return result
 
 
-def _compute(planned: Iterable[plan.PlannedCase], maker: InputMaker, max_elements: int) -> CaseFile:
+def _compute(
+    planned: Iterable[case_selection.PlannedCase], generator: InputGenerator, max_elements: int
+) -> CaseFile:
     """Runs the cases in eager PyTorch, and keeps up to `max_elements` of each output."""
-    eager = Eager(maker.model, maker.signature)
+    eager = Eager(generator.model, generator.signature)
     file, limits = CaseFile(), CaseLimits("the cases")
     for case in planned:
         calls: list[Call] = []
         for name, recipe in case.calls:
-            inputs = maker.make(name, recipe)
-            method = maker.signature.methods[name]
+            inputs = generator.make(name, recipe)
+            method = generator.signature.methods[name]
             try:
                 outputs = eager(method, list(inputs.values()))
             except ExportError as error:
@@ -82,7 +87,9 @@ def _compute(planned: Iterable[plan.PlannedCase], maker: InputMaker, max_element
                 )
                 break
             pairs = zip(method.outputs, outputs, strict=True)
-            expected = [Expected.of(spec.name, each, most=max_elements) for spec, each in pairs]
+            expected = [
+                Expected.of(spec.name, each, max_elements=max_elements) for spec, each in pairs
+            ]
             calls.append(Call(name, inputs, expected, recipe))
             limits.count_call(_bytes_of(calls[-1]))
         eager.reset()

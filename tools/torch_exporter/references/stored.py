@@ -7,15 +7,15 @@ from torch_artifacts.arguments import check_tensors
 from torch_artifacts.errors import InputError
 from torch_artifacts.signature import Signature
 from torch_artifacts.testing.cases import Call, CaseFile, CasesError
-from torch_exporter.references import plan
-from torch_exporter.references.recipes import InputMaker, digest
+from torch_exporter.references import case_selection
+from torch_exporter.references.input_generator import InputGenerator, digest
 
 
 class _Stale(Exception):
     """A stored call no longer fits the model."""
 
 
-def read(path: Path, signature: Signature, maker: InputMaker) -> CaseFile:
+def read(path: Path, signature: Signature, generator: InputGenerator) -> CaseFile:
     """Returns the cases that can still run, with their inputs, and a problem for each other."""
     if not path.is_file():
         return CaseFile(problems=[f"{path.name} does not exist yet"])
@@ -27,7 +27,7 @@ def read(path: Path, signature: Signature, maker: InputMaker) -> CaseFile:
     result = CaseFile(skipped={f"stored/{name}": why for name, why in stored.skipped.items()})
     for case in stored.cases:
         try:
-            calls = [_runnable(call, signature, maker) for call in case.calls]
+            calls = [_runnable(call, signature, generator) for call in case.calls]
             result.cases.append(dataclasses.replace(case, calls=calls, stored=True))
         except (_Stale, InputError) as error:
             result.problems.append(f"case '{case.name}' of {path.name} is stale: {error}")
@@ -35,19 +35,21 @@ def read(path: Path, signature: Signature, maker: InputMaker) -> CaseFile:
     called = {call.method for case in stored.cases for call in case.calls}
     names = {case.name for case in stored.cases}
     absent = [f"method '{name}'" for name in signature.methods if name not in called]
-    absent += [f"'{each.name}'" for each in plan.from_user(maker) if each.name not in names]
+    absent += [
+        f"'{each.name}'" for each in case_selection.from_user(generator) if each.name not in names
+    ]
     result.problems += [f"{path.name} has no case for {what}" for what in absent]
     return result
 
 
-def _runnable(call: Call, signature: Signature, maker: InputMaker) -> Call:
+def _runnable(call: Call, signature: Signature, generator: InputGenerator) -> Call:
     """Returns the call with its inputs filled in. Raises _Stale or InputError if it is outdated."""
     method = signature.methods.get(call.method)
     if not method:
         raise _Stale(f"the model no longer exports '{call.method}'")
     inputs, recipe = call.inputs, call.recipe or {}
     if "case" in recipe:
-        steps = maker.user_cases(recipe["seed"]).get(recipe["case"], [])
+        steps = generator.user_cases(recipe["seed"]).get(recipe["case"], [])
         if [name for name, _ in steps[recipe["call"] :][:1]] != [call.method]:
             raise _Stale("`cases` no longer yields its calls")
     if inputs is None:
@@ -55,7 +57,7 @@ def _runnable(call: Call, signature: Signature, maker: InputMaker) -> Call:
             dim = signature.dims.get(name)
             if not dim or not dim.min <= size <= dim.max:
                 raise _Stale(f"`dims` no longer allows {name} = {size}")
-        inputs = maker.make(call.method, recipe)
+        inputs = generator.make(call.method, recipe)
         if digest(inputs) != recipe["sha256"]:
             raise _Stale("its seed no longer gives the same inputs")
     for what, had, has in (

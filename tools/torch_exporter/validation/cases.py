@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator
 
 from torch_artifacts.signature import Signature
 from torch_artifacts.testing.cases import Call, Case, CaseFile, Expected
-from torch_artifacts.testing.replay import why_outside
+from torch_artifacts.testing.replay import why_unsupported
 from torch_exporter.errors import ExportError
 from torch_exporter.model.eager import Eager
 from torch_exporter.model.user_model import UserModel
-from torch_exporter.references import plan, samples
+from torch_exporter.references import case_selection, samples
 from torch_exporter.references.files import COMPUTED_SEED
-from torch_exporter.references.recipes import InputMaker, input_bytes
+from torch_exporter.references.input_generator import InputGenerator, input_bytes
 from torch_exporter.validation.rounding import SimulatedRounding
 
 WITH_ROUNDING = ", with rounding"  # Ends the name of a case's runs with simulated rounding.
@@ -70,7 +70,9 @@ def _run(
         except ExportError:
             break
         pairs = zip(method.outputs, outputs, strict=True)
-        expected = [Expected.of(spec.name, each, most=_MAX_ELEMENTS) for spec, each in pairs]
+        expected = [
+            Expected.of(spec.name, each, max_elements=_MAX_ELEMENTS) for spec, each in pairs
+        ]
         done.append(Call(call.method, {} if rounding else call.inputs, expected))
     eager.reset()
     return done
@@ -80,16 +82,16 @@ def _inputs(
     model: UserModel, signature: Signature, narrowed: Signature, is_quantized: bool
 ) -> Iterator[Case]:
     """Yields the cases without outputs: calibration data if there is any, or else test cases."""
-    maker, small = InputMaker(model, signature), _with_small_typical_sizes(narrowed)
+    generator, small = InputGenerator(model, signature), _with_small_typical_sizes(narrowed)
 
-    def with_inputs(planned: Iterable[plan.PlannedCase]) -> Iterator[Case]:
+    def with_inputs(planned: Iterable[case_selection.PlannedCase]) -> Iterator[Case]:
         for each in planned:
-            calls = [Call(name, maker.make(name, recipe), []) for name, recipe in each.calls]
+            calls = [Call(name, generator.make(name, recipe), []) for name, recipe in each.calls]
             yield Case(each.name, calls)
 
     def usable(cases: Iterable[Case], most: int) -> list[Case]:
         short = (Case(each.name, each.calls[:_MAX_USER_CALLS]) for each in cases if each.calls)
-        fitting = (x for x in short if not why_outside(x, narrowed) and _is_small(x, small))
+        fitting = (x for x in short if not why_unsupported(x, narrowed) and _is_small(x, small))
         return list(itertools.islice(fitting, most))
 
     # A calibrated range clips all other data, such as the noise that an inputs function gives.
@@ -100,14 +102,14 @@ def _inputs(
             calls = [call for each in data * _MAX_USER_CALLS for call in each.calls]
             yield Case("sequence of `calibration`", calls[:_MAX_USER_CALLS])
         return
-    user_cases = with_inputs(plan.from_user(maker))
+    user_cases = with_inputs(case_selection.from_user(generator))
     # An int8 tensor holds no NaN and no infinity.
     user_cases = filter(_is_finite, user_cases) if is_quantized else user_cases
     yield from usable(user_cases, _MAX_USER_CASES)
     if is_quantized:
-        yield from (samples.typical_calls(maker, small, x) for x in range(_QUANTIZED_CASES))
+        yield from (samples.typical_calls(generator, small, x) for x in range(_QUANTIZED_CASES))
     # These are the cases that tests use, so that `.debug` reproduces the same failure.
-    generated = plan.generated(small, maker, first_seed=COMPUTED_SEED, maxima=True)
+    generated = case_selection.generated(small, generator, first_seed=COMPUTED_SEED, maxima=True)
     yield from with_inputs(each for each in generated if "/max_" not in each.name)
 
 

@@ -9,17 +9,17 @@ from typing import Any
 import torch
 
 from torch_artifacts import preflight
-from torch_artifacts.backends import gpu_state
+from torch_artifacts.backends import libtorch_gpu
 from torch_artifacts.manifest import Manifest
 
 _Loader: Any = torch._C._aoti.AOTIModelPackageLoader
 
 
-class _Program(gpu_state.Program):
+class _Program(libtorch_gpu.Program):
     updates_in_place = True
 
 
-def load(manifest: Manifest, folder: Path, threads: int | None) -> gpu_state.Program:
+def load(manifest: Manifest, folder: Path, threads: int | None) -> libtorch_gpu.Program:
     preflight.check_version(manifest, "torch", torch.__version__)
     package = str(folder / manifest.files[0].name)
     index = torch.cuda.current_device() if manifest.target.device == "cuda" else -1

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from torch_artifacts import preflight
-from torch_artifacts.backends import gpu_state
+from torch_artifacts.backends import libtorch_gpu
 from torch_artifacts.errors import LoadError
 from torch_artifacts.manifest import Manifest
 
@@ -25,7 +25,7 @@ _EDITIONS = {
 _LIBRARIES = ("libtensorrt_rtx.so.*", "libnvinfer.so.*", "libnvinfer_plugin.so.*")
 
 
-def load(manifest: Manifest, folder: Path, threads: int | None) -> gpu_state.Program:
+def load(manifest: Manifest, folder: Path, threads: int | None) -> libtorch_gpu.Program:
     (edition,) = _EDITIONS.keys() & manifest.versions.keys()
     preflight.check_version(manifest, "torch_tensorrt", load_runtime(edition))
     path, methods = folder / manifest.files[0].name, manifest.details["methods"]
@@ -38,10 +38,10 @@ def load(manifest: Manifest, folder: Path, threads: int | None) -> gpu_state.Pro
         fields[manifest.details["plan_field"]] = path.read_bytes()
         engine = torch.classes.tensorrt.Engine(fields)
         functions = {name: lambda inputs: torch.ops.tensorrt.execute_engine(inputs, engine)}
-    return gpu_state.Program(manifest, folder, functions)
+    return libtorch_gpu.Program(manifest, folder, functions)
 
 
-def scripted(method: Any) -> gpu_state.Function:
+def scripted(method: Any) -> libtorch_gpu.Function:
     """Returns a function that calls a TorchScript method on a list of tensors."""
 
     def call(arguments: list[torch.Tensor]) -> list[torch.Tensor]:

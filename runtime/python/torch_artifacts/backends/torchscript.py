@@ -77,7 +77,7 @@ class ScriptSession:
         signature, next_input = self._manifest.signature.methods[method], iter(inputs).__next__
         names = self._manifest.details["methods"][method]["parameters"]
         kwargs = {
-            entry["name"]: parameter.nest.build(next_input)
+            entry["name"]: parameter.tree.build(next_input)
             for entry, parameter in zip(names, signature.parameters, strict=True)
         }
         try:

@@ -31,12 +31,14 @@ class Expected:
     indices: torch.Tensor | None = None
 
     @classmethod
-    def of(cls, name: str, tensor: torch.Tensor, *, most: int | None = None) -> Self:
+    def of(cls, name: str, tensor: torch.Tensor, *, max_elements: int | None = None) -> Self:
         values = tensor.detach().reshape(-1)
-        if most is None or len(values) <= most:
+        if max_elements is None or len(values) <= max_elements:
             return cls(name, list(tensor.shape), values.clone())
         # Evenly spaced samples could all fall in one column.
-        drawn = torch.randint(len(values), (most - 2,), generator=torch.Generator().manual_seed(0))
+        drawn = torch.randint(
+            len(values), (max_elements - 2,), generator=torch.Generator().manual_seed(0)
+        )
         indices = torch.cat([drawn, torch.tensor([0, len(values) - 1])]).unique()
         return cls(name, list(tensor.shape), values[indices], indices)
 

@@ -45,7 +45,7 @@ def replay(
     return failures
 
 
-def why_outside(case: Case, signature: Signature) -> str | None:
+def why_unsupported(case: Case, signature: Signature) -> str | None:
     """Returns why the signature does not accept the case, or None if it does."""
     for call in case.calls:
         if call.method not in signature.methods:
@@ -64,7 +64,7 @@ def flat_caller(artifact: Artifact) -> FlatCaller:
 
     def call(method: MethodSignature, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         next_input = (each.to(artifact.device) for each in inputs).__next__
-        kwargs = {each.name: each.nest.build(next_input) for each in method.parameters}
+        kwargs = {each.name: each.tree.build(next_input) for each in method.parameters}
         return [x.cpu() for x in flatten_result(method, artifact.method(method.name)(**kwargs))]
 
     return call

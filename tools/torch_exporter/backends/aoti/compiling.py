@@ -9,7 +9,7 @@ from torch_exporter.backends import CompileRequest
 from torch_exporter.backends.aoti import code_files, common, convolutions, cpp_build, inductor
 from torch_exporter.errors import ExportError, while_doing
 from torch_exporter.hardware import cpu_level
-from torch_exporter.lowering import precision, programs, symbols
+from torch_exporter.lowering import method_export, precision, symbols
 from torch_exporter.lowering.padding import pad_before_convolutions
 
 warm_up = inductor.warm_up
@@ -41,13 +41,13 @@ def compile(request: CompileRequest) -> None:
     interpreter = precision.interpreter_for(half)
     smallest = {name: dim.min for name, dim in signature.dims.items()}
     for index, name in enumerate(signature.methods):
-        arguments = programs.arguments(signature, name)
+        arguments = method_export.argument_specs(signature, name)
         shapes = [spec.shape_at(smallest) for spec in arguments]
         with while_doing(f"compiling '{name}' with Inductor"):
-            module = programs.module_for(
+            module = method_export.module_for(
                 graph, signature, name, weights, in_place=True, interpreter=interpreter
             )
-            program = programs.export(module, signature, name)
+            program = method_export.export(module, signature, name)
             source = generator.generate(program, shapes)
         symbols.require_every_size(program.graph_module, arguments, signature.dims, "Inductor")
         sizes = map(inductor.stored_size, generator.constants.values())
@@ -62,7 +62,9 @@ def compile(request: CompileRequest) -> None:
         models.append({"method": name, "extern": source.extern_operators, "packing": packing})
 
     # The blob holds weights, which linking fills in, and constants that Inductor created.
-    weight_names = {attribute: name for name, attribute in programs.attribute_names(graph).items()}
+    weight_names = {
+        attribute: name for name, attribute in method_export.attribute_names(graph).items()
+    }
     constants: list[dict[str, Any]] = []
     with (request.code / code_files.CONSTANTS).open("wb") as created:
         for attribute, tensor in generator.constants.items():

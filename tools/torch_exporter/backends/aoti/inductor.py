@@ -123,8 +123,8 @@ class Generator:
             self._sharing_constants(set(program.state_dict)) as graphs,
             weight_packing.packing_disabled(),
             inductor_patches.applied(),
-            guards.not_from_convolutions(),
-            guards.not_from(CppKernel, "need_use_acc_helper"),
+            guards.suppressed_in_convolutions(),
+            guards.suppressed_in(CppKernel, "need_use_acc_helper"),
             # This would hash all of Triton's files, as the key of a cache that nothing reads.
             mock.patch.object(codecache.CacheBase, "get_system", lambda: {"hash": ""}),
             mock.patch.object(codecache.AotCodeCompiler, "compile", keep_source),

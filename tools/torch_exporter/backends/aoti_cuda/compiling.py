@@ -20,7 +20,7 @@ from torch_exporter.backends.aoti_cuda.code_files import DETAILS, PACKAGE, model
 from torch_exporter.capture import guards
 from torch_exporter.errors import ExportError, while_doing
 from torch_exporter.hardware import Gpus, cpu_level
-from torch_exporter.lowering import index_checks, precision, programs, symbols
+from torch_exporter.lowering import index_checks, method_export, precision, symbols
 
 aten = torch.ops.aten
 
@@ -87,15 +87,15 @@ def _package(request: CompileRequest, device: str) -> None:
     files: dict[str, Any] = {}
     operators, flagged = {}, []
     for index, name in enumerate(signature.methods):
-        specs, method = programs.arguments(signature, name), graph.methods[name]
+        specs, method = method_export.argument_specs(signature, name), graph.methods[name]
         interpreter = index_checks.interpreter_for(method, precision.interpreter_for(half))
         # Inductor caches each kernel's machine code under a name that the next method reuses.
         clear_caches()
-        module = programs.module_for(
+        module = method_export.module_for(
             graph, signature, name, weights, in_place=True, interpreter=interpreter
         )
-        with while_doing(f"compiling '{name}' with Inductor"), guards.not_from_convolutions():
-            program = move_to_device(programs.export(module, signature, name), device)
+        with while_doing(f"compiling '{name}' with Inductor"), guards.suppressed_in_convolutions():
+            program = move_to_device(method_export.export(module, signature, name), device)
             assert program.example_inputs
             # Kernels are timed on these inputs, and uninitialized ones could hold any index.
             for each in program.example_inputs[0]:

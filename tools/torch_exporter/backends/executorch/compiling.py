@@ -15,7 +15,7 @@ from torch_exporter.backends.executorch import (
 )
 from torch_exporter.backends.executorch.code_files import DETAILS, PROGRAM, WEIGHTS
 from torch_exporter.errors import ExportError, while_doing
-from torch_exporter.lowering import programs
+from torch_exporter.lowering import method_export
 
 warm_up = xnnpack.warm_up
 
@@ -32,7 +32,7 @@ def compile(request: CompileRequest) -> None:
     for name in signature.methods:
         module = quantized.get(name) or tracing.module_for(graph, signature, name, upcast, table)
         with while_doing(f"preparing '{name}' for ExecuTorch"):
-            exported[name] = programs.export(module, signature, name)
+            exported[name] = method_export.export(module, signature, name)
     # The initial state is stored as the result of one more method.
     initial_state = _unused_method_name(signature) if signature.state else None
     state = [weights[spec.name] for spec in signature.state]

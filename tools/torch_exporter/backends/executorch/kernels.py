@@ -8,7 +8,7 @@ from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from executorch.runtime import Runtime
 
 from torch_exporter.errors import ExportError
-from torch_exporter.lowering.origins import origin_of
+from torch_exporter.lowering.provenance import origin_of
 
 # Lowering replaces these with operators of other names.
 _REWRITTEN = ("aten::alias", "aten::clone", "aten::empty", "aten::_to_copy", "aten::sym_")

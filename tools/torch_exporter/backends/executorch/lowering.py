@@ -16,7 +16,7 @@ from torch_exporter.backends.executorch.code_files import PROGRAM, WEIGHTS
 from torch_exporter.backends.executorch.xnnpack import partitioner
 from torch_exporter.capture import guards
 from torch_exporter.errors import ExportError, while_doing
-from torch_exporter.lowering.programs import arguments
+from torch_exporter.lowering.method_export import argument_specs
 
 # The other fields of ExecutorchBackendConfig hold passes, or change how the program is called.
 OPTIONS = (
@@ -48,7 +48,7 @@ def write_program(
     hint = " with XNNPACK, which `xnnpack = False` leaves out," if xnnpack else ""
     partitioners = [partitioner()] if xnnpack else []
     try:
-        with while_doing(f"lowering to ExecuTorch{hint}"), guards.not_from_convolutions():
+        with while_doing(f"lowering to ExecuTorch{hint}"), guards.suppressed_in_convolutions():
             edge = exir.to_edge_transform_and_lower(
                 {
                     name: decompositions.decompose(each, partitioners)
@@ -81,7 +81,7 @@ def write_program(
         kernels.require_registered(plan.name, needed, submodules.get(plan.name, {}))
     for name, program in programs.items():
         guards.require_whole_range(
-            program.graph_module, arguments(signature, name), signature.dims, "ExecuTorch"
+            program.graph_module, argument_specs(signature, name), signature.dims, "ExecuTorch"
         )
     with (request.code / PROGRAM).open("wb") as stream:
         lowered.write_to_file(stream)

@@ -15,7 +15,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from torch_exporter.backends import CompileRequest
 from torch_exporter.backends.executorch import attention, rewrites, tracing
 from torch_exporter.errors import ExportError, while_doing
-from torch_exporter.lowering import programs
+from torch_exporter.lowering import method_export
 
 _aten = torch.ops.aten
 _SCALAR_OVERLOADS = {_aten.add.Tensor: _aten.add.Scalar, _aten.mul.Tensor: _aten.mul.Scalar}
@@ -64,7 +64,7 @@ def to_int8(
         with while_doing(f"preparing '{name}' for quantization"):
             # Attention is kept as one operator, so that the quantizer leaves it in float.
             module = tracing.module_for(graph, signature, name, weights, table, keep_attention=True)
-            program = programs.export(module, signature, name)
+            program = method_export.export(module, signature, name)
             samples = (call for case in cases for call in case.calls)
             sample = next((call.inputs for call in samples if call.method == name), None)
             state_values = [weights[each] for each in signature.methods[name].state]

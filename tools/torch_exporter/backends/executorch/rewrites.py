@@ -10,7 +10,7 @@ from torch.fx import Node
 from torch_exporter.errors import ExportError
 from torch_exporter.lowering import edge_cases, grid_sampling, resizing
 from torch_exporter.lowering.constants import constant_folding
-from torch_exporter.lowering.origins import origin_of
+from torch_exporter.lowering.provenance import origin_of
 from torch_exporter.lowering.rewriting import Rewrite
 
 aten = torch.ops.aten

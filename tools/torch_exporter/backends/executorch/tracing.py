@@ -12,15 +12,15 @@ from torch_artifacts.signature import Signature
 from torch_exporter.backends.executorch import attention, upcasting
 from torch_exporter.capture.graph import Graph
 from torch_exporter.errors import ExportError
-from torch_exporter.lowering import programs
-from torch_exporter.lowering.rewriting import Rewrite, Rewriting
+from torch_exporter.lowering import method_export
+from torch_exporter.lowering.rewriting import Rewrite, RewritingInterpreter
 from torch_exporter.lowering.strides import reads_hidden_strides
 
 _aten = torch.ops.aten
 _VIEWS = (_aten.view.default, _aten._unsafe_view.default)
 
 
-class _RowMajor(Rewriting):
+class _RowMajor(RewritingInterpreter):
     def placeholder(self, target: Any, args: Any, kwargs: Any) -> Any:
         value = super().placeholder(target, args, kwargs)
         return value.contiguous() if isinstance(value, torch.Tensor) else value
@@ -61,7 +61,7 @@ def module_for(
     *,
     keep_attention: bool = False,
 ) -> torch.nn.Module:
-    """Returns the method as `programs.module_for` does, with the rewrites in `table`."""
+    """Returns the method as `method_export.module_for` does, with the rewrites in `table`."""
 
     class Lowering(_RowMajor):
         def run(self, *args: Any, **kwargs: Any) -> Any:
@@ -70,4 +70,4 @@ def module_for(
             self.rewrites = table if keep_attention else {**table, **for_attention}
             return super().run(*args, **kwargs)
 
-    return programs.module_for(graph, signature, name, weights, interpreter=Lowering)
+    return method_export.module_for(graph, signature, name, weights, interpreter=Lowering)

@@ -10,7 +10,7 @@ from torch_artifacts.signature import MethodSignature, Signature, TensorSpec
 from torch_exporter.backends.package import in_place
 from torch_exporter.capture import graph_source
 from torch_exporter.capture.graph import Graph
-from torch_exporter.lowering.programs import memory_format
+from torch_exporter.lowering.method_export import memory_format
 
 _CLASS = """\
 class Model(torch.nn.Module):

@@ -9,7 +9,7 @@ from torch_exporter.backends.tensorrt.partitioning import operators_in
 from torch_exporter.backends.tensorrt.settings import RTX_ARCHS
 from torch_exporter.errors import ExportError
 from torch_exporter.hardware import Gpus
-from torch_exporter.lowering.origins import origin_of
+from torch_exporter.lowering.provenance import origin_of
 
 _TURING = 75
 # Parts of the names of operators that become matmul layers.

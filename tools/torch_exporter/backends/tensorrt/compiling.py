@@ -22,8 +22,8 @@ from torch_exporter.backends.tensorrt.settings import Settings
 from torch_exporter.capture import guards
 from torch_exporter.errors import ExportError, while_doing
 from torch_exporter.hardware import Gpus
-from torch_exporter.lowering import index_checks, precision, programs, resizing, symbols
-from torch_exporter.lowering.rewriting import Rewriting
+from torch_exporter.lowering import index_checks, method_export, precision, resizing, symbols
+from torch_exporter.lowering.rewriting import RewritingInterpreter
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Lowered:
         return [self.module] if settings.require_full_compilation else parts
 
 
-class _ResizeRewriting(Rewriting):
+class _ResizeRewriting(RewritingInterpreter):
     """Rewrites only fractional resizes, since TensorRT has its own layers for the rest."""
 
     rewrites = dict.fromkeys(
@@ -89,13 +89,15 @@ def lower(request: CompileRequest, settings: Settings, trt_settings: Any) -> dic
     weights, half = precision.checked_weights(request), precision.half_dtype(request)
     methods = {}
     for name in signature.methods:
-        specs, method = programs.arguments(signature, name), graph.methods[name]
+        specs, method = method_export.argument_specs(signature, name), graph.methods[name]
         interpreter = index_checks.interpreter_for(
             method, precision.interpreter_for(half, _ResizeRewriting)
         )
-        with while_doing(f"lowering '{name}' for TensorRT"), guards.not_from_convolutions():
-            module = programs.module_for(graph, signature, name, weights, interpreter=interpreter)
-            module = torch_trt.lower(programs.export(module, signature, name), trt_settings)
+        with while_doing(f"lowering '{name}' for TensorRT"), guards.suppressed_in_convolutions():
+            module = method_export.module_for(
+                graph, signature, name, weights, interpreter=interpreter
+            )
+            module = torch_trt.lower(method_export.export(module, signature, name), trt_settings)
         symbols.require_every_size(module, specs, signature.dims, "torch_tensorrt")
         ranges = symbols.ranges(module, specs, signature.dims)
         methods[name] = Lowered(module, ranges, index_checks.takes_indices(method))
@@ -117,7 +119,7 @@ def lower(request: CompileRequest, settings: Settings, trt_settings: Any) -> dic
 
     def run(name: str, arguments: list[torch.Tensor]) -> list[torch.Tensor]:
         results = torch.utils._pytree.tree_leaves(methods[name].module(*arguments))
-        return results[: len(programs.result_specs(signature, name))]
+        return results[: len(method_export.result_specs(signature, name))]
 
     with while_doing("running the graph that torch_tensorrt made"), torch.no_grad():
         if problem := sanity_check.find_mismatch(request, weights, run):

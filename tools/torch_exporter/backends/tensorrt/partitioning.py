@@ -13,7 +13,7 @@ from torch_exporter.backends.tensorrt import torch_trt
 from torch_exporter.backends.tensorrt.engines import DTYPES
 from torch_exporter.backends.tensorrt.settings import Settings
 from torch_exporter.errors import ExportError
-from torch_exporter.lowering.origins import origin_of
+from torch_exporter.lowering.provenance import origin_of
 
 _MAX_LISTED = 8
 

@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 from torch_exporter.backends.tensorrt import torch_trt
 from torch_exporter.backends.tensorrt.engines import Engine, example_values
 from torch_exporter.errors import ExportError
-from torch_exporter.lowering.origins import origin_of
+from torch_exporter.lowering.provenance import origin_of
 from torch_exporter.lowering.strides import reads_hidden_strides
 
 aten = torch.ops.aten

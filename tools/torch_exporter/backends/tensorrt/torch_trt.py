@@ -17,7 +17,7 @@ import torch
 
 from torch_exporter.backends.tensorrt.decompositions import with_fixes
 from torch_exporter.errors import ExportError
-from torch_exporter.lowering.origins import origin_of
+from torch_exporter.lowering.provenance import origin_of
 
 IS_RTX = importlib.util.find_spec("tensorrt_rtx_bindings") is not None
 NAME = "tensorrt_rtx" if IS_RTX else "tensorrt"

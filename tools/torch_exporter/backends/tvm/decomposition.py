@@ -13,8 +13,8 @@ from torch._decomp import decomposition_table
 from torch_artifacts.signature import Signature
 from torch_exporter.capture import guards
 from torch_exporter.capture.graph import Graph
-from torch_exporter.lowering import programs, symbols
-from torch_exporter.lowering.rewriting import Rewriting
+from torch_exporter.lowering import method_export, symbols
+from torch_exporter.lowering.rewriting import RewritingInterpreter
 from torch_kernels.ops.registry import aten, lowering_of
 
 
@@ -43,10 +43,12 @@ def decomposed(graph: Graph, signature: Signature, name: str) -> torch.export.Ex
     """Returns a program from weights, state and inputs to the outputs and the new state."""
     # These are never read, and so the system never gives them memory.
     weights = {each: spec.empty() for each, spec in graph.weights.items()}
-    module = programs.module_for(graph, signature, name, weights, interpreter=Rewriting)
-    with guards.not_from_convolutions():
-        exported = programs.export(module, signature, name)
+    module = method_export.module_for(
+        graph, signature, name, weights, interpreter=RewritingInterpreter
+    )
+    with guards.suppressed_in_convolutions():
+        exported = method_export.export(module, signature, name)
         program: torch.export.ExportedProgram = exported.run_decompositions(dict(_table()))
-    arguments = programs.arguments(signature, name)
+    arguments = method_export.argument_specs(signature, name)
     symbols.require_every_size(program.graph_module, arguments, signature.dims, "TVM")
     return program

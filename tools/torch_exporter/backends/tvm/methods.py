@@ -10,7 +10,7 @@ from torch_artifacts.signature import DTYPES, Signature, TensorSpec
 from torch_exporter.backends.tvm import as_export_errors, decomposition, translation
 from torch_exporter.capture.graph import Graph
 from torch_exporter.errors import while_doing
-from torch_exporter.lowering import programs, symbols
+from torch_exporter.lowering import method_export, symbols
 from torch_kernels import packing
 from torch_kernels.ir import Buffer, Method, Value
 from torch_kernels.ir.module import Module, Tensor
@@ -50,7 +50,7 @@ class Translator:
         self, module: Module, function: str, name: str, plan: WeightPlan, scheduler: Scheduler
     ) -> list[Weight]:
         program, signature = self._programs[name], self._signature.methods[name]
-        specs = programs.arguments(self._signature, name)
+        specs = method_export.argument_specs(self._signature, name)
         placeholders = program.graph.find_nodes(op="placeholder")
         examples = [node.meta["val"] for node in placeholders[len(placeholders) - len(specs) :]]
         shapes = [translation.result_of(each).shape for each in examples]
@@ -78,7 +78,7 @@ class Translator:
 
     def _weights(self, method: Method, program: torch.export.ExportedProgram) -> list[Value | None]:
         """Returns a value for each of the program's inputs that the caller does not pass."""
-        names = {held: name for name, held in programs.attribute_names(self._graph).items()}
+        names = {held: name for name, held in method_export.attribute_names(self._graph).items()}
         plan = method.weight_plan
         steps: list[Step | None] = []
         for spec in program.graph_signature.input_specs:

@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 
 from torch_artifacts.signature import DTYPES
 from torch_exporter.errors import ExportError
-from torch_exporter.lowering.origins import origin_of
+from torch_exporter.lowering.provenance import origin_of
 from torch_exporter.lowering.strides import reads_hidden_strides
 from torch_kernels.errors import Unsupported
 from torch_kernels.ir import Expr, Method, Size, Value

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable
 
-from torch_artifacts.nesting import Nest
+from torch_artifacts.pytree import TreeSpec
 from torch_artifacts.signature import MethodSignature
 
 
@@ -41,7 +41,7 @@ def python_name(name: str) -> str:
 
 
 def python_parameters(
-    method: MethodSignature, type_of: Callable[[Nest], str]
+    method: MethodSignature, type_of: Callable[[TreeSpec], str]
 ) -> tuple[dict[str, str], str]:
     """Returns each parameter's identifier by its name, and the parameter list for a `def`."""
     scope, spellings, declared = Scope([*keyword.kwlist, "self"]), {}, ["self"]
@@ -50,5 +50,5 @@ def python_parameters(
         if parameter.position != index and "*" not in declared:
             declared.append("*")
         spellings[parameter.name] = scope.claim(python_name(parameter.name))
-        declared.append(f"{spellings[parameter.name]}: {type_of(parameter.nest)}")
+        declared.append(f"{spellings[parameter.name]}: {type_of(parameter.tree)}")
     return spellings, ", ".join(declared)

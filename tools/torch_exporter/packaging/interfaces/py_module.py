@@ -3,7 +3,7 @@
 import keyword
 
 import torch_artifacts
-from torch_artifacts.nesting import Nest
+from torch_artifacts.pytree import TreeSpec
 from torch_artifacts.signature import MethodSignature, Signature
 from torch_exporter.packaging.interfaces.names import Scope, python_name, python_parameters
 
@@ -66,7 +66,7 @@ class _Types:
     def __init__(self) -> None:
         self.definitions: list[str] = []
 
-    def of(self, tree: Nest) -> str:
+    def of(self, tree: TreeSpec) -> str:
         if tree.kind == "tensor":
             return "_torch.Tensor"
         if tree.kind == "number":

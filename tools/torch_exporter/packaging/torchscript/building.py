@@ -37,7 +37,7 @@ def build(model: UserModel, paths: Mapping[str, Path], mode: str, output: Path) 
     for name, each in inner.items():
         handle = torch.jit.script(Handle(paths[name], each, model.submodels[name]).eval())
         submodules[name] = wrappers.wrapper(each.signature, handle)
-    module = model.rebuilt_over(submodules)
+    module = model.with_submodules(submodules)
     buffers = [spec_of(name, each, tuple(each.shape)) for name, each in module.named_buffers()]
     signature, dtypes = signatures.infer(model, [*inner_state, *buffers])
 
@@ -101,7 +101,7 @@ def _with_state(signature: Signature, state: Sequence[TensorSpec]) -> Signature:
 def _pytrees(script: Any, method: MethodSignature) -> dict[str, Any]:
     """Returns the pytree structure of the method's parameters and result, for the manifest."""
     pairs = zip(converting.parameter_names(script, method), method.parameters, strict=True)
-    parameters = [{"name": name, "nest": each.nest.to_json()} for name, each in pairs]
+    parameters = [{"name": name, "nest": each.tree.to_json()} for name, each in pairs]
     return {"parameters": parameters, "result": method.result.to_json()}
 
 
@@ -118,7 +118,7 @@ def _check_against_eager(model: UserModel, script: Any, manifest: Manifest, mode
         return outputs
 
     session.reset()
-    for case in references.to_test(model, signature, signature, None).cases:
+    for case in references.cases_for_tests(model, signature, signature, None).cases:
         with while_doing(f"running the TorchScript on case '{case.name}'"):
             session.reset()
             failures = replay(case, signature, call, Tolerances(manifest.precision))

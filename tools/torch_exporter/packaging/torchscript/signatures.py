@@ -9,7 +9,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_artifacts.arguments import flatten_result
-from torch_artifacts.nesting import Nest
+from torch_artifacts.pytree import TreeSpec
 from torch_artifacts.signature import MethodSignature, Signature, TensorSpec, dtype_name
 from torch_exporter.capture.input_shapes import infer_inputs, spec_of, used_dims
 from torch_exporter.errors import ExportError, while_doing
@@ -61,14 +61,14 @@ def infer(model: UserModel, state: Sequence[TensorSpec]) -> tuple[Signature, set
     return Signature(used_dims(model, methods.values()), tuple(state), methods), recorder.seen
 
 
-def _with_numbers(tree: Nest) -> Nest:
+def _with_numbers(tree: TreeSpec) -> TreeSpec:
     """Marks each numeric constant as an output, since one call cannot show that it is fixed."""
     if isinstance(tree.value, int | float):
-        return Nest("number")
+        return TreeSpec("number")
     return dataclasses.replace(tree, items=tuple(map(_with_numbers, tree.items)))
 
 
-def _paths(tree: Nest, path: str = "output") -> Iterator[str]:
+def _paths(tree: TreeSpec, path: str = "output") -> Iterator[str]:
     """Yields the dotted path of each tensor and number in the pytree."""
     if tree.kind in ("tensor", "number"):
         yield path

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from torch_artifacts.nesting import Nest
+from torch_artifacts.pytree import TreeSpec
 from torch_artifacts.signature import MethodSignature, Signature, TensorSpec
 from torch_exporter.packaging.interfaces.names import python_name, python_parameters
 
@@ -57,7 +57,7 @@ def _method(method: MethodSignature, classes: list[str]) -> str:
     inputs: list[str] = []
     conditions: list[str] = []
     for parameter in method.parameters:
-        _flatten(parameter.nest, spellings[parameter.name], inputs, conditions)
+        _flatten(parameter.tree, spellings[parameter.name], inputs, conditions)
     message = f"'{method.name}' of an artifact was compiled for other arguments"
     return _METHOD.format(
         name=method.name,
@@ -68,7 +68,7 @@ def _method(method: MethodSignature, classes: list[str]) -> str:
     )
 
 
-def _type(tree: Nest, items: Sequence[str] | None = None) -> str:
+def _type(tree: TreeSpec, items: Sequence[str] | None = None) -> str:
     """Returns the pytree's TorchScript type. `items` overrides the types of its children."""
     items = list(map(_type, tree.items)) if items is None else items
     common = items[0] if len(set(items)) == 1 else "Any"
@@ -85,7 +85,7 @@ def _constant(value: object) -> str:
     return f"float({str(value)!a})" if isinstance(value, float) else ascii(value)
 
 
-def _flatten(tree: Nest, value: str, inputs: list[str], conditions: list[str]) -> None:
+def _flatten(tree: TreeSpec, value: str, inputs: list[str], conditions: list[str]) -> None:
     """Appends an expression for each tensor to `inputs`, and structure checks to `conditions`."""
     if tree.kind == "tensor":
         inputs.append(value)
@@ -102,7 +102,7 @@ def _flatten(tree: Nest, value: str, inputs: list[str], conditions: list[str]) -
 
 
 def _unflatten(
-    tree: Nest, outputs: Iterator[tuple[int, TensorSpec]], classes: list[str]
+    tree: TreeSpec, outputs: Iterator[tuple[int, TensorSpec]], classes: list[str]
 ) -> tuple[str, str]:
     """Returns an expression that rebuilds the pytree from `_outputs`, and its type."""
     if tree.kind == "constant":

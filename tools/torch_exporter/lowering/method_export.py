@@ -72,10 +72,10 @@ def export(
     module: torch.nn.Module, signature: Signature, name: str
 ) -> torch.export.ExportedProgram:
     """Exports a module from `module_for`, with the signature's dims as symbolic sizes."""
-    return export_flat(module, arguments(signature, name), signature.dims)
+    return export_flat(module, argument_specs(signature, name), signature.dims)
 
 
-def arguments(signature: Signature, name: str) -> list[TensorSpec]:
+def argument_specs(signature: Signature, name: str) -> list[TensorSpec]:
     """Returns the specs of what a module from `module_for` takes: state, then inputs."""
     method, state = signature.methods[name], {spec.name: spec for spec in signature.state}
     return [*(state[each] for each in method.state), *method.inputs]
@@ -84,7 +84,7 @@ def arguments(signature: Signature, name: str) -> list[TensorSpec]:
 def result_specs(signature: Signature, name: str) -> list[TensorSpec]:
     """Returns the specs of what it returns without `in_place`: outputs, then new state."""
     method = signature.methods[name]
-    return [*method.outputs, *arguments(signature, name)[: len(method.state)]]
+    return [*method.outputs, *argument_specs(signature, name)[: len(method.state)]]
 
 
 def memory_format(spec: TensorSpec) -> torch.memory_format:

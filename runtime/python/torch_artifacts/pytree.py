@@ -15,7 +15,7 @@ _ABSENT = object()
 
 
 @dataclasses.dataclass(frozen=True)
-class Nest:
+class TreeSpec:
     """One node in the structure of a pytree, like torch's TreeSpec.
 
     A `tensor` or `number` takes the next of the flat tensors, depth first. A `constant` has a
@@ -24,7 +24,7 @@ class Nest:
     """
 
     kind: str
-    items: tuple["Nest", ...] = ()
+    items: tuple["TreeSpec", ...] = ()
     keys: tuple[Any, ...] = ()
     type_name: str = ""
     value: Any = None

@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 
 from torch_artifacts.signature import MethodSignature, Signature
-from torch_exporter.references.recipes import InputMaker, Recipe, input_bytes
+from torch_exporter.references.input_generator import InputGenerator, Recipe, input_bytes
 
 USER_CASES_SEED = 7
-LARGEST_INPUTS = 64 * 2**20  # In bytes, for one call.
+MAX_INPUT_BYTES = 64 * 2**20  # In bytes, for one call.
 _SEQUENCE_ROUNDS = 3
 
 
@@ -27,7 +27,7 @@ class PlannedCase:
 
 
 def generated(
-    signature: Signature, maker: InputMaker, *, first_seed: int, maxima: bool
+    signature: Signature, generator: InputGenerator, *, first_seed: int, maxima: bool
 ) -> Iterator[PlannedCase]:
     """Yields cases at the smallest, typical and, with `maxima`, largest sizes, with new seeds."""
     seeds = iter(range(first_seed, 2**31))
@@ -43,7 +43,7 @@ def generated(
     for name, method in signature.methods.items():
         yield PlannedCase(f"{name}/smallest", [call(method, smallest)], 1)
         yield PlannedCase(f"{name}/typical", [call(method, typical)], 1)
-        if maker.unvaried_floats(name, typical):
+        if generator.unvaried_floats(name, typical):
             yield PlannedCase(f"{name}/varied", [call(method, typical, vary=True)], 0)
         for dim_name in method.dim_names() if maxima else ():
             dim = signature.dims[dim_name]
@@ -56,9 +56,9 @@ def generated(
         yield PlannedCase("sequence", calls, len(methods))
 
 
-def from_user(maker: InputMaker) -> Iterator[PlannedCase]:
+def from_user(generator: InputGenerator) -> Iterator[PlannedCase]:
     """Yields the cases of the model's `cases` function."""
-    for name, steps in maker.user_cases(USER_CASES_SEED).items():
+    for name, steps in generator.user_cases(USER_CASES_SEED).items():
         calls: list[tuple[str, Recipe]] = [
             (method, {"seed": USER_CASES_SEED, "case": name, "call": number})
             for number, (method, _) in enumerate(steps)

@@ -23,7 +23,7 @@ from torch_exporter.model.user_model import UserModel
 Recipe = Mapping[str, Any]
 
 
-class InputMaker:
+class InputGenerator:
     def __init__(self, model: UserModel, signature: Signature) -> None:
         self.model = model
         self.signature = signature

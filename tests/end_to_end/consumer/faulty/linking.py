@@ -1,0 +1,1 @@
+from exported_backend.linking import link  # noqa: F401
