@@ -1,4 +1,4 @@
-"""Packs the kit's archive."""
+"""The rule that packs the GPU kit: its checks, models and prebuilt TVM artifacts, as one archive."""
 
 load("@rules_python//python:py_info.bzl", "PyInfo")
 load("//rules:providers.bzl", "TorchArtifactInfo", "TorchModelInfo")
@@ -17,7 +17,7 @@ def _operator_artifacts(ctx, device):
     return folder
 
 def _python_contents(ctx):
-    """Puts all Python files under one import root."""
+    """Returns the Python files by their paths in the archive, all under one import root."""
     libraries = [file for each in ctx.attr._libraries for file in each[PyInfo].transitive_sources.to_list()]
     contents = {}
     for file in libraries + ctx.files._more_files:
@@ -29,7 +29,7 @@ def _python_contents(ctx):
 
 def _gpu_kit_impl(ctx):
     artifacts = {name: target[TorchArtifactInfo] for target, name in ctx.attr.artifacts.items()}
-    models = {name: each.model for name, each in artifacts.items()} | {"wrapper": ctx.attr.wrapper[TorchModelInfo]}
+    models = {name: each.model for name, each in artifacts.items()} | {"wrapper": ctx.attr._wrapper[TorchModelInfo]}
     first = artifacts.values()[0]
     runner = first.cc_test_runner[DefaultInfo]
     index = ctx.actions.declare_file(ctx.label.name + ".index.json")
@@ -56,7 +56,7 @@ gpu_kit = rule(
     attrs = TAR_ATTRS | {
         "artifacts": attr.label_keyed_string_dict(providers = [TorchArtifactInfo], doc = "TVM's artifacts, with their models' names."),
         "operator_tests": attr.string(doc = "Which of TVM's operator tests to take, as for pytest's -k. By default, all."),
-        "wrapper": attr.label(providers = [TorchModelInfo], doc = "A torchscript_module, which the host builds over its own artifact."),
+        "_wrapper": attr.label(default = ":wrapper", providers = [TorchModelInfo], doc = "A torchscript_module, which the host builds around its own artifact."),
         "_libraries": attr.label_list(default = [":checks"]),
         "_operator_tests": attr.label(default = "//tests/unit/tvm:keep_artifacts", executable = True, cfg = "target"),
         "_run": attr.label(default = ":run", allow_single_file = True),

@@ -6,13 +6,14 @@ import torch
 
 from torch_artifacts.artifact import Artifact
 from torch_artifacts.signature import MethodSignature, Signature
-from torch_artifacts.testing.cases import Case, CaseFile, Expected
+from torch_artifacts.testing.cases import Case, CaseFile
 from torch_artifacts.testing.compare import Tolerances, distance
 from torch_artifacts.testing.replay import FlatCaller, flat_caller, replay
 from torch_report.results import Accuracy
 
 
 def on_references(artifact: Artifact, file: CaseFile, tolerances: Tolerances) -> Accuracy:
+    """Returns the worst error over the file's cases, each run from the initial state."""
     total = Accuracy()
     for case in file.cases:
         artifact.reset()
@@ -27,16 +28,10 @@ def on_case(case: Case, signature: Signature, call: FlatCaller, tolerances: Tole
         method: MethodSignature, inputs: Sequence[torch.Tensor]
     ) -> list[torch.Tensor]:
         outputs = list(call(method, inputs))
-        parts.append(_on_outputs(outputs, next(expected_calls).outputs))
+        parts.append(Accuracy(calls=1))
+        for actual, expected in zip(outputs, next(expected_calls).outputs, strict=True):
+            parts.append(Accuracy(0, *distance(actual, expected) or (None, None)))
         return outputs
 
     failures = replay(case, signature, measured_call, tolerances, layouts=False)
     return sum(parts, Accuracy(failures=tuple(failures)))
-
-
-def _on_outputs(outputs: Sequence[torch.Tensor], references: Sequence[Expected]) -> Accuracy:
-    total = Accuracy(calls=1)
-    for actual, expected in zip(outputs, references, strict=True):
-        measured = distance(actual, expected)
-        total += Accuracy(0, *measured) if measured else Accuracy(0, None, None)
-    return total

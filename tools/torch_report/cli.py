@@ -27,31 +27,25 @@ _INTERRUPTED_STATUS = 130
 def main(arguments: Sequence[str], peers: Sequence[Peer] = ()) -> int:
     """Returns the exit status. The first argument is the rule's settings file."""
     settings = Settings.read(Path(arguments[0]))
-    options = _parser(settings).parse_args(arguments[1:])
-    command = ["bazel", "run", settings.label, *["--"] * bool(arguments[1:]), *arguments[1:]]
     try:
         with tempfile.TemporaryDirectory(prefix="torch_report_") as scratch:
             # Keeps candidates' caches out of the user's home, and stops models from downloading.
             os.environ |= {"HOME": scratch, "HF_HUB_OFFLINE": "1"}
-            return _run(settings, options, shlex.join(command), Path(scratch), peers)
+            return _run(settings, arguments[1:], Path(scratch), peers)
     except (ReportError, OSError) as error:
         print(f"{settings.label}: {error}", file=sys.stderr)
         return 1
 
 
-def _run(
-    settings: Settings,
-    options: argparse.Namespace,
-    command: str,
-    scratch: Path,
-    peers: Sequence[Peer],
-) -> int:
+def _run(settings: Settings, flags: Sequence[str], scratch: Path, peers: Sequence[Peer]) -> int:
+    options = _parser(settings).parse_args(flags)
+    command = shlex.join(["bazel", "run", settings.label, *(["--", *flags] if flags else [])])
     settings.check()
     workloads = plan.workloads(settings, options.method, options.size or settings.sizes)
     folder = Path(os.environ.get("BUILD_WORKING_DIRECTORY", ""), options.output)
     folder.mkdir(parents=True, exist_ok=True)
-    more = [peer(settings, workloads, scratch) for peer in peers]
-    settings = dataclasses.replace(settings, candidates=[*settings.candidates, *more])
+    extra = [peer(settings, workloads, scratch) for peer in peers]
+    settings = dataclasses.replace(settings, candidates=[*settings.candidates, *extra])
     entries = {x.name: CandidateResult(is_artifact=bool(x.manifest)) for x in settings.candidates}
     report = Report(
         settings.model_name, command, _machine(), options.threads, options.rounds, entries

@@ -64,9 +64,10 @@ class Benchmark:
         job = Job(self._settings, candidate, self._workload, threads, options.scratch)
         if candidate.name == EAGER:
             # A separate process keeps the case's tensors out of eager PyTorch's peak memory.
-            with WorkerProcess(job, verbose=options.verbose) as writer:
+            with contextlib.closing(WorkerProcess(job, verbose=options.verbose)) as writer:
                 writer.ask(Worker.write_case)
-        process = processes.enter_context(WorkerProcess(job, verbose=options.verbose))
+        process = WorkerProcess(job, verbose=options.verbose)
+        processes.callback(process.close)
         description, self._load_seconds[candidate.name] = process.ask(Worker.load)
         self._report.candidates[candidate.name].description = description
         process.ask(Worker.prepare_call)

@@ -9,14 +9,14 @@ import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, TypeVar, TypeVarTuple
 
 from torch_artifacts.errors import LoadError
 from torch_exporter.errors import ExportError, explain
 from torch_report.runners import Job
 from torch_report.worker import Worker
 
-_Arguments = ParamSpec("_Arguments")
+_Arguments = TypeVarTuple("_Arguments")
 _Answer = TypeVar("_Answer")
 # Forking is faster, but would count the pages of torch's libraries in a candidate's peak memory.
 START_METHOD = "spawn"
@@ -40,24 +40,16 @@ class WorkerProcess:
         self._process.start()
         child_end.close()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._process.kill()
         self._process.join()
         self._connection.close()
 
-    def ask(
-        self,
-        request: Callable[Concatenate[Worker, _Arguments], _Answer],
-        *args: _Arguments.args,
-        **kwargs: _Arguments.kwargs,
-    ) -> _Answer:
+    def ask(self, request: Callable[[Worker, *_Arguments], _Answer], *args: *_Arguments) -> _Answer:
         """Calls a method of the worker. Raises CandidateError if it fails or the process dies."""
         self._signal(signal.SIGCONT)
         try:
-            self._connection.send((request, args, kwargs))
+            self._connection.send((request, args))
             answer: _Answer | CandidateError = self._connection.recv()
         except (EOFError, ConnectionError):
             raise CandidateError(self._exit_reason()) from None
@@ -90,10 +82,10 @@ def _serve(job: Job, connection: Connection, log: Path | None) -> None:
         os.dup2(descriptor, 2)
     worker = Worker(job)
     while True:
-        request, args, kwargs = connection.recv()
+        request, args = connection.recv()
         answer: Any
         try:
-            answer = request(worker, *args, **kwargs)
+            answer = request(worker, *args)
         except Exception as error:
             traceback.print_exc()
             answer = CandidateError(_reason(error))

@@ -99,9 +99,8 @@ class EagerRunner(Runner):
 
     def bind(self, inputs: Sequence[torch.Tensor]) -> Callable[[], Any]:
         smallest = {name: dim.min for name, dim in self._model.spec.dims.items()}
-        call = self._model.inputs(self.method.name, smallest, 0).with_tensors(
-            self.to_device(inputs)
-        )
+        example = self._model.inputs(self.method.name, smallest, 0)
+        call = example.with_tensors(self.to_device(inputs))
         entry_point = self._model.entry_point(self.method.name)
         return functools.partial(entry_point, *call.args, **call.kwargs)
 

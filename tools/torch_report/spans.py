@@ -56,16 +56,10 @@ def trace(recordings: Mapping[str, Sequence[Span]]) -> dict[str, Any]:
             {"ph": "M", "name": "thread_name", "args": {"name": device}, **track_ids}
             for (device, _), track_ids in ids.items()
         ]
-        events += [
-            {
-                "ph": "X",
-                "name": "call" if span.name == CALL else span.name,
-                "ts": (span.start - zero) / 1e3,
-                "dur": (span.end - span.start) / 1e3,
-                **ids[span.device, span.track],
-            }
-            for span in _in_order(spans)
-        ]
+        for span in _in_order(spans):
+            name = "call" if span.name == CALL else span.name
+            interval = {"ts": (span.start - zero) / 1e3, "dur": (span.end - span.start) / 1e3}
+            events.append({"ph": "X", "name": name, **interval, **ids[span.device, span.track]})
     return {"traceEvents": events}
 
 

@@ -10,7 +10,6 @@ from torch_report.plan import EAGER
 from torch_report.results import Comparison, Measurement, Report
 
 _MISSING = "-"
-_MAX_OPERATORS = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,8 +30,8 @@ class Table:
 
 def verdict(report: Report) -> list[str]:
     """Returns sentences that name the fastest artifacts and any workloads that were left out."""
-    gaps = [f"This leaves out {name}: {reason}" for name, reason in report.not_measured.items()]
-    return [*_winners(report), *gaps]
+    skipped = [f"This leaves out {name}: {reason}" for name, reason in report.not_measured.items()]
+    return [*_winners(report), *skipped]
 
 
 def _winners(report: Report) -> list[str]:
@@ -107,7 +106,7 @@ def properties(report: Report) -> Table:
     return Table("Size, loading and error", headings, rows, notes)
 
 
-def profiles(comparison: Comparison, max_rows: int = _MAX_OPERATORS) -> list[Table]:
+def profiles(comparison: Comparison, max_rows: int = 8) -> list[Table]:
     return [
         _profile(f"{name}, {comparison.name}", each, max_rows)
         for name, each in fastest_first(comparison)

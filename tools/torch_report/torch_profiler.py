@@ -12,17 +12,15 @@ from torch_report.spans import CALL, Span
 def record(
     call: Callable[[], Any], reset: Callable[[], None], calls: int, device: torch.device
 ) -> list[Span]:
-    on_gpu = device.type == "cuda"
-    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]
+    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (device.type == "cuda")]
+    synchronize = torch.get_device_module(device).synchronize  # On the CPU it does nothing.
     with torch.profiler.profile(activities=activities) as profiler:
         for _ in range(calls):
             reset()
-            if on_gpu:
-                torch.cuda.synchronize()
+            synchronize()
             with torch.profiler.record_function(CALL):
                 call()
-                if on_gpu:
-                    torch.cuda.synchronize()
+                synchronize()
     spans = [
         Span(
             event.name,
@@ -34,5 +32,5 @@ def record(
         for event in profiler.events()
     ]
     # Drops what was recorded between the calls, while the state was reset.
-    whole = [each for each in spans if each.name == CALL and each.device == "cpu"]
-    return [each for each in spans if any(x.start <= each.start <= x.end for x in whole)]
+    call_spans = [each for each in spans if each.name == CALL and each.device == "cpu"]
+    return [each for each in spans if any(x.start <= each.start <= x.end for x in call_spans)]

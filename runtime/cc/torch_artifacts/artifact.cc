@@ -21,7 +21,7 @@ struct Instance {
         program(std::move(program)),
         session(this->program->new_session()) {}
 
-  // Calls without state need not wait for each other.
+  // Locks the state, if there is any. Calls without state need not wait for each other.
   std::unique_lock<std::mutex> lock_state() {
     if (manifest->signature.state.empty()) return {};
     return std::unique_lock(state_mutex);
@@ -41,7 +41,8 @@ std::map<std::string, ProgramLoader>& backends() {
   return loaders;
 }
 
-// Symlinks are not resolved: under Bazel, their targets may be in different folders.
+// Returns the manifest, given its own path or its artifact's. Symlinks are not resolved: under
+// Bazel, their targets may be in different folders.
 Manifest read_manifest_of(const std::filesystem::path& path) {
   const std::string name = path.filename().string();
   const size_t stem = name.size() - std::min(name.size(), kManifestSuffix.size());

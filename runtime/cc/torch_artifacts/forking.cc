@@ -11,7 +11,7 @@ const pthread_rwlock_t kUnlocked = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZE
 pthread_rwlock_t calls = kUnlocked;
 thread_local int depth = 0;
 
-// A back end may itself start a program during a call.
+// Waits for all calls, unless this thread is in one: a back end may itself start a program.
 void before_fork() {
   if (!depth) pthread_rwlock_wrlock(&calls);
 }
@@ -20,7 +20,7 @@ void in_parent() {
   if (!depth) pthread_rwlock_unlock(&calls);
 }
 
-// The lock knows its holder by a thread id, which has changed.
+// Resets the lock. Unlocking would fail, since its holder's thread id has changed.
 void in_child() {
   if (!depth) calls = kUnlocked;
 }

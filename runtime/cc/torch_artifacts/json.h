@@ -18,7 +18,7 @@ inline void require_shallow(const nlohmann::json& node, int depth = 1) {
   for (const nlohmann::json& item : node) require_shallow(item, depth + 1);
 }
 
-// The library parses any depth, but would overflow the stack when it copies or prints the result.
+// Throws if the JSON is too deep, since copying or printing it would overflow the stack.
 inline nlohmann::json parse_json(std::string_view text) {
   nlohmann::json root = nlohmann::json::parse(text);
   require_shallow(root);

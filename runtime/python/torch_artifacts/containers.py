@@ -30,12 +30,10 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> A
         return change(value)
     kind, parts = children_of(value)
     parts = {key: map_tensors(part, change) for key, part in parts.items()}
-    if kind == "namedtuple" and hasattr(value, "_fields"):
+    if kind == "record" or (kind == "namedtuple" and hasattr(value, "_fields")):
         return type(value)(**parts)
     if kind in ("tuple", "list", "namedtuple"):
         return type(value)(list(parts.values()))
-    if kind == "record":
-        return type(value)(**parts)
     if kind == "dict":
         return parts
     if kind == "dataclass":

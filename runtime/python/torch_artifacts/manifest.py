@@ -97,18 +97,11 @@ class Manifest:
             files = tuple(File(**file) for file in content["files"])
             if not files or any("/" in file.name for file in files):
                 raise ValueError("its files must be in the same folder")
-            return cls(
-                backend=content["backend"],
-                versions=content["versions"],
-                target=Target(**content["target"]),
-                precision=content["precision"],
-                quantize=content["quantize"],
-                weights=content["weights"],
-                files=files,
-                signature=Signature.from_json(content["signature"]),
-                stock_loader=content["stock_loader"],
-                details=content["details"],
-            )
+            fields = {each.name: content[each.name] for each in dataclasses.fields(cls)}
+            fields["target"] = Target(**content["target"])
+            fields["signature"] = Signature.from_json(content["signature"])
+            fields["files"] = files
+            return cls(**fields)
         except OSError as error:
             raise LoadError(
                 f"Cannot read {path}: {error.strerror}. Keep the manifest beside its artifact."

@@ -75,9 +75,6 @@ class TensorSpec:
     def shape_text(self) -> str:
         return f"({', '.join('?' if axis is None else str(axis) for axis in self.shape)})"
 
-    def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
-
     @classmethod
     def from_json(cls, spec: Mapping[str, Any]) -> Self:
         if spec["dtype"] not in DTYPES or spec["layout"] not in ("contiguous", "channels_last"):
@@ -113,8 +110,8 @@ class MethodSignature:
     def to_json(self) -> dict[str, Any]:
         return {
             "name": self.name,
-            "inputs": [spec.to_json() for spec in self.inputs],
-            "outputs": [spec.to_json() for spec in self.outputs],
+            "inputs": [dataclasses.asdict(spec) for spec in self.inputs],
+            "outputs": [dataclasses.asdict(spec) for spec in self.outputs],
             "state": list(self.state),
             "parameters": [
                 {"name": each.name, "position": each.position, "nest": each.tree.to_json()}
@@ -149,7 +146,7 @@ class Signature:
     def to_json(self) -> dict[str, Any]:
         return {
             "dims": {name: dataclasses.asdict(dim) for name, dim in self.dims.items()},
-            "state": [spec.to_json() for spec in self.state],
+            "state": [dataclasses.asdict(spec) for spec in self.state],
             "methods": [method.to_json() for method in self.methods.values()],
         }
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch_artifacts
 from torch_artifacts.manifest import SUFFIX, Manifest
 from torch_artifacts.testing.cases import CaseFile
+from torch_artifacts.testing.compare import at_stored_positions
 from torch_artifacts.testing.replay import flat_caller
 
 
@@ -38,8 +39,7 @@ def _worst_error(path: Path, cases: Path) -> str:
             method = artifact.method(call.method).signature
             outputs = flat_caller(artifact)(method, list(call.inputs.values()))
             for output, expected in zip(outputs, call.outputs, strict=True):
-                flat, want = output.reshape(-1), expected.values
-                got = flat if expected.indices is None else flat[expected.indices]
+                got, want = at_stored_positions(output, expected), expected.values
                 errors.append(float((got - want).abs().max() / want.abs().max()))
     return "NaN" if any(map(math.isnan, errors)) else f"{max(errors):.0e}"
 

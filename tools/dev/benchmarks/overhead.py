@@ -1,6 +1,5 @@
 """Measures the runtimes' overhead per call, and their load time against the stock loader's."""
 
-import argparse
 import statistics
 import subprocess
 import sys
@@ -57,14 +56,9 @@ def _load_seconds(loader: str, package: Path) -> float:
         return float(subprocess.check_output(command, env=env, stderr=subprocess.DEVNULL))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cc_benchmark")
-    parser.add_argument("files", nargs="+", type=Path, help="the files of //models:linear_aoti")
-    options = parser.parse_args()
-    (package,) = (each for each in options.files if not each.name.endswith(SUFFIX))
-
-    subprocess.run([options.cc_benchmark, package], check=True)
+def main(cc_benchmark: str, *artifact_files: str) -> None:
+    (package,) = (Path(each) for each in artifact_files if not each.endswith(SUFFIX))
+    subprocess.run([cc_benchmark, package], check=True)
     _print_call_overhead(package)
     turns = [[_load_seconds(each, package) for each in _LOADERS.values()] for _ in range(_LOADS)]
     ours, stock = map(statistics.median, zip(*turns, strict=True))
@@ -72,4 +66,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

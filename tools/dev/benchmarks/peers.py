@@ -1,4 +1,4 @@
-"""An artifact_report with peers: the engines that a team would use without these rules.
+"""Runs an artifact_report with peers: the engines that a team would use without these rules.
 
 Each is exported for exactly the size that it is timed at, which is its best case.
 """

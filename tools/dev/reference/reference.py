@@ -103,10 +103,8 @@ def _code(node: ast.expr) -> str:
 
 
 def _table(headings: list[str], rows: list[list[str]]) -> str:
-    def line(cells: list[str]) -> str:
-        return f"| {' | '.join(' '.join(cell.split()) for cell in cells)} |"
-
-    return "\n".join(map(line, [headings, ["---"] * len(headings), *rows]))
+    lines = [headings, ["---"] * len(headings), *rows]
+    return "\n".join(f"| {' | '.join(' '.join(x.split()) for x in cells)} |" for cells in lines)
 
 
 if __name__ == "__main__":

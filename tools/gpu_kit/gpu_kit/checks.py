@@ -26,7 +26,7 @@ class Checks:
     def __init__(self, kit: Path, scratch: Path, runner: Runner) -> None:
         self._kit, self._scratch, self._runner = kit, scratch, runner
         self._index = json.loads((kit / "index.json").read_bytes())
-        self._is_for_gpu = self._index["device"] == "cuda"
+        self._sources, self._device = kit / "sources", self._index["device"]
         self._manifests: dict[str, dict[str, Path]] = {name: {} for name in self._index["models"]}
         # Inductor and Triton use the host's CUDA toolkit.
         if nvcc := shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc"):
@@ -56,16 +56,14 @@ class Checks:
                 for backend, path in manifests.items()
                 if self._runner.has_passed(f"{backend}: {name} from Python")
             ]
-            lock, device = self._scratch / "timing.lock", self._index["device"]
-            command = _probe(
-                "time", *self._model(name), "--lock", lock, "--device", device, *passed
-            )
+            spec, lock = self._sources / self._index["specs"][name], self._scratch / "timing.lock"
+            command = _probe("time_model", self._sources, spec, lock, self._device, *passed)
             yield functools.partial(self._runner.run, f"speed: {name}", command, shows_output=True)
 
     def _skip_reason(self, backend: str) -> str | None:
         if backend != "tensorrt":
             return None
-        if not self._is_for_gpu:
+        if self._device != "cuda":
             return "this kit is for the CPU"
         if not importlib.util.find_spec("torch_tensorrt"):
             return "torch_tensorrt is not installed"
@@ -75,8 +73,7 @@ class Checks:
         return None
 
     def _model(self, name: str) -> Command:
-        root = self._kit / "sources"
-        return "--root", root, "--model", root / self._index["specs"][name]
+        return "--root", self._sources, "--model", self._sources / self._index["specs"][name]
 
     def _new_folder(self, *names: str) -> Path:
         folder = self._scratch.joinpath(*names)
@@ -86,7 +83,7 @@ class Checks:
     def _cases(self, name: str, signature: Path, folder: Path) -> Command:
         """Returns the command that joins the stored cases with new ones from eager PyTorch."""
         stored = self._index["references"].get(name)
-        more = ("--references", self._kit / "sources" / stored) if stored else ()
+        more = ("--references", self._sources / stored) if stored else ()
         files = "--signature", signature, "--output", folder / _CASES
         return _exporter("cases", *self._model(name), *files, *more)
 
@@ -111,7 +108,7 @@ class Checks:
     def _replay(self, check: str, manifest: Path, cases: Path, *needs: str) -> None:
         # Only the models get the bad-index check: an operator's integers may not be indices.
         more = [] if "operators" in check else ["--bad-index"]
-        command = _probe("replay", manifest, cases, *more)
+        command = _probe("replay_cases", manifest, cases, *more)
         self._runner.run(f"{check} from Python", command, needs=needs)
 
     def _compile_and_check(self, backend: str, name: str, *, tf32: bool = False) -> None:
@@ -137,17 +134,15 @@ class Checks:
             edition = "rtx" if importlib.util.find_spec("tensorrt_rtx_bindings") else "classic"
             settings.update(tensorrt=edition, require_full_compilation=False, min_block_size=1)
         extra = [*extra, "--settings", json.dumps(settings)]
-        on_gpu = ["--on-gpu", "--cuda-archs"] if self._is_for_gpu else []
+        on_gpu = ["--on-gpu", "--cuda-archs"] if self._device == "cuda" else []
         common = "--backend", f"torch_exporter.backends.{backend}", *code, *weights
         yield _exporter("compile", *common, *graph, *signature, *extra, *on_gpu)
         outputs = folder / f"model{suffix}", folder / "model.state.safetensors"
         yield _exporter("link", *common, "--manifest", folder / _MANIFEST, "--outputs", *outputs)
 
     def _check_wrapper(self, backend: str, inner: Path, inner_check: str) -> None:
-        folder, check = (
-            self._new_folder(backend, "wrapper"),
-            f"{backend}: {_WRAPPED} in TorchScript",
-        )
+        folder = self._new_folder(backend, "wrapper")
+        check = f"{backend}: {_WRAPPED} in TorchScript"
         files = "--output", folder / "model.pt", "--manifest", folder / _MANIFEST
         more = "--signature", folder / "signature", "--artifact", "inner", inner
         script = _exporter("script", *self._model("wrapper"), "--mode", "script", *files, *more)

@@ -1,6 +1,8 @@
-"""The checks that import torch. Each runs in its own process, and prints its result last."""
+"""The checks that import torch. Each runs in its own process, and prints its result last.
 
-import argparse
+`checks` starts them as `python -m gpu_kit.probes FUNCTION ARGUMENT...`.
+"""
+
 import fcntl
 import functools
 import platform
@@ -23,17 +25,17 @@ _BAD_INDEX = 2**30
 _MIN_TIMING_SECONDS = 0.5
 
 
-def describe_host(_: argparse.Namespace) -> None:
+def host() -> None:
     gpu = "no GPU"
     if torch.cuda.is_available():
         gpu = f"{torch.cuda.get_device_name()} {torch.cuda.get_device_capability()}"
     print(f"{gpu}, Python {platform.python_version()}, torch {torch.__version__}")
 
 
-def replay_cases(options: argparse.Namespace) -> None:
-    artifact, file = torch_artifacts.load(options.manifest), CaseFile.read(options.cases)
+def replay_cases(manifest: str, cases: str, *flags: str) -> None:
+    artifact, file = torch_artifacts.load(manifest), CaseFile.read(Path(cases))
     failures = [f"error: {each}" for each in file.problems]
-    if options.bad_index:  # It comes first, so that the cases would notice damaged state.
+    if "--bad-index" in flags:  # It comes first, so that the cases would notice damaged state.
         failures += _bad_index_failures(artifact, file.cases[0])
     signature, tolerances = artifact.manifest.signature, Tolerances(artifact.manifest.precision)
     for case in file.cases:
@@ -56,18 +58,18 @@ def _bad_index_failures(artifact: torch_artifacts.Artifact, case: Case) -> list[
     return ["error: a bad index raises no InputError"]
 
 
-def time_model(options: argparse.Namespace) -> None:
-    """Times the first method at its typical sizes, against eager PyTorch and torch.compile."""
-    model = UserModel(ModelSpec.read(options.model), options.root)
+def time_model(root: str, spec: str, lock_file: str, device: str, *artifacts: str) -> None:
+    """Times each NAME=MANIFEST's first method against eager PyTorch and torch.compile."""
+    model = UserModel(ModelSpec.read(Path(spec)), Path(root))
     method, sizes = model.methods[0], {x: dim.typical for x, dim in model.spec.dims.items()}
-    inputs = [each.to(options.device) for each in model.inputs(method, sizes, 0).args]
-    eager = getattr(model.module.to(options.device), method)
+    inputs = [each.to(device) for each in model.inputs(method, sizes, 0).args]
+    eager = getattr(model.module.to(device), method)
     candidates: dict[str, Callable[..., Any]] = {"eager": eager, "compile": torch.compile(eager)}
-    for name, _, path in (each.partition("=") for each in options.artifacts):
+    for name, _, path in (each.partition("=") for each in artifacts):
         candidates[name] = torch_artifacts.load(path).method(method)
     calls = {name: functools.partial(each, *inputs) for name, each in candidates.items()}
     torch.backends.cudnn.allow_tf32 = False  # The artifacts do not use TF32 either.
-    with options.lock.open("w") as lock, torch.no_grad():
+    with open(lock_file, "w") as lock, torch.no_grad():
         # All models compile at once, and then each has the machine to itself.
         fcntl.flock(lock, fcntl.LOCK_SH)
         for call in calls.values():
@@ -90,24 +92,5 @@ def _median_seconds(call: Callable[[], Any]) -> float:
     return float(timer.blocked_autorange(min_run_time=_MIN_TIMING_SECONDS).median)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser()
-    commands = parser.add_subparsers(required=True)
-    commands.add_parser("host").set_defaults(run=describe_host)
-    command = commands.add_parser("replay")
-    command.add_argument("manifest", type=Path)
-    command.add_argument("cases", type=Path)
-    command.add_argument("--bad-index", action="store_true")
-    command.set_defaults(run=replay_cases)
-    command = commands.add_parser("time")
-    for name in ("--root", "--model", "--lock"):
-        command.add_argument(name, type=Path, required=True)
-    command.add_argument("--device", required=True)
-    command.add_argument("artifacts", nargs="*", metavar="NAME=MANIFEST")
-    command.set_defaults(run=time_model)
-    options = parser.parse_args()
-    options.run(options)
-
-
 if __name__ == "__main__":
-    main()
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -27,15 +27,14 @@ class ExecutorchLock {
  public:
   // Resizes the pool, unless given 0. ExecuTorch's own setter would free it while it is in use.
   explicit ExecutorchLock(int threads) : lock_(mutex_) {
+    log_ = &errors_;
     if (!print_) {
       executorch::runtime::runtime_init();
       executorch::runtime::PalImpl platform = *executorch::runtime::get_pal_impl();
       print_ = platform.emit_log_message;
       platform.emit_log_message = capture_log;
-      log_ = &errors_;
       executorch::runtime::register_pal(platform);
     }
-    log_ = &errors_;
     if (threads) pool_ = executorch::extension::threadpool::get_pthreadpool();
     if (!pool_) return;
     threads_before_ = pthreadpool_get_threads_count(pool_);

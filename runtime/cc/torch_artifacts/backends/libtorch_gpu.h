@@ -75,7 +75,7 @@ class FunctionProgram final : public BaseProgram<at::Tensor> {
   std::vector<at::Tensor> call(const std::string& method, std::vector<at::Tensor> arguments) const {
     std::vector<at::Tensor> results;
     try {
-      // A plain engine runs none of torch's kernels, so it need not wait for the TF32 switches.
+      // An engine without TorchScript runs none of torch's kernels, so it skips the TF32 switches.
       std::optional<Tf32Scope> tf32;
       if (!is_plain_engine_) tf32.emplace(uses_tf32_);
       results = functions_.at(method)(std::move(arguments));

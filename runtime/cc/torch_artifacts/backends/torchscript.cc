@@ -27,6 +27,7 @@ using c10::IValue;
 using nlohmann::json;
 using torch::jit::Module;
 
+// Converts a JSON string, boolean, integer or null.
 IValue plain_value(const json& value) {
   if (value.is_string()) return value.get<std::string>();
   if (value.is_boolean()) return value.get<bool>();

@@ -1,6 +1,5 @@
 // Linking this lets torch::jit::load open a torchscript_module. Such a file holds its artifacts'
-// bytes, and reaches them through these operators. A handle is a tensor that owns a loaded
-// artifact.
+// bytes, and reaches them through these operators. A handle is a tensor that owns an artifact.
 
 #include "torch_artifacts/backends/torchscript_operators.h"
 

@@ -16,13 +16,13 @@ constexpr int kFormatVersion = 1;
 
 // Throws unless the values match the shape. If they did not, a comparison might check nothing.
 void validate(const Expected& expected) {
-  const int64_t whole = Tensor::view(nullptr, expected.values.dtype(), expected.shape).numel();
+  const int64_t numel = Tensor::view(nullptr, expected.values.dtype(), expected.shape).numel();
   const int64_t count = expected.values.numel();
-  bool fits = expected.values.shape().size() == 1 && (expected.indices || count == whole);
+  bool fits = expected.values.shape().size() == 1 && (expected.indices || count == numel);
   if (expected.indices) {
     fits = fits && count > 0 && expected.indices->shape() == expected.values.shape();
     for (const int64_t index : expected.indices->to_vector<int64_t>()) {
-      fits = fits && index >= 0 && index < whole;
+      fits = fits && index >= 0 && index < numel;
     }
   }
   if (!fits) {

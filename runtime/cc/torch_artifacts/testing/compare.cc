@@ -31,6 +31,7 @@ double default_rtol(const std::string& precision) {
 
 bool is_float(DLDataType dtype) { return dtype.code == kDLFloat || dtype.code == kDLBfloat; }
 
+// Decodes the bits of a float16 or a bfloat16, which differ only in their fraction's width.
 Number from_half(uint16_t bits, int fraction_bits) {
   const int largest_exponent = 0x7fff >> fraction_bits;
   const int exponent = (bits & 0x7fff) >> fraction_bits;
@@ -53,16 +54,10 @@ Number element(const Tensor& tensor, int64_t index) {
   if (same_dtype(dtype, kBFloat16)) return from_half(read(uint16_t{}), 7);
   if (dtype.code == kDLFloat) return dtype.bits == 32 ? read(float{}) : read(double{});
   if (dtype.code != kDLInt) return read(uint8_t{});
-  switch (dtype.bits) {
-    case 8:
-      return read(int8_t{});
-    case 16:
-      return read(int16_t{});
-    case 32:
-      return read(int32_t{});
-    default:
-      return read(int64_t{});
-  }
+  if (dtype.bits == 8) return read(int8_t{});
+  if (dtype.bits == 16) return read(int16_t{});
+  if (dtype.bits == 32) return read(int32_t{});
+  return read(int64_t{});
 }
 
 struct Pair {

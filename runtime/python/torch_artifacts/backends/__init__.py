@@ -19,7 +19,7 @@ supply, or else the module `<backend>` here. Most loaders subclass `BaseProgram`
 The runtime checks the files, the hardware and each call's inputs, and on a GPU it selects the
 device and the default stream. A loader must not need its files once `load` returns, and should
 raise InputError for a bad input value, such as an index out of range. If state lives inside a
-module, as in torch_package.py, it implements the protocols of interface.py itself.
+module, as in torch_package.py, its sessions subclass `state.ModuleSession` instead.
 """
 
 import functools

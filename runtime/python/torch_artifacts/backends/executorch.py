@@ -10,7 +10,7 @@ import functools
 import importlib.metadata
 import shutil
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,7 @@ _INVALID_ARGUMENT = "error 0x12"
 
 class _Program(BaseProgram):
     def __init__(self, manifest: Manifest, folder: Path, threads: int | None, traced: bool) -> None:
+        super().__init__(manifest.signature, initial_state={})
         self._threads = threads
         # ExecuTorch mmaps its files and would see later changes to them, so it gets copies.
         with _LOCK, contextlib.ExitStack() as files:
@@ -45,8 +46,7 @@ class _Program(BaseProgram):
             self._methods = {x: self.stock.load_method(x) for x in manifest.signature.methods}
             getter = manifest.details["initial_state"]
             values = self.stock.load_method(getter)([]) if getter else []
-        self._state_specs = {spec.name: spec for spec in manifest.signature.state}
-        super().__init__(manifest.signature, dict(zip(self._state_specs, values, strict=True)))
+        self.initial_state = dict(zip(self.state_specs, values, strict=True))
 
     def copy_state(self, state: State) -> dict[str, Any]:
         return dict(state)  # Calls replace these tensors, and never write to them.
@@ -55,7 +55,7 @@ class _Program(BaseProgram):
         self, method: MethodSignature, state: list[torch.Tensor], inputs: list[torch.Tensor]
     ) -> list[torch.Tensor]:
         if state:
-            specs = [self._state_specs[name] for name in method.state]
+            specs = [self.state_specs[name] for name in method.state]
             inputs = [*map(in_layout, specs, state), *inputs]
         try:
             with _LOCK:
@@ -97,20 +97,16 @@ def _thread_count(threads: int) -> Iterator[None]:
 
     ExecuTorch's own setter would free the pool that every loaded program still points to.
     """
-    library, pool = _library("threadpool"), ctypes.c_void_p(_pool_getter()())
+    library = _library("threadpool")
+    get_pool = library._ZN10executorch9extension10threadpool15get_pthreadpoolEv
+    get_pool.restype = ctypes.c_void_p
+    pool = ctypes.c_void_p(get_pool())
     before = library.pthreadpool_get_threads_count(pool)
     library.pthreadpool_set_threads_count(pool, ctypes.c_size_t(threads))
     try:
         yield
     finally:
         library.pthreadpool_set_threads_count(pool, ctypes.c_size_t(before))
-
-
-@functools.cache
-def _pool_getter() -> Callable[[], int]:
-    getter = _library("threadpool")["_ZN10executorch9extension10threadpool15get_pthreadpoolEv"]
-    getter.restype = ctypes.c_void_p
-    return getter
 
 
 @functools.cache

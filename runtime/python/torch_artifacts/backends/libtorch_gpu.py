@@ -24,13 +24,12 @@ class Program(BaseProgram):
         self._functions, details = functions, manifest.details
         self._flags_bad_index = details.get("flags_bad_index", ())
         self._uses_tf32 = details.get("tf32", False)
-        # A plain engine runs none of torch's kernels, so it need not wait for the TF32 switches.
+        # An engine without TorchScript runs none of torch's kernels, so it skips the TF32 switches.
         self._is_plain_engine = details.get("format") == "engine"
-        self._state_specs = {spec.name: spec for spec in manifest.signature.state}
         stored = safetensors.torch.load_file(folder / manifest.files[1].name)
         initial_state = {
-            name: in_layout(spec, stored[name].to(manifest.target.device, copy=True))
-            for name, spec in self._state_specs.items()
+            spec.name: in_layout(spec, stored[spec.name].to(manifest.target.device, copy=True))
+            for spec in manifest.signature.state
         }
         super().__init__(manifest.signature, initial_state)
 
@@ -44,5 +43,5 @@ class Program(BaseProgram):
             raise input_error(method.name, error) or error from None
         if method.name in self._flags_bad_index and results.pop():
             raise InputError(f"{method.name}: an index is out of range")
-        specs = [*method.outputs, *(self._state_specs[name] for name in method.state)]
+        specs = [*method.outputs, *(self.state_specs[name] for name in method.state)]
         return list(map(in_layout, specs, results))

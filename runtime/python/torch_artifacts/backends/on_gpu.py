@@ -3,7 +3,6 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 
@@ -45,18 +44,10 @@ class OnGpu:
 class _Session:
     def __init__(self, gpu: OnGpu, session: Session) -> None:
         self._gpu, self._session = gpu, session
-
-    def reset(self) -> None:
-        with self._gpu.scope():
-            self._session.reset()
-
-    def snapshot(self) -> Any:
-        with self._gpu.scope():
-            return self._session.snapshot()
-
-    def restore(self, snapshot: Any) -> None:
-        with self._gpu.scope():
-            self._session.restore(snapshot)
+        in_scope = gpu.scope()  # As a decorator, it enters a new scope for each call.
+        self.reset = in_scope(session.reset)
+        self.snapshot = in_scope(session.snapshot)
+        self.restore = in_scope(session.restore)
 
     def run(self, method: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         with self._gpu.scope() as caller_stream:

@@ -1,7 +1,12 @@
-"""Keeps each instance's state, for back ends whose functions take the state as arguments."""
+"""Keeps each instance's state, and implements reset, snapshots and restore for every back end.
+
+Most back ends take the state as arguments, and subclass BaseProgram. Those whose state lives inside
+a module subclass ModuleSession.
+"""
 
 import abc
-from collections.abc import Mapping
+import operator
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +25,7 @@ class BaseProgram(abc.ABC):
 
     def __init__(self, signature: Signature, initial_state: State) -> None:
         self.signature, self.initial_state = signature, initial_state
+        self.state_specs = {spec.name: spec for spec in signature.state}
 
     @abc.abstractmethod
     def run(
@@ -65,3 +71,37 @@ class _Session:
         count = len(signature.outputs)
         self._state |= dict(zip(signature.state, results[count:], strict=True))
         return results[:count]
+
+
+class ModuleSession(abc.ABC):
+    """A session whose state is a module's tensors at `paths`, and the state of its `artifacts`."""
+
+    module: Any
+    paths: Sequence[str]
+    artifacts: Sequence[Any] = ()
+
+    @abc.abstractmethod
+    def set_tensors(self, tensors: State) -> None:
+        """Puts the module in its initial state, except for copies of these tensors, by path."""
+
+    def attribute(self, path: str) -> Any:
+        return operator.attrgetter(path)(self.module) if path else self.module
+
+    def copy_tensors(self) -> dict[str, torch.Tensor]:
+        return {path: self.attribute(path).detach().clone() for path in self.paths}
+
+    def reset(self) -> None:
+        with torch.inference_mode(False):
+            self.set_tensors({})
+        for artifact in self.artifacts:
+            artifact.reset()
+
+    def snapshot(self) -> tuple[State, list[Any]]:
+        return self.copy_tensors(), [each._session.snapshot() for each in self.artifacts]
+
+    def restore(self, snapshot: tuple[State, list[Any]]) -> None:
+        tensors, artifact_states = snapshot
+        with torch.inference_mode(False):
+            self.set_tensors(tensors)
+        for artifact, state in zip(self.artifacts, artifact_states, strict=True):
+            artifact._session.restore(state)

@@ -8,7 +8,6 @@ import copy
 import io
 import itertools
 import linecache
-import operator
 import weakref
 import zipfile
 from pathlib import Path
@@ -22,6 +21,7 @@ from torch_artifacts.arguments import flatten_result, in_layout
 from torch_artifacts.backends import Session
 from torch_artifacts.backends.libtorch import input_error, thread_count
 from torch_artifacts.backends.recovery import recoverable
+from torch_artifacts.backends.state import ModuleSession, State
 from torch_artifacts.manifest import Manifest
 
 
@@ -56,26 +56,16 @@ class _Program:
         return copy.deepcopy(self._initial, memo=dict(self._shared))
 
 
-class _Session:
+class _Session(ModuleSession):
     def __init__(self, program: _Program) -> None:
-        self._program = program
+        self._program, self.paths = program, program.state_names
         self.reset()
 
-    def reset(self) -> None:
-        with torch.inference_mode(False):
-            self._module = self._program.new_module()
-
-    def _state(self) -> dict[str, torch.Tensor]:
-        return {x: operator.attrgetter(x)(self._module).detach() for x in self._program.state_names}
-
-    def snapshot(self) -> dict[str, torch.Tensor]:
-        return {name: tensor.clone() for name, tensor in self._state().items()}
-
-    def restore(self, snapshot: dict[str, torch.Tensor]) -> None:
-        with torch.inference_mode(False):
-            self.reset()
-            for name, tensor in self._state().items():
-                tensor.copy_(snapshot[name])
+    def set_tensors(self, tensors: State) -> None:
+        # A new module also resets plain attributes. Copying into it keeps tied buffers tied.
+        self.module = self._program.new_module()
+        for path, value in tensors.items():
+            self.attribute(path).detach().copy_(value)
 
     def run(self, method: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         try:
@@ -88,7 +78,7 @@ class _Session:
     def _run(self, method: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         program = self._program
         # Call `forward` through the module, so that its hooks run.
-        function = self._module if method == "forward" else getattr(self._module, method)
+        function = self.module if method == "forward" else getattr(self.module, method)
         # nn.Transformer's fused path zeroes padding, unlike the references and the other back ends.
         # Any active torch function mode disables that path, and a default device is such a mode.
         unfused = torch.device("cpu") if program.has_attention else contextlib.nullcontext()

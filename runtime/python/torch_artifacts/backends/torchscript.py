@@ -1,9 +1,6 @@
 """Runs the TorchScript of a torchscript_module, and through it the artifacts that it holds."""
 
-import functools
 import io
-import operator
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +11,18 @@ from torch_artifacts.arguments import flatten_result
 from torch_artifacts.backends import Session
 from torch_artifacts.backends.libtorch import input_error, thread_count
 from torch_artifacts.backends.recovery import recoverable
+from torch_artifacts.backends.state import ModuleSession, State
 from torch_artifacts.errors import InputError
 from torch_artifacts.manifest import Manifest
 from torch_artifacts.torchscript import INPUT_ERROR, artifact_of
 
 
 class _Program:
-    def __init__(self, manifest: Manifest, read: Callable[[], Any], threads: int | None) -> None:
-        self.manifest, self.threads, self._read = manifest, threads, read
-        self._unused = [read()]
-        if not manifest.signature.state:
-            del self._read  # No second module is needed, so free the file's bytes.
+    def __init__(self, manifest: Manifest, content: bytes, threads: int | None) -> None:
+        self.manifest, self.threads = manifest, threads
+        self._unused = [_read(content)]
+        # Each instance with state loads a module, and the file may have changed by then.
+        self._content = content if manifest.signature.state else b""
 
     def new_session(self) -> Session:
         """Returns a session with its own module if there is state, which lives in the module."""
@@ -33,45 +31,25 @@ class _Program:
         try:
             module = self._unused.pop()
         except IndexError:
-            module = self._read()
+            module = _read(self._content)
         session = ScriptSession(self.manifest, module, self.threads)
         return recoverable(session, self.manifest.signature)
 
 
-class ScriptSession:
+class ScriptSession(ModuleSession):
     """Runs a loaded module. Its state is its own buffers and the state of its artifacts."""
 
     def __init__(self, manifest: Manifest, module: Any, threads: int | None) -> None:
-        self._manifest, self._threads, self._module = manifest, threads, module
-        self._initial = self._copy_buffers()
+        self._manifest, self._threads = manifest, threads
+        self.module, self.paths = module, manifest.details["buffers"]
+        self._initial = self.copy_tensors()
         handles = manifest.details["handles"]
-        self._artifacts = [artifact_of(self._attribute(path).handle) for path in handles]
+        self.artifacts = [artifact_of(self.attribute(path).handle) for path in handles]
 
-    def _attribute(self, path: str) -> Any:
-        return operator.attrgetter(path)(self._module) if path else self._module
-
-    def _copy_buffers(self) -> dict[str, torch.Tensor]:
-        return {path: self._attribute(path).clone() for path in self._manifest.details["buffers"]}
-
-    def _set_buffers(self, buffers: dict[str, torch.Tensor]) -> None:
-        with torch.inference_mode(False):
-            for path, value in buffers.items():
-                owner, _, name = path.rpartition(".")
-                setattr(self._attribute(owner), name, value.clone())
-
-    def reset(self) -> None:
-        self._set_buffers(self._initial)
-        for artifact in self._artifacts:
-            artifact.reset()
-
-    def snapshot(self) -> Any:
-        return self._copy_buffers(), [each._session.snapshot() for each in self._artifacts]
-
-    def restore(self, snapshot: Any) -> None:
-        buffers, artifact_states = snapshot
-        self._set_buffers(buffers)
-        for artifact, each in zip(self._artifacts, artifact_states, strict=True):
-            artifact._session.restore(each)
+    def set_tensors(self, tensors: State) -> None:
+        for path, initial in self._initial.items():
+            owner, _, name = path.rpartition(".")
+            setattr(self.attribute(owner), name, tensors.get(path, initial).clone())
 
     def run(self, method: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         signature, next_input = self._manifest.signature.methods[method], iter(inputs).__next__
@@ -88,7 +66,7 @@ class ScriptSession:
                 # TorchScript's optimizer would compile kernels of its own.
                 torch.jit.optimized_execution(False),
             ):
-                result = self._module._c._get_method(method)(**kwargs)
+                result = self.module._c._get_method(method)(**kwargs)
         except RuntimeError as error:
             if INPUT_ERROR not in str(error):
                 raise input_error(method, error) or error from None
@@ -99,9 +77,7 @@ class ScriptSession:
 
 def load(manifest: Manifest, folder: Path, threads: int | None) -> _Program:
     preflight.check_version(manifest, "torch", torch.__version__, allow_newer=True)
-    # Keep the bytes, since the file may have changed when a new instance is made.
-    content = (folder / manifest.files[0].name).read_bytes()
-    return _Program(manifest, functools.partial(_read, content), threads)
+    return _Program(manifest, (folder / manifest.files[0].name).read_bytes(), threads)
 
 
 def _read(content: bytes) -> Any:

@@ -72,42 +72,28 @@ class CaseFile:
         tensors: dict[str, torch.Tensor] = {}
 
         def key(tensor: torch.Tensor) -> str:
+            """Adds the tensor to the file, and returns the key by which the JSON refers to it."""
             name = f"{len(tensors):05d}"
             tensors[name] = tensor.clone(memory_format=torch.contiguous_format)
             return name
 
-        def call_json(call: Call) -> dict[str, Any]:
-            inputs = call.inputs
-            return {
-                "method": call.method,
-                "inputs": None
-                if inputs is None
-                else [{"name": name, "values": key(value)} for name, value in inputs.items()],
-                "recipe": call.recipe,
-                "outputs": [
-                    {
-                        "name": output.name,
-                        "shape": output.shape,
-                        "values": key(output.values),
-                        "indices": None if output.indices is None else key(output.indices),
-                    }
-                    for output in call.outputs
-                ],
-            }
+        def output_json(output: Expected) -> dict[str, Any]:
+            values = key(output.values)
+            indices = None if output.indices is None else key(output.indices)
+            return vars(output) | {"values": values, "indices": indices}
 
-        content = {
-            "format_version": FORMAT_VERSION,
-            "cases": [
-                {
-                    "name": case.name,
-                    "stored": case.stored,
-                    "calls": list(map(call_json, case.calls)),
-                }
-                for case in self.cases
-            ],
-            "skipped": self.skipped,
-            "problems": self.problems,
-        }
+        def call_json(call: Call) -> dict[str, Any]:
+            inputs = None
+            if call.inputs is not None:
+                inputs = [{"name": name, "values": key(x)} for name, x in call.inputs.items()]
+            fields = {"method": call.method, "inputs": inputs, "recipe": call.recipe}
+            return fields | {"outputs": list(map(output_json, call.outputs))}
+
+        cases = [
+            {"name": case.name, "stored": case.stored, "calls": list(map(call_json, case.calls))}
+            for case in self.cases
+        ]
+        content = {"format_version": FORMAT_VERSION, **vars(self), "cases": cases}
         # One key only: safetensors writes several in an order that changes from run to run.
         safetensors.torch.save_file(tensors, path, {_METADATA_KEY: json.dumps(content)})
 
@@ -163,11 +149,11 @@ def _fits_its_shape(output: Expected) -> bool:
     """Returns whether the values match the shape. If not, a comparison might check nothing."""
     if not all(type(length) is int and 0 <= length < 2**63 for length in output.shape):
         return False
-    whole, indices = math.prod(output.shape), output.indices
+    numel, indices = math.prod(output.shape), output.indices
     if indices is None:
-        return output.values.shape == (whole,)
+        return output.values.shape == (numel,)
     return (
         indices.dtype == torch.int64
         and indices.shape == output.values.shape == (indices.numel(),) != (0,)
-        and 0 <= int(indices.min()) <= int(indices.max()) < whole
+        and 0 <= int(indices.min()) <= int(indices.max()) < numel
     )

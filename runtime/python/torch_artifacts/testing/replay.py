@@ -28,9 +28,9 @@ def replay(
     for number, step in enumerate(case.calls, 1):
         assert step.inputs is not None, "inputs that were not stored must be made again first"
         method = signature.methods[step.method]
-        names, has = ([each.name for each in x] for x in (step.outputs, method.outputs))
-        if names != has:
-            outputs_text = f"outputs ({', '.join(names)}), but the artifact ({', '.join(has)})"
+        stored, built = ([each.name for each in x] for x in (step.outputs, method.outputs))
+        if stored != built:
+            outputs_text = f"outputs ({', '.join(stored)}), but the artifact ({', '.join(built)})"
             return [*failures, f"case '{case.name}': it has the {outputs_text}"]
         outputs = call(method, [step.inputs[spec.name] for spec in method.inputs])
         for spec, actual, expected in zip(method.outputs, outputs, step.outputs, strict=True):

@@ -17,13 +17,9 @@ def _row(work: str, plain: float, ours: float, remark: str = "") -> str:
     return f"| {work} | {plain:.1f} s | {ours:.1f} s | {plain / ours:.1f}{remark} |"
 
 
-def _plain(targets: Sequence[str]) -> list[str]:
-    return [f"plain_{name}" for name in targets]
-
-
 def _cold(workspace: Workspace, targets: Sequence[str]) -> tuple[float, float]:
     """Returns the plain script's build time with nothing cached, and ours."""
-    return workspace.cold_seconds(_plain(targets)), workspace.cold_seconds(targets)
+    return workspace.cold_seconds([f"plain_{x}" for x in targets]), workspace.cold_seconds(targets)
 
 
 def _after_edits(
@@ -34,8 +30,8 @@ def _after_edits(
     for _ in range(_EDITS):
         edit()
         ours.append(workspace.seconds(target))
-    workspace.bazel("build", "--nobuild", *_plain([target]))
-    return workspace.seconds(*_plain([target])), statistics.median(ours)
+    workspace.bazel("build", "--nobuild", f"plain_{target}")
+    return workspace.seconds(f"plain_{target}"), statistics.median(ours)
 
 
 def small(workspace: Workspace) -> Iterator[str]:

@@ -11,7 +11,7 @@ def _plain_export_impl(ctx):
         ctx,
         libraries = ctx.attr.deps,
         arguments = [ctx.file.src],
-        # With caches of its own, as in any sandbox.
+        # Each run starts with empty caches, as it would in any sandbox.
         env = compiler_env(ctx, ctx.files._compiler) | {"TMPDIR": '"$(mktemp -d -p "$PWD")"'},
         files = [depset(ctx.files._compiler + [ctx.file.src])],
     )

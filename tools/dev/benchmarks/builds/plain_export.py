@@ -1,26 +1,21 @@
 """The baseline: one script that exports a model with stock settings, without these rules."""
 
-import argparse
 import runpy
+import sys
 from typing import Any
 
 import safetensors.torch
 import torch
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser()
-    for name in ("backend", "output", "source", "factory"):
-        parser.add_argument(name)
-    parser.add_argument("checkpoint", nargs="?")
-    options = parser.parse_args()
-    code = runpy.run_path(options.source)
-    model = code[options.factory]().eval()
-    if options.checkpoint:
-        model.load_state_dict(safetensors.torch.load_file(options.checkpoint))
+def main(backend: str, output: str, source: str, factory: str, checkpoint: str = "") -> None:
+    code = runpy.run_path(source)
+    model = code[factory]().eval()
+    if checkpoint:
+        model.load_state_dict(safetensors.torch.load_file(checkpoint))
     with torch.no_grad():
         program = torch.export.export(model, code["get_inputs"]())
-        {"aoti": _aoti, "et": _executorch, "tvm": _tvm}[options.backend](program, options.output)
+        {"aoti": _aoti, "et": _executorch, "tvm": _tvm}[backend](program, output)
 
 
 def _aoti(program: Any, output: str) -> None:
@@ -43,4 +38,4 @@ def _tvm(program: Any, output: str) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])
