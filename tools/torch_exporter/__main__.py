@@ -14,7 +14,7 @@ if len(arguments) == 1 and arguments[0].startswith("@"):
     arguments = os.fsdecode(Path(arguments[0][1:]).read_bytes()).split("\n")[:-1]
 numerics.pin(hide_gpus="--on-gpu" not in arguments)
 
-# Only now, since torch reads those settings on import.
+# These imports come late, since torch reads the pinned settings on import.
 if arguments == ["--persistent_worker"]:
     from torch_exporter.worker import server
 
@@ -22,4 +22,7 @@ if arguments == ["--persistent_worker"]:
 else:
     from torch_exporter import cli
 
-    cli.exit_at_once(cli.run(arguments))
+    status = cli.run(arguments)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)  # Finalizing the interpreter would take a second once torch is loaded.

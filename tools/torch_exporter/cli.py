@@ -12,7 +12,6 @@ import tempfile
 import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NoReturn
 
 from torch_exporter import commands, errors, quiet
 
@@ -63,13 +62,6 @@ def warm_up(options: argparse.Namespace) -> None:
     gc.freeze()
     # Tracing makes many objects that live long, which the collector would scan again and again.
     gc.set_threshold(100_000, 20, 20)
-
-
-def exit_at_once(status: int) -> NoReturn:
-    """Exits without finalizing the interpreter, which would take a second once torch is loaded."""
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(status)
 
 
 @contextlib.contextmanager

@@ -93,7 +93,7 @@ def relative_to(source_root: Path, text: str) -> str:
     return re.sub(rf"{re.escape(str(source_root))}/(_main/)?", "", text)
 
 
-def is_users(filename: str, source_root: Path) -> bool:
+def is_user_file(filename: str, source_root: Path) -> bool:
     """Returns whether a file is the user's own, and not part of torch or of these rules."""
     inner = filename.removeprefix(str(source_root))
     return filename.startswith(f"{source_root}/") and not _LIBRARY_PATH.search(inner)
@@ -101,13 +101,11 @@ def is_users(filename: str, source_root: Path) -> bool:
 
 def _user_frames(error: BaseException, root: Path) -> list[tuple[str, int]]:
     # With strict=True the model is interpreted, not run, and dynamo keeps its stack apart.
-    frames = [
-        *traceback.extract_tb(error.__traceback__),
-        *(getattr(error, "real_stack", None) or ()),
-    ]
+    dynamo_frames = getattr(error, "real_stack", None) or ()
+    frames = [*traceback.extract_tb(error.__traceback__), *dynamo_frames]
     places = [(frame.filename, frame.lineno or 0) for frame in frames]
     if isinstance(error, SyntaxError) and error.filename:
         places.append((error.filename, error.lineno or 0))
-    found = [place for place in places if is_users(place[0], root)]
+    found = [place for place in places if is_user_file(place[0], root)]
     earlier = error.__cause__ or error.__context__
     return found or (_user_frames(earlier, root) if earlier else [])

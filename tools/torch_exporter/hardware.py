@@ -43,8 +43,8 @@ class Gpus:
     """The GPUs that an artifact runs on."""
 
     archs: Sequence[int]  # Compute capabilities, such as 86 for 8.6.
-    later: bool = False  # Whether any above the lowest of them will do.
+    later: bool = False  # Whether it also runs on any GPU newer than the oldest of them.
 
-    def beside(self, host: Target) -> Target:
+    def as_target(self, host: Target) -> Target:
         archs = list(self.archs)
         return dataclasses.replace(host, device="cuda", cuda_archs=archs, later_gpus=self.later)

@@ -12,7 +12,7 @@ import torch
 import torch._inductor.package
 
 import torch_artifacts
-from torch_exporter.backends.aoti import code_files
+from torch_exporter.backends.aoti import linking
 
 TOOLS = Path(os.environ["CXX"]).parent
 LINEAR = "models/linear_aoti.pt2"
@@ -64,7 +64,7 @@ def test_prepacked_weights_give_the_same_result_as_plain_ones(stock_load, name, 
 def test_methods_share_one_copy_of_the_weights():
     embedding, projection, bias = 50 * 16, 16 * 48, 48
     size = torch_artifacts.load(DECODER).manifest.details["weights"]["size"]
-    assert size == 4 * (embedding + projection + bias) + code_files.BLOB_PADDING
+    assert size == 4 * (embedding + projection + bias) + linking.BLOB_PADDING
 
 
 @pytest.mark.parametrize("package", [LINEAR, "tests/unit/aoti/convolutions_aoti.pt2"])

@@ -275,7 +275,7 @@ def test_as_strided_on_a_layout_that_tracing_gets_wrong_is_refused(tmp_path):
 @pytest.mark.parametrize(("channels", "kernel"), [(8, 8), (1, 3)])
 def test_as_strided_after_one_pixel_or_channel_in_channels_last(tmp_path, channels, kernel):
     source = with_bottleneck(channels, kernel, "channels_last")
-    assert "tracing lays out otherwise" in refusal(tmp_path, source, seed=0)
+    assert "tracing lays out differently" in refusal(tmp_path, source, seed=0)
 
 
 def test_a_dim_and_a_parameter_of_different_names_are_both_named(tmp_path):

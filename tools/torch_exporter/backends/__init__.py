@@ -4,9 +4,8 @@
 
 A back end is a Python package with those two modules, which follow `Compiling` and `Linking` below.
 Each step is a build action of its own, so a new checkpoint only links again, unless the rule passes
-the weights to `compile`. Keep the compiler's imports out of `linking`: name the files of the code
-folder in a third module, `code_files`. Either module may define `warm_up()`, which a worker calls
-once, for work that is the same for every model.
+the weights to `compile`. `linking` must not import the compiler, so it holds the file names that
+both use. Either may define `warm_up()`, which a worker calls once, for work that all models share.
 
 A typical `compile` gets each method as an ExportedProgram from `lowering.method_export`, and passes
 it to a compiler. It raises ExportError for whatever it cannot compile correctly. `sanity_check`,
@@ -115,7 +114,7 @@ def compile(backend: str, request: CompileRequest) -> None:
     request.debug_files.mkdir(parents=True, exist_ok=True)
     gpus = cast(Compiling, importlib.import_module(f"{backend}.compiling")).compile(request)
     record = {
-        "target": dataclasses.asdict(gpus.beside(host) if gpus else host),
+        "target": dataclasses.asdict(gpus.as_target(host) if gpus else host),
         "precision": request.precision,
         "quantize": request.settings.get("quantize") or None,
         "signature": request.signature.to_json(),

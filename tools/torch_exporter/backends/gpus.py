@@ -22,9 +22,8 @@ def local_architecture(request: CompileRequest, compiler: str) -> int:
     except LoadError as error:
         raise ExportError(f"{compiler} needs a GPU to build. {error}") from None
     wanted = list(request.cuda_archs or [present])
-    if wanted != [present] and not (
-        request.settings.get("hardware_compatible") and present in wanted
-    ):
+    is_compatible = request.settings.get("hardware_compatible") and present in wanted
+    if wanted != [present] and not is_compatible:
         raise ExportError(
             f"{compiler} builds for the local GPU, whose architecture is {present}, but "
             f"`cuda_archs` is {wanted}. Set `cuda_archs = [{present}]`, or build on a machine "
@@ -33,18 +32,15 @@ def local_architecture(request: CompileRequest, compiler: str) -> int:
     return present
 
 
-def supports_precision(request: CompileRequest, arch: int) -> bool:
-    """Whether that GPU can compute in the artifact's types. Turing lacks bfloat16 and TF32."""
-    return arch >= AMPERE or not _types_needing_ampere(request)
+def unsupported_types(request: CompileRequest, arch: int) -> set[str]:
+    """Returns the artifact's float types that the GPU lacks. Turing has no bfloat16 or TF32."""
+    used = {request.graph.precision, request.settings.get("precision", "")}
+    return used & {"bfloat16", "tf32"} if arch < AMPERE else set()
 
 
 def require_precision(request: CompileRequest, arch: int) -> None:
-    if not supports_precision(request, arch):
+    if unsupported := unsupported_types(request, arch):
         raise ExportError(
             f"A GPU of architecture {arch}, such as the T4, cannot compute in "
-            f"{min(_types_needing_ampere(request))}. Use float16, or GPUs from {AMPERE} up."
+            f"{min(unsupported)}. Use float16, or GPUs from {AMPERE} up."
         )
-
-
-def _types_needing_ampere(request: CompileRequest) -> set[str]:
-    return {request.graph.precision, request.settings.get("precision", "")} & {"bfloat16", "tf32"}

@@ -13,7 +13,7 @@ from torch_exporter.capture import graph_json
 from torch_exporter.capture.eager_check import check_against_eager
 from torch_exporter.capture.files import write_weights
 from torch_exporter.capture.graph import Graph, MethodGraph, WeightSpec, all_nodes
-from torch_exporter.capture.input_shapes import spec_of, used_dims
+from torch_exporter.capture.input_shapes import spec_of
 from torch_exporter.capture.tracing import Traced, trace
 from torch_exporter.model import random_weights
 from torch_exporter.model.user_model import UserModel
@@ -48,14 +48,11 @@ def capture(model: UserModel) -> Capture:
         for name, each in zip(model.methods, traces, strict=True)
     }
     signature = Signature(
-        dims=used_dims(model, signatures.values()),
+        dims=model.spec.used_dims(signatures.values()),
         state=tuple(spec_of(name, tensors[name], tuple(tensors[name].shape)) for name in state),
         methods=signatures,
     )
-    weights = {
-        name: WeightSpec(dtype_name(tensor.dtype), list(tensor.shape), _dense_strides(tensor))
-        for name, tensor in tensors.items()
-    }
+    weights = {name: WeightSpec.of(tensor) for name, tensor in tensors.items()}
     graph = Graph(methods, weights, _precision(each.program for each in traces))
     check_against_eager(model, signature, graph, tensors)
     return Capture(graph, signature, tensors, model.weights_source())
@@ -88,20 +85,14 @@ def _share_tensors(
         for read, tensor in zip(reads, traced.reads.values(), strict=True):
             if read:
                 tensors.setdefault(read, tensor)
-        methods[method] = MethodGraph(
-            traced.program, reads, [paths[path] for path in traced.writes]
-        )
+        writes = [paths[path] for path in traced.writes]
+        methods[method] = MethodGraph(traced.program, reads, writes)
     return tensors, methods
-
-
-def _dense_strides(tensor: torch.Tensor) -> list[int]:
-    """Returns the strides to store with the graph, whose views were traced for them."""
-    return list(torch.empty_like(tensor, device="meta").stride())
 
 
 def _precision(programs: Iterable[torch.export.ExportedProgram]) -> str:
     """Returns the least precise float dtype that any operator returns."""
-    nodes = (node for program in programs for node in all_nodes(program))
+    nodes = (node for program in programs for node in all_nodes(program.graph_module))
     values = (node.meta.get("val") for node in nodes if node.op == "call_function")
     used = {dtype_name(value.dtype) for value in values if isinstance(value, torch.Tensor)}
     return next((name for name in PRECISIONS if name in used), "float32")

@@ -16,7 +16,7 @@ _BUILT_IN = ("aten", "prims")
 def used_in(program: ExportedProgram) -> dict[Any, str]:
     """Returns each custom operator of the program, with the submodule that first calls it."""
     found: dict[Any, str] = {}
-    for node in all_nodes(program):
+    for node in all_nodes(program.graph_module):
         # Functionalization wraps a mutating operator, which is then the wrapper's first argument.
         for target in (node.target, *node.args[:1]):
             if isinstance(target, torch._ops.OpOverload) and target.namespace not in _BUILT_IN:
@@ -46,7 +46,7 @@ def _inline(program: ExportedProgram, operators: set[Any]) -> ExportedProgram:
     """Returns the program with the given operators, and all composite ones, inlined."""
     while True:
         # A decomposition table would not reach a mutating operator.
-        for node in all_nodes(program):
+        for node in all_nodes(program.graph_module):
             if node.target in operators:
                 node.target = _body(node.target) or node.target
                 assert node.graph.owning_module
@@ -55,7 +55,7 @@ def _inline(program: ExportedProgram, operators: set[Any]) -> ExportedProgram:
         table = torch.export.default_decompositions() if composite else {}
         program = program.run_decompositions({x: table[x] for x in composite if x in table})
         # An inlined body may call further custom operators.
-        targets = {node.target for node in all_nodes(program)}
+        targets = {node.target for node in all_nodes(program.graph_module)}
         called = [each for each in used_in(program) if each in targets]
         if not any(x in operators or (x._can_decompose() and x not in composite) for x in called):
             return program

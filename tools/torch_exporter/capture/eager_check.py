@@ -80,8 +80,8 @@ class _CheckingInterpreter(Interpreter):
                 sorted(axes, key=traced.__getitem__) != sorted(axes, key=real.stride)
             ):
                 raise ExportError(
-                    "as_strided reads a tensor that tracing lays out otherwise than eager PyTorch "
-                    "does. Call clone(memory_format=torch.contiguous_format) on it first."
+                    "as_strided reads a tensor that tracing lays out differently from eager "
+                    "PyTorch. Call clone(memory_format=torch.contiguous_format) on it first."
                 )
         if node.target is torch.ops.aten.masked_select.default:
             values, mask = (node.all_input_nodes[n].meta["val"].shape for n in (0, -1))
@@ -106,16 +106,15 @@ class _CheckingInterpreter(Interpreter):
 
 def _shape_mismatch(output: torch.Tensor, spec: TensorSpec, sizes: Mapping[str, int]) -> str | None:
     """Describes how eager's shape differs from the traced one, as after squeeze() at size 1."""
-    known = [
-        length for length, axis in zip(output.shape, spec.shape, strict=False) if axis is not None
-    ]
+    axes = zip(output.shape, spec.shape, strict=False)
+    known = [length for length, axis in axes if axis is not None]
     if output.dim() == len(spec.shape) and known == spec.shape_at(sizes):
         return None
     return f"shape was traced as {spec.shape_text()}, expected {list(output.shape)}"
 
 
 def _reject_randomness(method: str, program: torch.export.ExportedProgram) -> None:
-    for node in all_nodes(program):
+    for node in all_nodes(program.graph_module):
         if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
             bound = node.normalized_arguments(
                 program.graph_module, normalize_to_only_use_kwargs=True

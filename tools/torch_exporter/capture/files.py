@@ -19,7 +19,15 @@ _MAX_BYTES_PER_MAPPING = 32 * 2**20
 def write_weights(
     path: Path, tensors: Mapping[str, torch.Tensor], source: Mapping[str, Any]
 ) -> None:
-    safetensors.torch.save_file(_unshared(tensors), path, {_SOURCE_KEY: json.dumps(source)})
+    # safetensors rejects tensors that share memory, so those are cloned.
+    users = collections.Counter(each.untyped_storage().data_ptr() for each in tensors.values())
+    unshared = {
+        name: each.contiguous()
+        if users[each.untyped_storage().data_ptr()] == 1
+        else each.clone(memory_format=torch.contiguous_format)
+        for name, each in tensors.items()
+    }
+    safetensors.torch.save_file(unshared, path, {_SOURCE_KEY: json.dumps(source)})
 
 
 class Weights:
@@ -45,14 +53,3 @@ class Weights:
 
 def read_signature(path: Path) -> Signature:
     return Signature.from_json(json.loads(path.read_bytes()))
-
-
-def _unshared(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Returns the tensors with those that share memory cloned, since safetensors rejects them."""
-    users = collections.Counter(each.untyped_storage().data_ptr() for each in tensors.values())
-    return {
-        name: each.contiguous()
-        if users[each.untyped_storage().data_ptr()] == 1
-        else each.clone(memory_format=torch.contiguous_format)
-        for name, each in tensors.items()
-    }

@@ -9,12 +9,6 @@ from torch_artifacts.signature import DTYPES, Axis, Dim, TensorSpec
 from torch_exporter.capture import branch_constants, guards
 
 
-def empty(spec: TensorSpec, sizes: Mapping[str, int]) -> torch.Tensor:
-    """Returns an uninitialized example input. Tracing never reads its values."""
-    shape = spec.shape_at(sizes)
-    return torch.empty_strided(shape, spec.strides(shape), dtype=DTYPES[spec.dtype])
-
-
 def export_flat(
     module: torch.nn.Module,
     specs: Sequence[TensorSpec],
@@ -31,7 +25,11 @@ def export_flat(
         if dim.min < dim.max
     }
 
-    def dynamic_axes(spec: TensorSpec) -> dict[int, Any]:
+    def example(spec: TensorSpec) -> torch.Tensor:
+        shape = spec.shape_at(sizes)  # The values stay uninitialized, as tracing never reads them.
+        return torch.empty_strided(shape, spec.strides(shape), dtype=DTYPES[spec.dtype])
+
+    def dynamic_shape(spec: TensorSpec) -> dict[int, Any]:
         axes = {}
         for index, axis in enumerate(spec.shape):
             if isinstance(axis, Axis) and axis.dim in symbols:
@@ -42,8 +40,8 @@ def export_flat(
     with torch.no_grad(), guards.checked_during_export(specs, dims):
         program = torch.export.export(
             module,
-            tuple(empty(spec, sizes) for spec in specs),
-            dynamic_shapes=(tuple(map(dynamic_axes, specs)),) if specs else None,
+            tuple(map(example, specs)),
+            dynamic_shapes=(tuple(map(dynamic_shape, specs)),) if specs else None,
             strict=strict,
         )
     return branch_constants.lift(program)

@@ -1,10 +1,13 @@
 """The captured graph, which knows its weights' names and shapes but not their values."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.fx.operator_schemas import normalize_function
+
+from torch_artifacts.signature import Axis, TensorSpec, dtype_name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -13,8 +16,13 @@ class WeightSpec:
     shape: list[int]
     strides: list[int]
 
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "WeightSpec":
+        """Returns the tensor's spec, with the dense strides that its views were traced for."""
+        strides = torch.empty_like(tensor, device="meta").stride()
+        return cls(dtype_name(tensor.dtype), list(tensor.shape), list(strides))
+
     def empty(self) -> torch.Tensor:
-        """Returns an uninitialized tensor with this dtype, shape and strides."""
         return torch.empty_strided(self.shape, self.strides, dtype=getattr(torch, self.dtype))
 
     def channels_last(self) -> "WeightSpec":
@@ -78,9 +86,25 @@ class Graph:
         return uses
 
 
-def all_nodes(program: torch.export.ExportedProgram) -> list[torch.fx.Node]:
-    """Returns the program's nodes, including those in the branches of a `torch.cond`."""
-    return [node for module in program.graph_module.modules() for node in module.graph.nodes]
+def all_nodes(module: torch.fx.GraphModule) -> list[torch.fx.Node]:
+    """Returns the module's nodes, including those in the branches of a `torch.cond`."""
+    graphs = (each.graph for each in module.modules() if isinstance(each, torch.fx.GraphModule))
+    return [node for graph in graphs for node in graph.nodes]
+
+
+def dynamic_axes(graph: torch.fx.Graph, specs: Sequence[TensorSpec]) -> Iterator[tuple[Axis, Any]]:
+    """Yields each axis that follows a dim, and its traced length. `specs` are the last inputs."""
+    placeholders = graph.find_nodes(op="placeholder")
+    for spec, node in zip(specs, placeholders[len(placeholders) - len(specs) :], strict=True):
+        axes = zip(spec.shape, node.meta["val"].shape, strict=True)
+        yield from ((axis, length) for axis, length in axes if isinstance(axis, Axis))
+
+
+def named_arguments(node: Any) -> dict[str, Any]:
+    """Returns an operator's arguments by name, with the defaults filled in."""
+    bound = normalize_function(node.target, node.args, node.kwargs, None, None, True)
+    assert bound
+    return bound.kwargs
 
 
 def submodule_of(node: torch.fx.Node) -> str:

@@ -60,7 +60,7 @@ def loads(text: str, *, with_model: bool = False) -> Graph:
 
 
 def _dump(program: torch.export.ExportedProgram) -> Any:
-    for node in all_nodes(program):
+    for node in all_nodes(program.graph_module):
         node.meta = {key: node.meta[key] for key in _KEPT_METADATA if key in node.meta}
     # serialize() also pickles the weights, and in torch 2.11 has no argument to leave them out.
     with mock.patch.object(serde, "serialize_torch_artifact", return_value=b""):

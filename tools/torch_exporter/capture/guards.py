@@ -19,7 +19,10 @@ from torch.utils._sympy.printers import PythonPrinter
 
 from torch_artifacts.signature import Axis, Dim, TensorSpec
 from torch_exporter.capture import guard_solver
+from torch_exporter.capture.graph import dynamic_axes
 from torch_exporter.errors import ExportError
+
+_Patch = contextlib.AbstractContextManager[Any]
 
 
 def require_whole_range(
@@ -61,25 +64,21 @@ def _guards(
     module: torch.fx.GraphModule, specs: Sequence[TensorSpec], dims: Mapping[str, Dim], who: str
 ) -> Iterator[tuple[Any, dict[sympy.Symbol, Axis]]]:
     """Yields each guard on the inputs' sizes, with the axis that each of its symbols stands for."""
-    placeholders = module.graph.find_nodes(op="placeholder")
-    values = [node.meta["val"] for node in placeholders[len(placeholders) - len(specs) :]]
     axes: dict[sympy.Symbol, Axis] = {}
     shape_env: Any = None
-    for spec, value in zip(specs, values, strict=True):
-        for axis, length in zip(spec.shape, value.shape, strict=True):
-            if isinstance(axis, Axis) and dims[axis.dim].min < dims[axis.dim].max:
-                if not isinstance(length, torch.SymInt) or not length.node.expr.free_symbols:
-                    raise _range_error(who, axis.dim, f"{axis} == {length}")
-                shape_env = length.node.shape_env
-                axes[length.node._expr] = axis
+    for axis, length in dynamic_axes(module.graph, specs):
+        if dims[axis.dim].min < dims[axis.dim].max:
+            if not isinstance(length, torch.SymInt) or not length.node.expr.free_symbols:
+                raise _range_error(who, axis.dim, f"{axis} == {length}")
+            shape_env = length.node.shape_env
+            axes[length.node._expr] = axis
     for guard in shape_env.guards if shape_env else ():
         # Other guards are data-dependent, and are checked at run time.
         if guard.expr.free_symbols <= axes.keys():
             yield guard, {each: axes[each] for each in sorted(guard.expr.free_symbols, key=str)}
 
 
-@contextlib.contextmanager
-def checked_during_export(specs: Sequence[TensorSpec], dims: Mapping[str, Dim]) -> Iterator[None]:
+def checked_during_export(specs: Sequence[TensorSpec], dims: Mapping[str, Dim]) -> _Patch:
     """Replaces torch.export's own check of the guards with `require_whole_range`."""
     solve: Any = _trace.produce_guards_and_solve_constraints
 
@@ -88,12 +87,10 @@ def checked_during_export(specs: Sequence[TensorSpec], dims: Mapping[str, Dim]) 
         with contextlib.suppress(ConstraintViolationError):
             solve(**arguments)
 
-    with mock.patch.object(_trace, "produce_guards_and_solve_constraints", check_then_solve):
-        yield
+    return mock.patch.object(_trace, "produce_guards_and_solve_constraints", check_then_solve)
 
 
-@contextlib.contextmanager
-def suppressed_in(owner: object, function: str) -> Iterator[None]:
+def suppressed_in(owner: object, function: str) -> _Patch:
     """Suppresses the guards of a function that reads a size only to choose an implementation.
 
     Such a guard would narrow the dim, and later steps would rely on the narrower range.
@@ -104,11 +101,10 @@ def suppressed_in(owner: object, function: str) -> Iterator[None]:
         with ShapeEnv().suppress_guards():
             return original(*args, **kwargs)
 
-    with mock.patch.object(owner, function, unguarded):
-        yield
+    return mock.patch.object(owner, function, unguarded)
 
 
-def suppressed_in_convolutions() -> contextlib.AbstractContextManager[None]:
+def suppressed_in_convolutions() -> _Patch:
     """Suppresses the guard with which ATen picks another library for batches of 16 or more."""
     return suppressed_in(torch._C, "_select_conv_backend")
 

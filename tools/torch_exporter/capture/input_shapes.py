@@ -1,20 +1,12 @@
 """Infers which axes depend on which dim, by calling the inputs function at several sizes."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from torch_artifacts.signature import (
-    DTYPES,
-    Axis,
-    Dim,
-    MethodSignature,
-    Parameter,
-    TensorSpec,
-    dtype_name,
-)
+from torch_artifacts.signature import DTYPES, Axis, Parameter, TensorSpec, dtype_name
 from torch_exporter.errors import ExportError
 from torch_exporter.model.user_model import UserModel
 
@@ -67,18 +59,6 @@ def infer_inputs(
     return parameters, specs
 
 
-def used_dims(model: UserModel, methods: Iterable[MethodSignature]) -> dict[str, Dim]:
-    """Returns the dims that the inputs use. Raises ExportError if a dynamic one is unused."""
-    used = {name for method in methods for name in method.dim_names()}
-    for name, dim in model.spec.dims.items():
-        if name not in used and dim.min < dim.max:
-            raise ExportError(
-                f"no input's shape follows dim '{name}'. Make it a parameter of the inputs "
-                "function and use it in a shape, or remove it from `dims`."
-            )
-    return {name: dim for name, dim in model.spec.dims.items() if name in used}
-
-
 def spec_of(name: str, tensor: torch.Tensor, shape: tuple[int | Axis | None, ...]) -> TensorSpec:
     """Returns the spec of a tensor, with its layout inferred from its strides."""
     if tensor.dtype not in DTYPES.values() or tensor.layout is not torch.strided:
@@ -94,9 +74,8 @@ def spec_of(name: str, tensor: torch.Tensor, shape: tuple[int | Axis | None, ...
         return all(length == 1 or actual == wanted for length, actual, wanted in pairs)
 
     channels_last = dataclasses.replace(spec, layout="channels_last")
-    return (
-        channels_last if tensor.dim() in (4, 5) and not fits(spec) and fits(channels_last) else spec
-    )
+    is_channels_last = tensor.dim() in (4, 5) and not fits(spec) and fits(channels_last)
+    return channels_last if is_channels_last else spec
 
 
 def _size_hint(size: int | torch.SymInt) -> int:

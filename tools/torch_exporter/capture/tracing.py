@@ -12,6 +12,7 @@ from torch_artifacts.pytree import TreeSpec
 from torch_artifacts.signature import Axis, MethodSignature, TensorSpec
 from torch_exporter.capture import assigned_buffers, custom_operators, early_decompositions, guards
 from torch_exporter.capture.flat_export import export_flat
+from torch_exporter.capture.graph import dynamic_axes
 from torch_exporter.capture.input_shapes import infer_inputs, spec_of
 from torch_exporter.errors import ExportError, while_doing
 from torch_exporter.model.arguments import Arguments, describe
@@ -89,9 +90,8 @@ def trace(model: UserModel, method: str) -> Traced:
 
     reads, writes = _reads_and_writes(program, method, inputs)
     outputs = output_specs(program.graph, inputs, names)
-    return Traced(
-        MethodSignature(method, parameters, result, inputs, outputs), program, reads, writes
-    )
+    signature = MethodSignature(method, parameters, result, inputs, outputs)
+    return Traced(signature, program, reads, writes)
 
 
 def _leaves(tree: TreeSpec, value: Any) -> list[Any]:
@@ -141,14 +141,11 @@ def output_specs(
     graph: torch.fx.Graph, inputs: tuple[TensorSpec, ...], names: list[str]
 ) -> tuple[TensorSpec, ...]:
     """Returns specs for the graph's last `len(names)` results. `inputs` are its last arguments."""
-    placeholders = graph.find_nodes(op="placeholder")
     in_dims: dict[sympy.Expr, sympy.Expr] = {}
-    for spec, node in zip(inputs, placeholders[len(placeholders) - len(inputs) :], strict=True):
-        for axis, length in zip(spec.shape, node.meta["val"].shape, strict=True):
-            if isinstance(axis, Axis) and isinstance(length, torch.SymInt):
-                for symbol in length.node.expr.free_symbols:
-                    equation = length.node.expr - axis.scale * sympy.Symbol(axis.dim) - axis.offset
-                    (in_dims[symbol],) = sympy.solve(equation, symbol)
+    for axis, length in dynamic_axes(graph, inputs):
+        for symbol in length.node.expr.free_symbols if isinstance(length, torch.SymInt) else ():
+            equation = length.node.expr - axis.scale * sympy.Symbol(axis.dim) - axis.offset
+            (in_dims[symbol],) = sympy.solve(equation, symbol)
 
     def axis_of(length: int | torch.SymInt) -> int | Axis | None:
         if isinstance(length, int):

@@ -14,6 +14,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     model = _model.load_model(options)
-    files.cases_for_tests(model, *_model.signatures(options), options.references).write(
-        options.output
-    )
+    cases = files.cases_for_tests(model, *_model.signatures(options), options.references)
+    cases.write(options.output)

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from torch_exporter.commands import add_paths, compile
 from torch_exporter.commands._model import add_model, load_model
-from torch_exporter.debugging.debugged_model import Settings
 from torch_exporter.debugging.debugger import Debugger
 from torch_exporter.debugging.runner import Runner
 
@@ -29,10 +28,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     options.cache = options.scratch / "cache"  # Bisecting compiles many times.
-    runner = Runner(options.backend, options.suffixes, options.scratch)
+    make_request = compile.partial_request(options)
+    runner = Runner(options.backend, options.suffixes, options.scratch, make_request)
     tolerances = {name: getattr(options, name) for name in ("atol", "min_cosine", "rtol")}
     output = Path(os.environ.get("BUILD_WORKING_DIRECTORY", ""), options.output)
-    settings = Settings(runner, compile.partial_request(options), tolerances)
-    debugger = Debugger(settings, options.rule, options.attributes, output, options.say)
+    debugger = Debugger(runner, tolerances, options.rule, options.attributes, output, options.say)
     model, narrowing = load_model(options), (options.dims, options.methods)
     debugger.run(model, options.root, narrowing, options.references, options.case)

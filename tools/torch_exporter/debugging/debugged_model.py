@@ -2,7 +2,7 @@
 
 import dataclasses
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,6 @@ from torch_artifacts.arguments import in_layout
 from torch_artifacts.testing.cases import Case
 from torch_artifacts.testing.compare import Tolerances
 from torch_artifacts.testing.replay import flat_caller, replay
-from torch_exporter import backends
 from torch_exporter.capture import graph_json
 from torch_exporter.capture.capture import Capture
 from torch_exporter.capture.files import Weights, write_weights
@@ -27,32 +26,24 @@ from torch_exporter.validation import checking
 Narrowing = tuple[Mapping[str, Sequence[int]], Sequence[str]]  # An artifact's `dims` and `methods`.
 
 
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    """The artifact rule's attributes, and the tolerances that the user asks for."""
-
-    runner: Runner
-    make_request: Callable[..., backends.CompileRequest]  # It takes the model's own fields.
-    tolerances: Mapping[str, float | None]
-
-
 class DebuggedModel:
     """A captured model with the request that compiles it, as its artifact rule would."""
 
     def __init__(
         self,
-        settings: Settings,
+        runner: Runner,
+        tolerances: Mapping[str, Any],  # Those that the user asks for.
         model: UserModel,
         captured: Capture,
         narrowing: Narrowing = ({}, ()),
         references: Path | None = None,
     ) -> None:
-        self.runner, self.tensors = settings.runner, captured.tensors
+        self.runner, self.tensors = runner, captured.tensors
         whole, narrowed = captured.signature, narrow(captured.signature, *narrowing)
         self.narrowing = narrowing
-        weights = Path(tempfile.mkdtemp(dir=settings.runner.scratch), "weights")
+        weights = Path(tempfile.mkdtemp(dir=runner.scratch), "weights")
         write_weights(weights, captured.tensors, captured.weights_source)
-        request = settings.make_request(
+        request = runner.make_request(
             graph=graph_json.loads(graph_json.dumps(captured.graph)),
             signature=narrowed,
             model_signature=whole,
@@ -68,8 +59,7 @@ class DebuggedModel:
         extra = validation.make(model, whole, narrowed, "int8").cases if is_quantized else []
         self._validation_cases = extra
         self.case_file.cases += [x for x in extra if not x.name.endswith(validation.WITH_ROUNDING)]
-        given: dict[str, Any] = dict(settings.tolerances)
-        self.tolerances = Tolerances(request.precision, **given, is_quantized=is_quantized)
+        self.tolerances = Tolerances(request.precision, **tolerances, is_quantized=is_quantized)
 
     def failures(self, cases: Sequence[Case]) -> list[tuple[Case, str]]:
         """Returns each case that the artifact's tests would fail, with the first mismatch."""

@@ -15,7 +15,8 @@ from torch_artifacts.testing.replay import replay
 from torch_exporter.capture.capture import capture
 from torch_exporter.capture.graph import submodule_of
 from torch_exporter.debugging import bisection, repro, source_lines
-from torch_exporter.debugging.debugged_model import DebuggedModel, Narrowing, Settings
+from torch_exporter.debugging.debugged_model import DebuggedModel, Narrowing
+from torch_exporter.debugging.runner import Runner
 from torch_exporter.errors import ExportError, explain
 from torch_exporter.model.eager import Eager
 from torch_exporter.model.spec import ModelSpec
@@ -26,7 +27,8 @@ _CONFIRMED = "fails too"
 
 @dataclasses.dataclass(frozen=True)
 class Debugger:
-    settings: Settings
+    runner: Runner
+    tolerances: Mapping[str, float | None]
     rule: str  # The rule and its attributes go into the repro's BUILD file.
     attributes: Mapping[str, Any]
     output: Path
@@ -37,12 +39,12 @@ class Debugger:
         model: UserModel,
         root: Path,
         narrowing: Narrowing,
-        references: Path | None,
+        stored: Path | None,
         only_case: str | None,
     ) -> None:
         self.say("Compiling the model, and replaying its cases.")
         captured, sources = source_lines.capture_with_lines(model, root)
-        debugged = DebuggedModel(self.settings, model, captured, narrowing, references)
+        debugged = DebuggedModel(self.runner, self.tolerances, model, captured, narrowing, stored)
         failures = debugged.failures(self._cases_that_eager_passes(debugged, model, only_case))
         if not failures and not only_case and (symptom := debugged.failure_over_all_calls()):
             self.say(
@@ -102,11 +104,11 @@ class Debugger:
     def _write_repro(self, debugged: DebuggedModel, fault: bisection.Fault) -> None:
         """Writes the smallest subgraph that still fails to a folder that does not exist yet."""
         for subgraph in repro.subgraphs(fault):
-            folder = Path(tempfile.mkdtemp(dir=self.settings.runner.scratch))
+            folder = Path(tempfile.mkdtemp(dir=self.runner.scratch))
             spec = repro.write_model(folder, fault, subgraph, debugged)
             if (verdict := self._test_repro(spec, folder)) == _CONFIRMED:
                 break
-        repro.write_build_file(folder, spec, self.rule, self.attributes, self.settings.tolerances)
+        repro.write_build_file(folder, spec, self.rule, self.attributes, self.tolerances)
         names = (f"{self.output}_{n}" if n > 1 else str(self.output) for n in itertools.count(1))
         output = next(name for name in names if not Path(name).exists())
         shutil.copytree(folder, output, ignore=shutil.ignore_patterns("__pycache__"))
@@ -117,11 +119,11 @@ class Debugger:
 
     def _test_repro(self, spec: ModelSpec, folder: Path) -> str:
         """Builds the repro as its BUILD file would, and returns words for how its test ends."""
-        make_request = functools.partial(self.settings.make_request, extra_inputs={})
-        settings = dataclasses.replace(self.settings, make_request=make_request)
+        make_request = functools.partial(self.runner.make_request, extra_inputs={})
+        runner = dataclasses.replace(self.runner, make_request=make_request)
         try:
             model = UserModel(spec, folder)
-            small = DebuggedModel(settings, model, capture(model))
+            small = DebuggedModel(runner, self.tolerances, model, capture(model))
             if small.failures([x for x in small.case_file.cases if x.name.endswith("/fault")]):
                 return _CONFIRMED
         except ExportError as error:

@@ -66,7 +66,14 @@ class PureMethod:
         for node in inside:
             copies[node] = graph.node_copy(node, copies.__getitem__)
         graph.output(tuple(copies[node] for node in results))
-        return Prefix(self._graph_of(graph, weights), self._signature_of(graph), results)
+
+        module = torch.fx.GraphModule(self.module, graph)
+        # Back ends read only these two attributes of an ExportedProgram.
+        program = cast(Any, types.SimpleNamespace(graph_module=module, graph=graph))
+        reads = [self.weights[node] for node in weights]
+        specs = {name: self._graph.weights[name] for name in reads}
+        as_model = Graph({self.name: MethodGraph(program, reads, [])}, specs, self._graph.precision)
+        return Prefix(as_model, self._signature_of(graph), results)
 
     def run(
         self,
@@ -101,14 +108,6 @@ class PureMethod:
         with torch.no_grad():
             return list(Interpreter(self.module).run(enable_io_processing=False)), kept
 
-    def _graph_of(self, graph: torch.fx.Graph, weights: Sequence[Node]) -> Graph:
-        module = torch.fx.GraphModule(self.module, graph)
-        # Back ends read only these two attributes of an ExportedProgram.
-        program = cast(Any, types.SimpleNamespace(graph_module=module, graph=graph))
-        reads = [self.weights[node] for node in weights]
-        specs = {name: self._graph.weights[name] for name in reads}
-        return Graph({self.name: MethodGraph(program, reads, [])}, specs, self._graph.precision)
-
     def _signature_of(self, graph: torch.fx.Graph) -> Signature:
         tensor = TreeSpec("tensor")
         inputs = tuple(dataclasses.replace(x, name=f"x{n}") for n, x in enumerate(self.specs))
@@ -128,7 +127,6 @@ def is_tensor(node: Node) -> bool:
 
 
 def is_getitem(node: Node) -> bool:
-    """Returns whether the node selects one result of an operator that has several."""
     return node.target is operator.getitem
 
 

@@ -100,9 +100,7 @@ class Subgraph:
 def subgraphs(fault: Fault) -> Iterator[Subgraph]:
     """Yields ever larger subgraphs, since a fault may need its neighbours, or dims, to show."""
     graph, last = fault.method.module.graph, fault.suspects[-1]
-    results = (
-        [last] if prefixes.is_tensor(last) else [x for x in last.users if prefixes.is_tensor(x)]
-    )
+    results = [last] if prefixes.is_tensor(last) else list(filter(prefixes.is_tensor, last.users))
     varying = set(fault.method.positions)
     for node in graph.nodes:
         if not varying.isdisjoint(node.all_input_nodes):
@@ -113,9 +111,8 @@ def subgraphs(fault: Fault) -> Iterator[Subgraph]:
         chosen = set(before[-count:])
         inside = {*chosen, *(x for each in chosen for x in each.users if prefixes.is_getitem(x))}
         nodes = _ancestors(results, varying - inside)
-        yield Subgraph(
-            "the operator" if count == 1 else f"{count} operators", nodes, results, False
-        )
+        description = "the operator" if count == 1 else f"{count} operators"
+        yield Subgraph(description, nodes, results, False)
     yield Subgraph("all that leads to the operator", needed, results, True)
     everything = {node for node in graph.nodes if node.op in ("call_function", "get_attr")}
     yield Subgraph("the whole method", everything, graph.output_node().args[0], True)

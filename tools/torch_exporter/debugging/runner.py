@@ -15,7 +15,6 @@ import torch
 import torch_artifacts
 from torch_artifacts.manifest import SUFFIX
 from torch_exporter import backends, errors
-from torch_exporter.capture.files import Weights
 
 _Result = TypeVar("_Result")
 _Job = TypeVar("_Job")
@@ -34,6 +33,7 @@ class Runner:
     backend: str
     suffixes: Sequence[str]  # Of the artifact's files.
     scratch: Path
+    make_request: Callable[..., backends.CompileRequest]  # It has the rule's attributes filled in.
 
     def run(
         self, request: backends.CompileRequest, jobs: Sequence[_Job], action: _Action[_Job, _Result]
@@ -80,11 +80,10 @@ class Runner:
         request = dataclasses.replace(
             request, code=folder / "code", debug_files=folder / "debug", scratch=folder
         )
-        assert isinstance(request.weights, Weights)
         backends.compile(self.backend, request)
         outputs = [folder / f"model{suffix}" for suffix in self.suffixes]
         manifest = folder / f"model{SUFFIX}"
-        backends.link(self.backend, request.code, request.weights, outputs, manifest)
+        backends.link(self.backend, request.code, request.require_weights(), outputs, manifest)
         # Some bugs show only with several threads.
         return torch_artifacts.load(manifest, threads=len(os.sched_getaffinity(0)), verify=False)
 

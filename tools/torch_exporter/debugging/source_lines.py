@@ -22,19 +22,16 @@ def capture_with_lines(model: UserModel, root: Path) -> tuple[Capture, dict[tupl
     """Captures the model, and also returns the source lines for each (method, node name)."""
 
     def users_frames(_: object, frames: traceback.StackSummary) -> traceback.StackSummary:
-        kept = [frame for frame in frames if errors.is_users(frame.filename, root)]
+        kept = [frame for frame in frames if errors.is_user_file(frame.filename, root)]
         return traceback.StackSummary.from_list(kept)
 
     with mock.patch.object(torch.fx.proxy.TracerBase, "_filter_traceback_frames", users_frames):
         captured = capture(model)
-    return captured, {
-        (name, node.name): _text(node.meta.get("stack_trace") or "", root)
-        for name, method in captured.graph.methods.items()
-        for node in method.program.graph.nodes
-    }
-
-
-def _text(stack: str, root: Path) -> str:
-    places = [(name, int(line)) for name, line in _FRAME.findall(stack)]
-    lines = errors.source_lines([each for each in places if errors.is_users(each[0], root)])
-    return errors.relative_to(root, "\n".join(lines))
+    texts = {}
+    for name, method in captured.graph.methods.items():
+        for node in method.program.graph.nodes:
+            frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+            places = [(file, int(line)) for file, line in frames if errors.is_user_file(file, root)]
+            text = "\n".join(errors.source_lines(places))
+            texts[name, node.name] = errors.relative_to(root, text)
+    return captured, texts

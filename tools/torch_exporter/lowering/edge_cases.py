@@ -3,9 +3,11 @@
 from typing import Any
 
 import torch
+from torch._decomp import decomposition_table  # The public table omits core operators.
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 aten = torch.ops.aten
+_BICUBIC = 2
 _NARROW_INTEGERS = (torch.int8, torch.int16, torch.uint8)
 
 
@@ -37,9 +39,8 @@ def _integer_power(node: Any, base: Any, exponent: torch.Tensor) -> Any:
     """Keeps `number ** tensor` an integer if both operands are integers."""
     if node.meta["val"].is_floating_point():
         return NotImplemented
-    return aten.pow.Tensor_Tensor(
-        torch.full_like(exponent, base, dtype=node.meta["val"].dtype), exponent
-    )
+    bases = torch.full_like(exponent, base, dtype=node.meta["val"].dtype)
+    return aten.pow.Tensor_Tensor(bases, exponent)
 
 
 def _check_select_index(node: Any, x: torch.Tensor, dim: int, index: Any) -> Any:
@@ -50,12 +51,34 @@ def _check_select_index(node: Any, x: torch.Tensor, dim: int, index: Any) -> Any
     return NotImplemented
 
 
+def grid_sample(node: Any, image: torch.Tensor, grid: torch.Tensor, *options: Any) -> Any:
+    """Samples the image without its first pixel, and adds that pixel where it has any weight.
+
+    For a neighbour outside the image, torch's decomposition reads the first pixel and multiplies it
+    by zero. If that pixel is NaN or infinite, so is the result.
+    """
+    if image.dim() != 4:
+        return NotImplemented
+    decomposition = decomposition_table[aten.grid_sampler_2d.default]
+    mode, padding, _ = options
+    if mode == _BICUBIC and padding:  # Every neighbour is then inside the image.
+        return decomposition(image, grid, *options)
+    is_first = (torch.arange(image.shape[2])[:, None] + torch.arange(image.shape[3])) == 0
+    only_first = is_first.to(image.dtype).expand(image.shape[0], 1, -1, -1)
+    rest, weight = (
+        decomposition(each, grid, *options)
+        for each in (torch.where(is_first, 0, image), only_first)
+    )
+    return rest + torch.where(weight == 0, 0, weight * image[..., :1, :1])
+
+
 REWRITES: dict[Any, Any] = {aten.pow.Scalar: _integer_power, aten.select.int: _check_select_index}
 REWRITES |= {
     getattr(aten, name).default: rewrite
     for rewrite, names in (
         (_reject_negative_indices, ["index_add", "index_copy", "index_reduce", "index_select"]),
         (_ignore_addend, ["addbmm", "addmm", "addmv", "addr", "baddbmm"]),
+        (grid_sample, ["grid_sampler", "grid_sampler_2d"]),
         (_wrapping_cast, ["_to_copy"]),
     )
     for name in names

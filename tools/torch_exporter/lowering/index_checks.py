@@ -10,8 +10,7 @@ from typing import Any
 
 import torch
 
-from torch_exporter.capture.graph import MethodGraph
-from torch_exporter.lowering.nodes import all_nodes
+from torch_exporter.capture.graph import MethodGraph, all_nodes
 from torch_exporter.lowering.rewriting import RewritingInterpreter
 
 aten = torch.ops.aten

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from torch_exporter.capture.graph import Graph
-from torch_exporter.lowering.nodes import named_arguments
+from torch_exporter.capture.graph import Graph, named_arguments
 
 aten = torch.ops.aten
 _CONVOLUTIONS = (

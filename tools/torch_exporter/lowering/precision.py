@@ -101,19 +101,13 @@ def checked_weights(request: CompileRequest) -> dict[str, torch.Tensor]:
 
 def require_fit(weights: Weights, dtypes: Mapping[str, str]) -> None:
     """Raises if a weight overflows the dtype that `dtypes` gives for it."""
-    for name, dtype in dtypes.items():
-        cast_weight(weights[name], getattr(torch, dtype))
-
-
-def cast_weight(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Returns the weight cast to `dtype`. Raises if a finite value overflows."""
-    result = weight.to(dtype)
-    if result is not weight and not weight.is_meta and (result.isinf() & weight.isfinite()).any():
-        raise ExportError(
-            f"A weight of {weight[weight.isfinite()].abs().max():.3g} is too large for {dtype}. "
-            "Choose another `precision`."
-        )
-    return result
+    for name, half in dtypes.items():
+        weight, dtype = weights[name], getattr(torch, half)
+        if (weight.to(dtype).isinf() & weight.isfinite()).any():
+            raise ExportError(
+                f"A weight of {weight[weight.isfinite()].abs().max():.3g} is too large for "
+                f"{dtype}. Choose another `precision`."
+            )
 
 
 def _reaches_matmul(node: torch.fx.Node) -> bool:

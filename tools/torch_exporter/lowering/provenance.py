@@ -1,9 +1,8 @@
 """Tracks which operator and submodule of the model a lowered node came from, for messages."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch.fx import traceback
 
 from torch_exporter.capture.graph import submodule_of
 
@@ -22,12 +21,9 @@ class Origin(NamedTuple):
         return self.operator + self.place
 
 
-class OriginTracker(torch.fx.Interpreter):
-    def run_node(self, node: torch.fx.Node) -> Any:
-        # Tracing copies this entry to the nodes that it derives from this one.
-        node.meta["custom"] = {_KEY: (str(node.target), submodule_of(node))}
-        with traceback.preserve_node_meta():
-            return super().run_node(node)
+def mark_origin(node: torch.fx.Node) -> None:
+    """Records the origin. Under `preserve_node_meta`, tracing copies it to each derived node."""
+    node.meta["custom"] = {_KEY: (str(node.target), submodule_of(node))}
 
 
 def origin_of(node: torch.fx.Node) -> Origin:

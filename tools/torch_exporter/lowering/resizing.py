@@ -31,11 +31,9 @@ def has_fractional_scale(scales: _Scales | None) -> bool:
 
 def rewrite_if_fractional(node: Node, image: torch.Tensor, *args: Any) -> Any:
     """Rewrites only fractional scales, for a back end whose own kernel gets the others right."""
-    return (
-        REWRITES[node.target](node, image, *args)
-        if has_fractional_scale(args[-1])
-        else NotImplemented
-    )
+    if not has_fractional_scale(args[-1]):
+        return NotImplemented
+    return REWRITES[node.target](node, image, *args)
 
 
 def _scalar(size: Any, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -61,9 +59,8 @@ def _along_axis(vector: torch.Tensor, axis: int, rank: int) -> torch.Tensor:
 def _nearest(
     node: Node, image: torch.Tensor, sizes: Sequence[Any], scales: _Scales, *, offset: float
 ) -> torch.Tensor:
-    is_channels_last = (
-        memory_format_of(node.all_input_nodes[0].meta["val"]) != torch.contiguous_format
-    )
+    traced = node.all_input_nodes[0].meta["val"]
+    is_channels_last = memory_format_of(traced) != torch.contiguous_format
     _, channels, *sides = image.shape
 
     def indices(old: Any, new: Any, scale: float | None) -> torch.Tensor:

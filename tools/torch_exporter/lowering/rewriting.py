@@ -4,25 +4,25 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Node, traceback
 
 from torch_exporter.capture.graph import Interpreter
-from torch_exporter.lowering import edge_cases, grid_sampling, resizing
-from torch_exporter.lowering.provenance import OriginTracker
+from torch_exporter.lowering import edge_cases, resizing
+from torch_exporter.lowering.provenance import mark_origin
 from torch_exporter.lowering.strides import memory_format_of
 
 # Takes the captured node and the operator's arguments. Returning NotImplemented keeps the operator.
 Rewrite = Callable[..., Any]
 
 
-class RewritingInterpreter(OriginTracker, Interpreter):
-    rewrites: Mapping[Any, Rewrite] = (
-        grid_sampling.REWRITES | edge_cases.REWRITES | resizing.REWRITES
-    )
+class RewritingInterpreter(Interpreter):
+    rewrites: Mapping[Any, Rewrite] = edge_cases.REWRITES | resizing.REWRITES
 
     def run_node(self, node: Node) -> Any:
         self._node = node
-        return super().run_node(node)
+        mark_origin(node)
+        with traceback.preserve_node_meta():
+            return super().run_node(node)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         rewrite = self.rewrites.get(target)

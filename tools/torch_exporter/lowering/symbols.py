@@ -9,10 +9,10 @@ from typing import Any
 import sympy
 import torch
 
-from torch_artifacts.signature import Axis, Dim, TensorSpec
+from torch_artifacts.signature import Dim, TensorSpec
 from torch_exporter.capture import guards
+from torch_exporter.capture.graph import all_nodes, dynamic_axes, named_arguments
 from torch_exporter.errors import ExportError
-from torch_exporter.lowering.nodes import all_nodes, named_arguments
 from torch_exporter.lowering.provenance import origin_of
 
 aten = torch.ops.aten
@@ -28,17 +28,13 @@ def ranges(
     module: torch.fx.GraphModule, specs: Sequence[TensorSpec], dims: Mapping[str, Dim]
 ) -> dict[Any, Dim]:
     """Returns the range of each symbol. `specs` describe the module's last arguments."""
-    placeholders = module.graph.find_nodes(op="placeholder")
-    examples = [node.meta["val"] for node in placeholders[len(placeholders) - len(specs) :]]
     found = {}
-    for spec, example in zip(specs, examples, strict=True):
-        for axis, length in zip(spec.shape, example.shape, strict=True):
-            expr = length.node.expr if isinstance(length, torch.SymInt) else sympy.Integer(length)
-            if isinstance(axis, Axis) and expr.free_symbols:
-                (symbol,) = expr.free_symbols
-                sizes = dataclasses.astuple(dims[axis.dim])
-                offset, scale = int(expr.subs(symbol, 0)), int(expr.coeff(symbol))
-                found[symbol] = Dim(*((axis.length(size) - offset) // scale for size in sizes))
+    for axis, length in dynamic_axes(module.graph, specs):
+        if isinstance(length, torch.SymInt) and (expr := length.node.expr).free_symbols:
+            (symbol,) = expr.free_symbols
+            sizes = dataclasses.astuple(dims[axis.dim])
+            offset, scale = int(expr.subs(symbol, 0)), int(expr.coeff(symbol))
+            found[symbol] = Dim(*((axis.length(size) - offset) // scale for size in sizes))
     return found
 
 

@@ -42,9 +42,8 @@ def reject(model: UserModel, found: Collection[str], read: Iterable[torch.Tensor
     check_all = read is None or not model.spec.weights
     used = [name for name, each in named_tensors(model.module) if check_all or is_read(each)]
     names = [name for name in used if name in found]
-    names += [
-        name for name, x in vars(model.main).items() if model.import_was_random and is_read(x)
-    ]
+    if model.import_was_random:
+        names += [name for name, each in vars(model.main).items() if is_read(each)]
     if names:
         raise ExportError(
             f"the factory gives random values to {_first_few(names)}. Name a checkpoint that holds "

@@ -4,11 +4,11 @@ import ast
 import dataclasses
 import json
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from torch_artifacts.signature import Dim
+from torch_artifacts.signature import Dim, MethodSignature
 from torch_exporter.errors import ExportError
 
 
@@ -45,6 +45,17 @@ class ModelSpec:
             if fields.get(key):
                 fields[key] = _normalized(fields[key])
         return cls(**fields)
+
+    def used_dims(self, methods: Iterable[MethodSignature]) -> dict[str, Dim]:
+        """Returns the dims that the inputs use. Raises ExportError if a dynamic one is unused."""
+        used = {name for method in methods for name in method.dim_names()}
+        for name, dim in self.dims.items():
+            if name not in used and dim.min < dim.max:
+                raise ExportError(
+                    f"no input's shape follows dim '{name}'. Make it a parameter of the inputs "
+                    "function and use it in a shape, or remove it from `dims`."
+                )
+        return {name: dim for name, dim in self.dims.items() if name in used}
 
 
 def _normalized(names: Any) -> Any:

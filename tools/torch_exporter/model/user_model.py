@@ -26,6 +26,7 @@ class UserModel:
         self.spec = spec
         self.smallest_sizes = {name: dim.min for name, dim in spec.dims.items()}
         self._checkpoint = [root / name for name in spec.weights]
+        self._not_in_main = f"but {Path(spec.main).name} defines no such function or class"
         self.submodels = {
             name: UserModel(ModelSpec.read(root / path), root)
             for name, path in spec.submodels.items()
@@ -36,7 +37,6 @@ class UserModel:
         _seed_everything(spec.seed or 0)
         before = torch.get_rng_state()
         self.main = sources.import_main(spec, root)
-        self.module_name = self.main.__name__
         self.import_roots = [*sources.import_roots(spec, root), str((root / spec.main).parent)]
         self.import_was_random = not torch.equal(before, torch.get_rng_state())
         self.loaded = checkpoints.Loaded()  # This describes the module that was built last.
@@ -127,7 +127,7 @@ class UserModel:
         submodules = submodules or {name: each.module for name, each in self.submodels.items()}
         factory = getattr(self.main, self.spec.factory, None)
         if not callable(factory):
-            raise ExportError(f"`factory` names '{self.spec.factory}', {self._not_in_main()}.")
+            raise ExportError(f"`factory` names '{self.spec.factory}', {self._not_in_main}.")
         _seed_everything(seed)
         with (
             _require_unchanged(submodules),
@@ -173,12 +173,9 @@ class UserModel:
         function = getattr(self.main, name, None) or getattr(self.module, name, None)
         if not callable(function):
             raise ExportError(
-                f"`{attribute}` names '{name}', {self._not_in_main()}, nor does the model."
+                f"`{attribute}` names '{name}', {self._not_in_main}, nor does the model."
             )
         return function  # type: ignore[no-any-return]
-
-    def _not_in_main(self) -> str:
-        return f"but {Path(self.spec.main).name} defines no such function or class"
 
 
 def named_tensors(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:

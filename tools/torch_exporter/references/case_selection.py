@@ -7,7 +7,7 @@ from torch_artifacts.signature import MethodSignature, Signature
 from torch_exporter.references.input_generator import InputGenerator, Recipe, input_bytes
 
 USER_CASES_SEED = 7
-MAX_INPUT_BYTES = 64 * 2**20  # In bytes, for one call.
+MAX_INPUT_BYTES = 64 * 2**20  # Of one call.
 _SEQUENCE_ROUNDS = 3
 
 

@@ -36,11 +36,10 @@ def cases_for_tests(
 ) -> CaseFile:
     """Returns the stored cases and then fresh ones, skipping those outside `narrowed`."""
     generator = InputGenerator(model, signature)
-    file = stored.read(references, signature, generator) if references else CaseFile()
+    file = stored.read(references, generator) if references else CaseFile()
     planned = []
-    for each in case_selection.generated(
-        narrowed, generator, first_seed=COMPUTED_SEED, maxima=True
-    ):
+    generated = case_selection.generated(narrowed, generator, first_seed=COMPUTED_SEED, maxima=True)
+    for each in generated:
         size = each.input_bytes(signature)
         if size > MAX_INPUT_BYTES and "/max_" in each.name:
             file.skipped[f"computed/{each.name}"] = (

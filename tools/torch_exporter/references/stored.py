@@ -5,7 +5,6 @@ from pathlib import Path
 
 from torch_artifacts.arguments import check_tensors
 from torch_artifacts.errors import InputError
-from torch_artifacts.signature import Signature
 from torch_artifacts.testing.cases import Call, CaseFile, CasesError
 from torch_exporter.references import case_selection
 from torch_exporter.references.input_generator import InputGenerator, digest
@@ -15,7 +14,7 @@ class _Stale(Exception):
     """A stored call no longer fits the model."""
 
 
-def read(path: Path, signature: Signature, generator: InputGenerator) -> CaseFile:
+def read(path: Path, generator: InputGenerator) -> CaseFile:
     """Returns the cases that can still run, with their inputs, and a problem for each other."""
     if not path.is_file():
         return CaseFile(problems=[f"{path.name} does not exist yet"])
@@ -27,14 +26,14 @@ def read(path: Path, signature: Signature, generator: InputGenerator) -> CaseFil
     result = CaseFile(skipped={f"stored/{name}": why for name, why in stored.skipped.items()})
     for case in stored.cases:
         try:
-            calls = [_runnable(call, signature, generator) for call in case.calls]
+            calls = [_runnable(call, generator) for call in case.calls]
             result.cases.append(dataclasses.replace(case, calls=calls, stored=True))
         except (_Stale, InputError) as error:
             result.problems.append(f"case '{case.name}' of {path.name} is stale: {error}")
 
     called = {call.method for case in stored.cases for call in case.calls}
     names = {case.name for case in stored.cases}
-    absent = [f"method '{name}'" for name in signature.methods if name not in called]
+    absent = [f"method '{name}'" for name in generator.signature.methods if name not in called]
     absent += [
         f"'{each.name}'" for each in case_selection.from_user(generator) if each.name not in names
     ]
@@ -42,9 +41,9 @@ def read(path: Path, signature: Signature, generator: InputGenerator) -> CaseFil
     return result
 
 
-def _runnable(call: Call, signature: Signature, generator: InputGenerator) -> Call:
+def _runnable(call: Call, generator: InputGenerator) -> Call:
     """Returns the call with its inputs filled in. Raises _Stale or InputError if it is outdated."""
-    method = signature.methods.get(call.method)
+    method = generator.signature.methods.get(call.method)
     if not method:
         raise _Stale(f"the model no longer exports '{call.method}'")
     inputs, recipe = call.inputs, call.recipe or {}
@@ -54,7 +53,7 @@ def _runnable(call: Call, signature: Signature, generator: InputGenerator) -> Ca
             raise _Stale("`cases` no longer yields its calls")
     if inputs is None:
         for name, size in recipe.get("sizes", {}).items():
-            dim = signature.dims.get(name)
+            dim = generator.signature.dims.get(name)
             if not dim or not dim.min <= size <= dim.max:
                 raise _Stale(f"`dims` no longer allows {name} = {size}")
         inputs = generator.make(call.method, recipe)
@@ -66,5 +65,5 @@ def _runnable(call: Call, signature: Signature, generator: InputGenerator) -> Ca
     ):
         if had != has:
             raise _Stale(f"it has the {what} {had}, but '{call.method}' has {has}")
-    check_tensors(method, signature.dims, list(inputs.values()))
+    check_tensors(method, generator.signature.dims, list(inputs.values()))
     return dataclasses.replace(call, inputs=inputs)

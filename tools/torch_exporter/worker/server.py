@@ -49,8 +49,5 @@ def _respond(request: dict[str, Any]) -> dict[str, Any]:
     status, output = isolation.run(functools.partial(cli.run, arguments, _CACHE))
     if status < 0:
         output += f"{label}: {isolation.cause_of_death(-status)}\n"
-    return {
-        "exitCode": int(status != 0),
-        "output": output,
-        "requestId": request.get("requestId", 0),
-    }
+    request_id = request.get("requestId", 0)
+    return {"exitCode": int(status != 0), "output": output, "requestId": request_id}

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch._inductor import config
 
+from torch_exporter.capture.graph import all_nodes
 from torch_exporter.errors import ExportError
-from torch_exporter.lowering.nodes import all_nodes
 
 
 def merge_options(

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from torch_exporter.backends import CompileRequest
-from torch_exporter.backends.aoti import code_files, common, convolutions, cpp_build, inductor
+from torch_exporter.backends.aoti import common, convolutions, cpp_build, inductor, linking
 from torch_exporter.errors import ExportError, while_doing
 from torch_exporter.hardware import cpu_level
 from torch_exporter.lowering import method_export, precision, symbols
@@ -51,22 +51,21 @@ def compile(request: CompileRequest) -> None:
             source = generator.generate(program, shapes)
         symbols.require_every_size(program.graph_module, arguments, signature.dims, "Inductor")
         sizes = map(inductor.stored_size, generator.constants.values())
-        blob_size = code_files.BLOB_PADDING + sum(map(code_files.aligned, sizes))
-        library = request.code / code_files.library_name(index)
+        blob_size = linking.BLOB_PADDING + sum(map(linking.aligned, sizes))
+        library = request.code / linking.LIBRARY.format(index)
         work = request.scratch / f"method{index}"
         cpp_build.build_library(source, blob_size, request.compiler, work, request.cache, library)
         (request.debug_files / f"{name}.wrapper.cpp").write_text(source.wrapper, encoding="utf-8")
         (request.debug_files / f"{name}.kernels.cpp").write_text(source.kernels, encoding="utf-8")
         operators[name] = common.count_operators(program, source.extern_operators)
-        packing = {"shapes": shapes, "filters": source.filters}
+        packing = {"shapes": shapes, "filters": source.packable_weights}
         models.append({"method": name, "extern": source.extern_operators, "packing": packing})
 
     # The blob holds weights, which linking fills in, and constants that Inductor created.
-    weight_names = {
-        attribute: name for name, attribute in method_export.attribute_names(graph).items()
-    }
+    attributes = method_export.attribute_names(graph)
+    weight_names = {attribute: name for name, attribute in attributes.items()}
     constants: list[dict[str, Any]] = []
-    with (request.code / code_files.CONSTANTS).open("wb") as created:
+    with (request.code / linking.CONSTANTS).open("wb") as created:
         for attribute, tensor in generator.constants.items():
             constant: dict[str, Any] = {"size": inductor.stored_size(tensor)}
             if attribute in weight_names:
@@ -78,4 +77,4 @@ def compile(request: CompileRequest) -> None:
             constants.append(constant)
     details = {"frozen": freeze, "models": models, "constants": constants}
     details |= {"operators": operators, "matmul_weights": matmul_weights}
-    (request.code / code_files.DETAILS).write_text(json.dumps(details))
+    (request.code / linking.DETAILS).write_text(json.dumps(details))

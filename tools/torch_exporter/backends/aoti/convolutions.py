@@ -5,8 +5,7 @@ from collections.abc import Mapping
 
 import torch
 
-from torch_exporter.capture.graph import Graph, WeightSpec
-from torch_exporter.lowering.nodes import named_arguments
+from torch_exporter.capture.graph import Graph, WeightSpec, named_arguments
 from torch_exporter.lowering.strides import memory_format_of, restore_format
 
 _aten = torch.ops.aten

@@ -39,7 +39,7 @@ _PRINTS_ERROR = """std::cerr << "Error: " << e.what() << '\\n';"""
 _KERNEL_HEADERS = "#include <torch/csrc/inductor/cpp_prefix.h>\n"
 _MODEL_BASE = "torch/csrc/inductor/aoti_runtime/model_base.h"
 _DEVICE_PARSER = re.compile(r"(?s)  std::regex re\(.*?\n}\n")
-_ON_THE_CPU = """\
+_CPU_ONLY_PARSER = """\
   AOTI_RUNTIME_CHECK(device_str == "cpu", "Invalid device: " + device_str);
   device_type = aoti_torch_device_type_cpu();
   device_idx = -1;
@@ -136,4 +136,4 @@ def _write_headers(folder: Path, prefix: str) -> None:
 def _model_base() -> str:
     """Returns torch's model_base.h without its std::regex, which takes half the compile time."""
     text = (_TORCH / "include" / _MODEL_BASE).read_text(encoding="utf-8")
-    return _DEVICE_PARSER.sub(_ON_THE_CPU, text)
+    return _DEVICE_PARSER.sub(_CPU_ONLY_PARSER, text)

@@ -72,7 +72,7 @@ class Source:
     wrapper: str
     kernels: str
     extern_operators: str | None  # JSON for the operators that run through torch's dispatcher.
-    filters: Mapping[str, Any]  # The convolution weights that a runtime may prepack, and how.
+    packable_weights: Mapping[str, Any]  # Those that a runtime may prepack, and how.
     wrapper_flags: list[str]
     kernel_flags: list[str]
 
@@ -89,7 +89,7 @@ class Generator:
         # Weights are keyed by attribute name, and constants that Inductor creates by a number.
         self.constants: dict[str, torch.Tensor] = {}
         self._by_content: dict[str, str] = {}
-        # Never test an ISA for truth outside of _targeting_our_cpu: that probes the host.
+        # Outside of _targeting_our_cpu, calling bool() on an ISA would probe the host.
         self._isas = [_VECTOR_ISAS[cpu.lanes]()] if cpu.lanes in _VECTOR_ISAS else []
         fixed = _FIXED | {
             "freezing": freeze,

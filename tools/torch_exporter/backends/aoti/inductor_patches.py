@@ -31,24 +31,21 @@ def applied() -> Iterator[None]:
         operator: dataclasses.replace(entry, extra_check=_both(entry.extra_check, _may_overwrite))
         for operator, entry in reinplace.inplaceable_ops.items()
     }
-    wrapped: list[tuple[Any, str, Callable[..., bool]]] = [
-        (post_grad, "same_meta", _copy_is_redundant),
-        (Scheduler, "fusable_weak_dep", _reads_only_what_it_writes),
-        (mkldnn_fusion, "_can_be_inplace", _is_not_aliased),
-    ]
-    with contextlib.ExitStack() as patches:
-        for owner, name, condition in wrapped:
-            patches.enter_context(
-                mock.patch.object(owner, name, _both(getattr(owner, name), condition))
-            )
-        patches.enter_context(mock.patch.dict(reinplace.inplaceable_ops, in_place))
-        patches.enter_context(_checking_matches())
-        patches.enter_context(
-            mock.patch.object(fuse_attention, "_scaled_dot_product_attention", _fused_attention)
-        )
+    with (
+        _also_requiring(post_grad, "same_meta", _copy_is_redundant),
+        _also_requiring(Scheduler, "fusable_weak_dep", _reads_only_what_it_writes),
+        _also_requiring(mkldnn_fusion, "_can_be_inplace", _is_not_aliased),
+        mock.patch.dict(reinplace.inplaceable_ops, in_place),
+        _checking_matches(),
+        mock.patch.object(fuse_attention, "_scaled_dot_product_attention", _fused_attention),
         # This pass computes in float32 whatever the dtype, and checks no index.
-        patches.enter_context(config.patch(optimize_scatter_upon_const_tensor=False))
+        config.patch(optimize_scatter_upon_const_tensor=False),
+    ):
         yield
+
+
+def _also_requiring(owner: object, predicate: str, condition: Callable[..., bool]) -> Any:
+    return mock.patch.object(owner, predicate, _both(getattr(owner, predicate), condition))
 
 
 def _both(first: Callable[..., bool], second: Callable[..., bool]) -> Callable[..., bool]:

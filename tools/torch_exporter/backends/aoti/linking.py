@@ -10,13 +10,19 @@ import torch
 
 from torch_artifacts.signature import Signature, dtype_name
 from torch_exporter.backends import Linked
-from torch_exporter.backends.aoti import code_files
 from torch_exporter.backends.link_helpers import call_text, initial_state
 from torch_exporter.capture.files import Weights
 from torch_exporter.capture.graph import WeightSpec
 from torch_exporter.errors import ExportError
 from torch_exporter.lowering.precision import require_fit
 
+# The files that compiling leaves for linking.
+LIBRARY = "method{}.so"
+DETAILS = "details.json"  # Describes each method, and the constants of the blob in order.
+CONSTANTS = "constants.bin"  # The constants that Inductor created, concatenated.
+
+BLOB_PADDING = 64  # Bytes at the end, since an empty blob cannot be mapped.
+_ALIGNMENT = 64
 _ROOT = "model"
 # The stock loader unpacks this folder for each model, and takes a blob in it as the weights.
 _WEIGHTS = "data/constants/weights.blob"
@@ -32,7 +38,7 @@ _METADATA = {"AOTI_DEVICE_KEY": "cpu", "AOTI_PLATFORM": "linux", "AOTI_MACHINE":
 
 
 def link(code: Path, signature: Signature, weights: Weights, outputs: Sequence[Path]) -> Linked:
-    compiled = json.loads((code / code_files.DETAILS).read_bytes())
+    compiled = json.loads((code / DETAILS).read_bytes())
     require_fit(weights, compiled["matmul_weights"])
     names = _model_names(list(signature.methods))
     details: dict[str, Any] = {"frozen": compiled["frozen"], "models": [], "state": None}
@@ -43,7 +49,7 @@ def link(code: Path, signature: Signature, weights: Weights, outputs: Sequence[P
         for index, model in enumerate(compiled["models"]):
             name = names[model["method"]]
             stem = f"data/aotinductor/{name}/model.wrapper"
-            library = code / code_files.library_name(index)
+            library = code / LIBRARY.format(index)
             entries = [_add(package, f"{stem}.so", [library.read_bytes()])]
             if model["extern"]:
                 entries.append(_add(package, f"{stem}.json", [model["extern"].encode()]))
@@ -54,12 +60,13 @@ def link(code: Path, signature: Signature, weights: Weights, outputs: Sequence[P
         details["weights"] = _add(package, _WEIGHTS, _blob(code, compiled["constants"], weights))
         if signature.state:
             details["state"] = _add(package, _STATE, [initial_state(signature, weights)])
-    return Linked(
-        backend="aoti",
-        versions={"torch": str(torch.__version__)},
-        stock_loader={name: _stock_call(signature, name, model) for name, model in names.items()},
-        details=details,
-    )
+    calls = {name: _stock_call(signature, name, model) for name, model in names.items()}
+    return Linked("aoti", {"torch": str(torch.__version__)}, calls, details)
+
+
+def aligned(size: int) -> int:
+    """Returns how many bytes a constant of that size takes in the blob."""
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
 def _model_names(methods: Sequence[str]) -> dict[str, str]:
@@ -73,15 +80,15 @@ def _model_names(methods: Sequence[str]) -> dict[str, str]:
 def _blob(
     code: Path, constants: Iterable[Mapping[str, Any]], weights: Weights
 ) -> Iterator[bytes | memoryview]:
-    with (code / code_files.CONSTANTS).open("rb") as created:
+    with (code / CONSTANTS).open("rb") as created:
         for constant in constants:
             size = constant["size"]
             data = _weight_bytes(constant, weights) if "weight" in constant else created.read(size)
             # The loader does not check, and would read past the end.
             assert len(data) == size, f"a constant of {len(data)} bytes was compiled as {size}"
             yield data
-            yield bytes(code_files.aligned(size) - size)
-    yield bytes(code_files.BLOB_PADDING)
+            yield bytes(aligned(size) - size)
+    yield bytes(BLOB_PADDING)
 
 
 def _weight_bytes(constant: Mapping[str, Any], weights: Weights) -> memoryview:

@@ -45,9 +45,8 @@ class SdkCache:
     def _entry(self, key: Sequence[str]) -> Path:
         assert self._folder
         self._folder.mkdir(parents=True, exist_ok=True)
-        return (
-            self._folder / hashlib.sha256(repr([*self._identity, *key]).encode()).hexdigest()[:32]
-        )
+        digest = hashlib.sha256(repr([*self._identity, *key]).encode()).hexdigest()
+        return self._folder / digest[:32]
 
 
 def _remove_unused(folder: Path) -> None:

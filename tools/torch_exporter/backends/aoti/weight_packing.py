@@ -5,7 +5,7 @@ packed weight is far slower than a plain one. So packages hold plain weights, pa
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 from unittest import mock
 
@@ -24,8 +24,7 @@ _INPUT_AND_WEIGHT: dict[type, tuple[int, int]] = {
 }
 
 
-@contextlib.contextmanager
-def packing_disabled() -> Iterator[None]:
+def packing_disabled() -> contextlib.AbstractContextManager[Any]:
     """Stops freezing from packing convolution weights for the build machine."""
     pack: Any = CpuMkldnnDeviceOp.pack_conv_weight
 
@@ -34,8 +33,7 @@ def packing_disabled() -> Iterator[None]:
             return pack(self, graph, transposed, weight, params, size)
         return weight
 
-    with mock.patch.object(CpuMkldnnDeviceOp, "pack_conv_weight", keep):
-        yield
+    return mock.patch.object(CpuMkldnnDeviceOp, "pack_conv_weight", keep)
 
 
 def packable_weights(
@@ -49,9 +47,8 @@ def packable_weights(
         for operation in graph.operations:
             found = _packing_of(operation, sizes) if graph is root else {}
             needed_unpacked |= set(operation.get_read_names()) - found.keys()
-            needed_unpacked |= {
-                name for name, params in found.items() if weights.get(name, params) != params
-            }
+            # A weight cannot be packed for two different convolutions.
+            needed_unpacked |= {name for name, x in found.items() if weights.get(name, x) != x}
             weights |= found
     return {name: params for name, params in weights.items() if name not in needed_unpacked}
 

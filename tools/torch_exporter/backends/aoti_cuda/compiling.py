@@ -16,7 +16,7 @@ from torch.export.passes import move_to_device_pass
 from torch_artifacts.backends import tf32
 from torch_exporter.backends import CompileRequest, gpus
 from torch_exporter.backends.aoti import common, inductor_patches
-from torch_exporter.backends.aoti_cuda.code_files import DETAILS, PACKAGE, model_name
+from torch_exporter.backends.aoti_cuda.linking import DETAILS, PACKAGE, model_name
 from torch_exporter.capture import guards
 from torch_exporter.errors import ExportError, while_doing
 from torch_exporter.hardware import Gpus, cpu_level

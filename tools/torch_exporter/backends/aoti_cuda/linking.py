@@ -9,9 +9,11 @@ import torch
 
 from torch_artifacts.signature import Signature
 from torch_exporter.backends import Linked
-from torch_exporter.backends.aoti_cuda.code_files import DETAILS, PACKAGE, model_name
 from torch_exporter.backends.link_helpers import call_text, initial_state
 from torch_exporter.capture.files import Weights
+
+# The files that compiling leaves for linking.
+DETAILS, PACKAGE = "details.json", "package.pt2"
 
 
 def link(code: Path, signature: Signature, weights: Weights, outputs: Sequence[Path]) -> Linked:
@@ -27,3 +29,8 @@ def link(code: Path, signature: Signature, weights: Weights, outputs: Sequence[P
         note = f"  # It updates `state`, which starts as {state_file.name}." if method.state else ""
         calls[name] = f"{results} = {loader}({arguments}){note}"
     return Linked("aoti_cuda", {"torch": str(torch.__version__)}, calls, details)
+
+
+def model_name(index: int) -> str:
+    """Returns a method's name in the archive. The stock loader matches names by prefix."""
+    return f"method{index}_" if index else "model"

@@ -5,7 +5,6 @@ torch's own decomposition looks through all scores for such rows, on portable ke
 more key, with the lowest finite score and a value of zero, which gets the weight of such a row.
 """
 
-import functools
 import math
 from collections.abc import Callable
 
@@ -16,7 +15,7 @@ OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
 _FLOAT32 = torch.finfo(torch.float32)
 
 
-def _additive(mask: torch.Tensor) -> torch.Tensor:
+def additive_mask(mask: torch.Tensor) -> torch.Tensor:
     return torch.where(mask, 0.0, -math.inf) if mask.dtype is torch.bool else mask
 
 
@@ -30,7 +29,7 @@ def attend(
     *,
     scale: float | None = None,
     enable_gqa: bool = False,
-    additive: Callable[[torch.Tensor], torch.Tensor] = _additive,
+    additive: Callable[[torch.Tensor], torch.Tensor] = additive_mask,
 ) -> torch.Tensor:
     *batch, rows, head_dim = query.shape
     is_plain = (
@@ -53,7 +52,7 @@ def attend(
     scores = torch.bmm(query.flatten(0, 1), key.transpose(-1, -2).flatten(0, 1))
     scores = scores.reshape(*batch, rows, length)
     if is_causal:
-        scores = scores + _additive(torch.arange(length) <= torch.arange(rows)[:, None])
+        scores = scores + additive_mask(torch.arange(length) <= torch.arange(rows)[:, None])
     if attn_mask is not None:
         scores = scores + additive(attn_mask)
     weights = torch.nn.functional.pad(scores, (1, 0), value=_FLOAT32.min).softmax(-1)
@@ -62,11 +61,6 @@ def attend(
     # Keys that a mask gives that same score share the weight with the added one.
     real_keys_weight = (1 - weights[..., :1]).clamp(min=_FLOAT32.eps)
     return result.reshape(*batch, rows, value.shape[-1]) / real_keys_weight
-
-
-def with_mask_cache() -> Callable[..., torch.Tensor]:
-    """Returns `attend` for one trace, converting each mask once for all layers that use it."""
-    return functools.partial(attend, additive=functools.cache(_additive))
 
 
 def _fixed_batch(tensor: torch.Tensor) -> list[int | None]:

@@ -1,22 +1,25 @@
 """Compiles every method into one program, with the weights built in."""
 
 import json
+import multiprocessing
+import os
+import sys
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
 
-from torch_artifacts.signature import Signature
+import torch
+from executorch.runtime import Runtime
+
 from torch_exporter.backends import CompileRequest
-from torch_exporter.backends.executorch import (
-    lowering,
-    quantization,
-    rewrites,
-    run_check,
-    tracing,
-    upcasting,
-    xnnpack,
-)
-from torch_exporter.backends.executorch.code_files import DETAILS, PROGRAM, WEIGHTS
+from torch_exporter.backends.executorch import lowering, quantization, rewrites, tracing, xnnpack
+from torch_exporter.backends.executorch.linking import DETAILS, PROGRAM, WEIGHTS
+from torch_exporter.backends.sanity_check import find_mismatch
 from torch_exporter.errors import ExportError, while_doing
 from torch_exporter.lowering import method_export
 
+_NOISE = ("[cpuinfo_utils", "with type id", "Traceback", "  ", "Process Fork")
+_MAX_LINES = 8
 warm_up = xnnpack.warm_up
 
 
@@ -25,30 +28,58 @@ def compile(request: CompileRequest) -> None:
     checkpoint = request.require_weights()
     request.require_known_options(lowering.OPTIONS)
     weights = {name: checkpoint[name] for name in graph.weights}
-    upcast = upcasting.upcast_weights(graph, weights)
+    upcast = tracing.upcast_weights(graph, weights)
     table = rewrites.WITH_XNNPACK if settings.get("xnnpack", True) else rewrites.PORTABLE
     quantized = quantization.to_int8(request, upcast) if settings.get("quantize") else {}
     exported = {}
     for name in signature.methods:
-        module = quantized.get(name) or tracing.module_for(graph, signature, name, upcast, table)
+        module = quantized.get(name) or method_export.module_for(
+            graph, signature, name, upcast, interpreter=tracing.interpreter_for(table)
+        )
         with while_doing(f"preparing '{name}' for ExecuTorch"):
             exported[name] = method_export.export(module, signature, name)
     # The initial state is stored as the result of one more method.
-    initial_state = _unused_method_name(signature) if signature.state else None
+    initial_state = "initial_state" if signature.state else None
+    while initial_state and initial_state in signature.methods:
+        initial_state += "_"
     state = [weights[spec.name] for spec in signature.state]
-    operators = lowering.write_program(
-        request, exported, constant_methods={initial_state: state} if initial_state else {}
-    )
+    constant_methods = {initial_state: state} if initial_state else {}
+    operators = lowering.write_program(request, exported, constant_methods)
     data = request.code / WEIGHTS if settings.get("separate_weights") else None
     if data and not data.exists():
         raise ExportError("`separate_weights` is set, but the model has no weights.")
     details = {"initial_state": initial_state, "operators": operators}
     (request.code / DETAILS).write_text(json.dumps(details))
-    run_check.run_examples(request, request.code / PROGRAM, data, weights)
+    _run_examples(request, data, weights)
 
 
-def _unused_method_name(signature: Signature) -> str:
-    name = "initial_state"
-    while name in signature.methods:
-        name += "_"
-    return name
+def _run_examples(
+    request: CompileRequest, data: Path | None, weights: Mapping[str, torch.Tensor]
+) -> None:
+    """Runs the program on the example inputs, and raises if it fails or differs from the graph.
+
+    A kernel that lacks a dtype or a rank fails only when called, and a delegate that misreads an
+    operator never fails at all. This uses a child process, as kernels may abort.
+    """
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+
+        def run() -> None:
+            os.dup2(log.fileno(), 2)
+            sys.stderr = sys.__stderr__
+            torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
+            loaded = Runtime.get().load_program(request.code / PROGRAM, data_path=data)
+            methods = {name: loaded.load_method(name) for name in request.signature.methods}
+            if problem := find_mismatch(request, weights, lambda name, x: methods[name].execute(x)):
+                sys.exit(problem)
+
+        child = multiprocessing.get_context("fork").Process(target=run)
+        child.start()
+        child.join()
+        if child.exitcode:
+            log.seek(0)
+            lines = [line.rstrip() for line in log if not any(each in line for each in _NOISE)]
+            title = f"The program fails on its example inputs (status {child.exitcode}):"
+            raise ExportError(
+                "\n  ".join([title, *lines[:_MAX_LINES]])
+                + "\nChange that part of the model, or try `xnnpack = False` or another back end."
+            )

@@ -140,9 +140,8 @@ def _sum(x: torch.Tensor, dims: Any, keepdim: bool = False, *, dtype: Any = None
         is_long = _is_long_sum(x, dims)
         return x.double().sum(dims, keepdim).to(dtype or x.dtype) if is_long else NotImplemented
     x = x.to(dtype or torch.int64)
-    for axis in sorted(
-        (each % x.dim() for each in dims or range(x.dim()) if x.dim()), reverse=True
-    ):
+    axes = [each % x.dim() for each in dims or range(x.dim()) if x.dim()]
+    for axis in sorted(axes, reverse=True):
         padded = aten.constant_pad_nd(x, [0, 0] * (x.dim() - 1 - axis) + [1, 0])  # It may be empty.
         x = padded.cumsum(axis, dtype=x.dtype).select(axis, -1)
         x = x.unsqueeze(axis) if keepdim else x
@@ -177,11 +176,8 @@ def _power(base: Any, exponent: Any) -> Any:
     dtype = torch.result_type(base, exponent)
     if dtype.is_floating_point or dtype.is_complex or dtype is torch.bool:
         return NotImplemented
-    bits = (
-        exponent.bit_length()
-        if isinstance(exponent, int)
-        else torch.iinfo(dtype).bits - dtype.is_signed
-    )
+    value_bits = torch.iinfo(dtype).bits - dtype.is_signed
+    bits = exponent.bit_length() if isinstance(exponent, int) else value_bits
     base, exponent = (
         each.to(dtype) if isinstance(each, torch.Tensor) else torch.scalar_tensor(each, dtype=dtype)
         for each in (base, exponent)

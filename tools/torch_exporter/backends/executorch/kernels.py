@@ -35,9 +35,8 @@ def submodules_by_operator(module: torch.fx.GraphModule) -> dict[str, str]:
 
 def require_registered(method: str, operators: Iterable[str], submodules: dict[str, str]) -> None:
     """Raises if the runtime lacks a kernel for one of `operators`, such as aten::add.out."""
-    _raise_if_any(
-        method, set(operators) - Runtime.get().operator_registry.operator_names, submodules
-    )
+    missing = set(operators) - Runtime.get().operator_registry.operator_names
+    _raise_if_any(method, missing, submodules)
 
 
 def diagnose(method: str, program: torch.export.ExportedProgram) -> None:

@@ -1,6 +1,8 @@
 """Lowers exported programs to a `.pte`, delegating what it can to XNNPACK."""
 
 import collections
+import functools
+import operator
 import os
 import sys
 from typing import Any
@@ -8,13 +10,16 @@ from typing import Any
 import torch
 from executorch import exir
 from executorch.exir.backend.utils import format_delegated_graph
+from executorch.exir.dialects._ops import ops as exir_ops
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 
 from torch_exporter.backends import CompileRequest
-from torch_exporter.backends.executorch import branches, decompositions, kernels
-from torch_exporter.backends.executorch.code_files import PROGRAM, WEIGHTS
+from torch_exporter.backends.executorch import kernels
+from torch_exporter.backends.executorch.decompositions import decompose
+from torch_exporter.backends.executorch.linking import PROGRAM, WEIGHTS
 from torch_exporter.backends.executorch.xnnpack import partitioner
 from torch_exporter.capture import guards
+from torch_exporter.capture.branch_constants import add_constant
 from torch_exporter.errors import ExportError, while_doing
 from torch_exporter.lowering.method_export import argument_specs
 
@@ -38,7 +43,7 @@ def write_program(
     signature, xnnpack = request.signature, request.settings.get("xnnpack", True)
     separate_weights = request.settings.get("separate_weights", False)
     for number, program in enumerate(programs.values()):
-        branches.copy_weights(program, f"method{number}")
+        _copy_branch_weights(program, f"method{number}")
     for program in programs.values() if separate_weights else ():
         for node in program.graph.find_nodes(op="placeholder"):
             node.meta.setdefault("custom", {})["delegate_constant_tag"] = WEIGHTS
@@ -50,23 +55,18 @@ def write_program(
     try:
         with while_doing(f"lowering to ExecuTorch{hint}"), guards.suppressed_in_convolutions():
             edge = exir.to_edge_transform_and_lower(
-                {
-                    name: decompositions.decompose(each, partitioners)
-                    for name, each in programs.items()
-                },
+                {name: decompose(each, partitioners) for name, each in programs.items()},
                 partitioner=partitioners,
                 constant_methods=constant_methods,
                 # That check refuses operators which have kernels. `kernels` asks the runtime.
                 compile_config=exir.EdgeCompileConfig(_check_ir_validity=False),
             )
             modules = {name: edge.exported_program(name).graph_module for name in programs}
-            submodules = {
-                name: kernels.submodules_by_operator(module) for name, module in modules.items()
-            }
+            submodules = {name: kernels.submodules_by_operator(x) for name, x in modules.items()}
             operators = {name: _count_operators(module) for name, module in modules.items()}
             graphs = [f"{name}: {format_delegated_graph(each)}\n" for name, each in modules.items()]
             for module in modules.values():
-                branches.copy_results(module)
+                _copy_branch_results(module)
             external = (lambda _: WEIGHTS) if separate_weights else False
             lowered = edge.to_executorch(
                 exir.ExecutorchBackendConfig(external_constants=external, **request.options)
@@ -80,9 +80,8 @@ def write_program(
         needed = [f"{each.name}.{each.overload}".removesuffix(".") for each in plan.operators]
         kernels.require_registered(plan.name, needed, submodules.get(plan.name, {}))
     for name, program in programs.items():
-        guards.require_whole_range(
-            program.graph_module, argument_specs(signature, name), signature.dims, "ExecuTorch"
-        )
+        specs = argument_specs(signature, name)
+        guards.require_whole_range(program.graph_module, specs, signature.dims, "ExecuTorch")
     with (request.code / PROGRAM).open("wb") as stream:
         lowered.write_to_file(stream)
     lowered.write_tensor_data_to_file(str(request.code))
@@ -102,3 +101,33 @@ def _count_operators(module: torch.fx.GraphModule) -> dict[str, dict[str, int]]:
         "delegated": count(*(each.original_module.graph_module for each in delegates)),
         "portable": count(module),
     }
+
+
+def _copy_branch_weights(program: torch.export.ExportedProgram, prefix: str) -> None:
+    """Gives each `torch.cond` its own copy of a weight that XNNPACK may want to hold as well.
+
+    Each method needs its own prefix, since a separate file of weights holds them all by name.
+    """
+    tensors = {**program.state_dict, **program.constants}
+    targets = {spec.arg.name: spec.target for spec in program.graph_signature.input_specs}
+    for cond in program.graph.find_nodes(op="call_function", target=torch.ops.higher_order.cond):
+        for operand in cond.all_input_nodes:
+            value = tensors.get(targets.get(operand.name) or "")
+            if isinstance(value, torch.Tensor) and len(operand.users) > 1:
+                copy = add_constant(program, prefix, value.detach().clone(), operand)
+                cond.replace_input_with(operand, copy)
+    program.graph_module.recompile()
+
+
+def _copy_branch_results(module: torch.fx.GraphModule) -> None:
+    """Copies each result out of the memory that all branches share, before the next one runs."""
+    for cond in module.graph.find_nodes(op="call_function", target=torch.ops.higher_order.cond):
+        for branch in cond.args[1:3]:
+            _copy_branch_results(getattr(module, branch.target))
+        for result in list(cond.users):
+            cond.append(result)
+            with module.graph.inserting_after(result):
+                copy = module.graph.call_function(exir_ops.edge.aten.clone.default, (result,))
+            copy.meta = dict(result.meta)
+            result.replace_all_uses_with(copy, functools.partial(operator.is_not, copy))
+    module.recompile()

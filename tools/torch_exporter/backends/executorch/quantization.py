@@ -10,6 +10,7 @@ from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import (
     XNNPACKQuantizer,
     get_symmetric_quantization_config,
 )
+from torch.fx import Node
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 from torch_exporter.backends import CompileRequest
@@ -27,7 +28,7 @@ class _MaskFinder(torch.fx.Interpreter):
         super().__init__(module)
         self.masks: set[str] = set()
 
-    def run_node(self, node: torch.fx.Node) -> object:
+    def run_node(self, node: Node) -> object:
         value = super().run_node(node)
         is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
         if is_float and (value <= _MASK_VALUE).any():
@@ -59,19 +60,17 @@ def to_int8(
     # Observers find the weights' ranges only when a method runs, so each must run at least once.
     cases = request.examples if is_dynamic else request.calibration
     table = rewrites.WITH_XNNPACK if is_dynamic else rewrites.CALIBRATED
-    observed = {}
+    # Attention is kept as one operator, so that the quantizer leaves it in float.
+    tracer, observed = tracing.interpreter_for(table, keep_attention=True), {}
     for name in signature.methods:
         with while_doing(f"preparing '{name}' for quantization"):
-            # Attention is kept as one operator, so that the quantizer leaves it in float.
-            module = tracing.module_for(graph, signature, name, weights, table, keep_attention=True)
+            module = method_export.module_for(graph, signature, name, weights, interpreter=tracer)
             program = method_export.export(module, signature, name)
             samples = (call for case in cases for call in case.calls)
             sample = next((call.inputs for call in samples if call.method == name), None)
             state_values = [weights[each] for each in signature.methods[name].state]
             arguments = None if sample is None else [*state_values, *sample.values()]
-            observed[name] = _with_observers(
-                program.module(check_guards=False), arguments, is_dynamic
-            )
+            observed[name] = _with_observers(program, arguments, is_dynamic)
 
     uncalibrated = set(request.signature.methods)
     with while_doing("calibrating"), torch.no_grad():
@@ -102,13 +101,12 @@ def to_int8(
 
 
 def _with_observers(
-    module: torch.fx.GraphModule, sample: list[torch.Tensor] | None, is_dynamic: bool
+    program: torch.export.ExportedProgram, sample: list[torch.Tensor] | None, is_dynamic: bool
 ) -> torch.nn.Module:
     """Inserts observers, except on integers and on masks, whose range would ruin the scale."""
+    module = program.module(check_guards=False)
     for node in module.graph.nodes:
-        has_scalar = node.target in _SCALAR_OVERLOADS and not isinstance(
-            node.args[1], torch.fx.Node
-        )
+        has_scalar = node.target in _SCALAR_OVERLOADS and not isinstance(node.args[1], Node)
         if has_scalar and node.meta["val"].dtype != torch.float32:
             # The quantizer would make the number a float32 tensor, and with it the result.
             node.target = _SCALAR_OVERLOADS[node.target]

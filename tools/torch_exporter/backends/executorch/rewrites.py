@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from torch_exporter.errors import ExportError
-from torch_exporter.lowering import edge_cases, grid_sampling, resizing
+from torch_exporter.lowering import edge_cases, resizing
 from torch_exporter.lowering.constants import constant_folding
 from torch_exporter.lowering.provenance import origin_of
 from torch_exporter.lowering.rewriting import Rewrite
@@ -35,6 +35,7 @@ def _fast_if_finite(
 
 
 def _bilinear(node: Node, image: torch.Tensor, *options: Any) -> Any:
+    """Rewrites only integer images, and leaves floats to ExecuTorch's own kernel."""
     if image.is_floating_point():
         return NotImplemented
     return resizing.REWRITES[node.target](node, image, *options)
@@ -55,7 +56,7 @@ def _grid_sample(node: Any, image: torch.Tensor, grid: torch.Tensor, *options: A
     _, padding, _ = options
     if image.dim() != 4 or not padding:
         return NotImplemented
-    fast, fallback = node.target(image, grid, *options), grid_sampling.REWRITES[node.target]
+    fast, fallback = node.target(image, grid, *options), edge_cases.grid_sample
     return _fast_if_finite(fast, lambda *tensors: fallback(node, *tensors, *options), [image, grid])
 
 
@@ -161,7 +162,7 @@ def _reject(node: Node, *args: Any, **kwargs: Any) -> Any:
 PORTABLE: Mapping[Any, Rewrite] = {
     **edge_cases.REWRITES,
     **resizing.REWRITES,
-    **dict.fromkeys(grid_sampling.REWRITES, _grid_sample),
+    **dict.fromkeys([aten.grid_sampler.default, aten.grid_sampler_2d.default], _grid_sample),
     aten._scaled_dot_product_flash_attention_for_cpu.default: _reject,
     aten.max_pool2d_with_indices_backward.default: _reject,
     aten.one_hot.default: _one_hot,

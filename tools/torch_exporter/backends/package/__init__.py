@@ -1,6 +1,6 @@
 """torch.package: Python source and tensors, which load with PyTorch alone.
 
-`compiling` optimizes the graph (`channels_last`, `in_place`) and prints it as Python (`source`).
+`compiling` applies `optimizations` to the graph, and prints it as Python (`source`).
 `linking` packs that with the weights (`streaming`). With `preserve_structure`, `original_classes`
 packs the model's own classes instead. `repro` writes an anonymous script for bug reports.
 """

@@ -5,8 +5,8 @@ import json
 
 from torch_artifacts.testing.cases import CaseFile
 from torch_exporter.backends import CompileRequest
-from torch_exporter.backends.package import channels_last, in_place, original_classes, repro, source
-from torch_exporter.backends.package.code_files import EXAMPLES, PRESERVED, SOURCE, TENSORS
+from torch_exporter.backends.package import optimizations, original_classes, repro, source
+from torch_exporter.backends.package.linking import EXAMPLES, PRESERVED, SOURCE, TENSORS
 from torch_exporter.capture.custom_operators import used_in
 from torch_exporter.lowering.padding import pad_before_convolutions
 
@@ -24,8 +24,8 @@ def compile(request: CompileRequest) -> None:
         return
 
     pad_before_convolutions(graph)
-    specs = {**graph.weights, **channels_last.prepare(graph)}
-    in_place.prepare(graph)
+    specs = {**graph.weights, **optimizations.use_channels_last(graph)}
+    optimizations.use_in_place_operators(graph)
     flattened = source.flatten(graph, signature, {name: name for name in signature.methods})
     (request.code / SOURCE).write_text(flattened.text, encoding="utf-8")
     (request.debug_files / SOURCE).write_text(flattened.text, encoding="utf-8")

@@ -13,10 +13,14 @@ from torch_artifacts.arguments import in_layout
 from torch_artifacts.signature import MethodSignature, Signature
 from torch_artifacts.testing.cases import CaseFile
 from torch_exporter.backends import Linked
-from torch_exporter.backends.package.code_files import EXAMPLES, PRESERVED, SOURCE, TENSORS
-from torch_exporter.backends.package.streaming import WeightStreamer
+from torch_exporter.backends.package.streaming import StreamingExporter
 from torch_exporter.capture.files import Weights
-from torch_exporter.capture.graph import WeightSpec
+
+# The files that compiling leaves for linking.
+SOURCE = "flattened.py"
+TENSORS = "tensors.json"  # The weight or state behind each attribute of the module.
+EXAMPLES = "examples.safetensors"
+PRESERVED = "preserved.pt"  # With `preserve_structure`, the only file: the finished archive.
 
 _MODULE = "flattened_model"
 _LOAD = "torch.package.PackageImporter(path).load_pickle('model', 'model.pkl')"
@@ -29,14 +33,9 @@ def link(code: Path, signature: Signature, weights: Weights, outputs: Sequence[P
         state = [spec.name for spec in signature.state]
     else:
         state = _write_flattened(code, signature, weights, outputs[0])
-    return Linked(
-        backend="torch_package",
-        versions={"torch": str(torch.__version__)},
-        stock_loader={
-            name: _stock_call(each, preserved) for name, each in signature.methods.items()
-        },
-        details={"preserve_structure": preserved, "state": state},
-    )
+    calls = {name: _stock_call(each, preserved) for name, each in signature.methods.items()}
+    details = {"preserve_structure": preserved, "state": state}
+    return Linked("torch_package", {"torch": str(torch.__version__)}, calls, details)
 
 
 def _write_flattened(code: Path, signature: Signature, weights: Weights, output: Path) -> list[str]:
@@ -45,14 +44,6 @@ def _write_flattened(code: Path, signature: Signature, weights: Weights, output:
     # Pickling finds a class by the name of its module.
     module = sys.modules[_MODULE] = types.ModuleType(_MODULE)
     exec(text, vars(module))
-    streamer = WeightStreamer(weights)
-    tensors = {
-        kind: {
-            attribute: streamer.placeholder(each["name"], WeightSpec(**each["spec"]))
-            for attribute, each in attributes.items()
-        }
-        for kind, attributes in json.loads((code / TENSORS).read_bytes()).items()
-    }
     examples = {}
     for call in (call for case in CaseFile.read(code / EXAMPLES).cases for call in case.calls):
         assert call.inputs is not None
@@ -60,10 +51,15 @@ def _write_flattened(code: Path, signature: Signature, weights: Weights, output:
         examples[call.method] = tuple(inputs), dict[str, object]()
 
     # Given a path, the exporter would write the file's name into the archive.
-    with output.open("wb") as stream, streamer.exporter(stream) as exporter:
+    with output.open("wb") as stream, StreamingExporter(stream, weights) as exporter:
+        tensors = {
+            kind: {key: exporter.placeholder(**each) for key, each in attributes.items()}
+            for kind, attributes in json.loads((code / TENSORS).read_bytes()).items()
+        }
         exporter.save_source_string(_MODULE, text)
         exporter.save_pickle("model", "model.pkl", module.Model(**tensors).eval())
         exporter.save_pickle("model", "example_inputs.pkl", examples)
+    assert not exporter.unwritten, "the archive would hold weights that were never filled in"
     return list(tensors["state"])
 
 
@@ -71,7 +67,6 @@ def _stock_call(method: MethodSignature, preserved: bool) -> str:
     if preserved:
         keywords = ", ".join(f"{each.name}=..." for each in method.parameters)
         return f"{_LOAD}.{method.name}({keywords})"
-    outputs, inputs = (
-        ", ".join(spec.name for spec in each) for each in (method.outputs, method.inputs)
-    )
+    outputs = ", ".join(spec.name for spec in method.outputs)
+    inputs = ", ".join(spec.name for spec in method.inputs)
     return f"{outputs} = {_LOAD}.{method.name}({inputs})"

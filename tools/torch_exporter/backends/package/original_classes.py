@@ -15,6 +15,7 @@ import torch.package
 from torch_artifacts.arguments import in_layout
 from torch_exporter.backends import CompileRequest
 from torch_exporter.errors import ExportError, while_doing
+from torch_exporter.model.user_model import UserModel
 
 _MAX_MODULES_SHOWN = 15
 _RUN_EXAMPLES = """
@@ -39,11 +40,10 @@ def write(request: CompileRequest, output: Path) -> None:
     if not model:
         raise ExportError("`preserve_structure` needs --model.")
     examples = {}
-    smallest = {name: dim.min for name, dim in model.spec.dims.items()}
     for call in (call for case in request.examples for call in case.calls):
         assert call.inputs is not None
         inputs = map(in_layout, request.signature.methods[call.method].inputs, call.inputs.values())
-        arguments = model.inputs(call.method, smallest, 0).with_tensors(inputs)
+        arguments = model.inputs(call.method, model.smallest_sizes, 0).with_tensors(inputs)
         examples[call.method] = arguments.args, dict(arguments.kwargs)
 
     extern, mock = (request.settings.get(key, []) for key in ("extern", "mock"))
@@ -54,7 +54,7 @@ def write(request: CompileRequest, output: Path) -> None:
     ):
         exporter.mock(_with_submodules(mock))
         exporter.extern(_with_submodules([*extern, *_needed_by_torch()]))
-        exporter.intern(_with_submodules(_provided_by(model.import_roots, model.module_name)))
+        exporter.intern(_with_submodules(_provided_by(model)))
         exporter.save_pickle("model", "model.pkl", model.module)
         exporter.save_pickle("model", "example_inputs.pkl", examples)
         _require_all_bundled(exporter)
@@ -72,11 +72,11 @@ def _needed_by_torch() -> list[str]:
     return [name.replace("-", "_") for name in names]
 
 
-def _provided_by(roots: Iterable[str], main: str) -> set[str]:
-    entries = (entry for root in roots if os.path.isdir(root) for entry in os.listdir(root))
-    return {
-        name for name in (entry.removesuffix(".py") for entry in entries) if name.isidentifier()
-    } | {main.partition(".")[0]}
+def _provided_by(model: UserModel) -> set[str]:
+    """Returns the top-level modules and packages of the model's own code and its `deps`."""
+    roots = filter(os.path.isdir, model.import_roots)
+    names = (entry.removesuffix(".py") for root in roots for entry in os.listdir(root))
+    return {model.main.__name__.partition(".")[0], *filter(str.isidentifier, names)}
 
 
 def _require_all_bundled(exporter: torch.package.PackageExporter) -> None:

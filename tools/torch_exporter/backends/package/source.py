@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 from torch_artifacts.signature import MethodSignature, Signature, TensorSpec
-from torch_exporter.backends.package import in_place
+from torch_exporter.backends.package.optimizations import owns_memory
 from torch_exporter.capture import graph_source
 from torch_exporter.capture.graph import Graph
 from torch_exporter.lowering.method_export import memory_format
@@ -76,7 +76,7 @@ def _method(
 
 def _unaliased_result(results: Sequence[object], index: int, spec: TensorSpec) -> str:
     """Returns source for an output, which is cloned if it may alias anything else."""
-    is_alone = in_place.owns_memory(results[index]) and results.count(results[index]) == 1
+    is_alone = owns_memory(results[index]) and results.count(results[index]) == 1
     # contiguous() would leave an image of one pixel or one channel with channels_last strides.
     method = "contiguous" if is_alone and len(spec.shape) != 4 else "clone"
     return f"results[{index}].{method}(memory_format={memory_format(spec)})"

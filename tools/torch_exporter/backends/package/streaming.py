@@ -1,11 +1,10 @@
 """Packs a model with one weight in memory at a time.
 
 This overrides PackageExporter._persistent_id, which is private: it writes each storage as the
-pickler reaches it. Should that move, `exporter` fails.
+pickler reaches it. Should that move, `unwritten` stays full and linking fails.
 """
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Mapping
 from typing import IO, Any
 
 import torch
@@ -15,33 +14,25 @@ from torch_exporter.capture.files import Weights
 from torch_exporter.capture.graph import WeightSpec
 
 
-class WeightStreamer:
-    def __init__(self, weights: Weights) -> None:
+class StreamingExporter(torch.package.PackageExporter):
+    def __init__(self, stream: IO[bytes], weights: Weights) -> None:
+        super().__init__(stream)
         self._weights = weights
-        self._unwritten: dict[int, tuple[str, torch.Tensor]] = {}
+        self.unwritten: dict[int, tuple[str, torch.Tensor]] = {}
 
-    def placeholder(self, name: str, spec: WeightSpec) -> torch.Tensor:
-        """Returns an uninitialized tensor, which `exporter` fills just before it writes it."""
-        tensor = spec.empty()
+    def placeholder(self, name: str, spec: Mapping[str, Any]) -> torch.Tensor:
+        """Returns an uninitialized tensor, which is filled just before it is written."""
+        tensor = WeightSpec(**spec).empty()
         if tensor.numel():
-            self._unwritten[tensor.data_ptr()] = name, tensor
+            self.unwritten[tensor.data_ptr()] = name, tensor
         return tensor
 
-    @contextlib.contextmanager
-    def exporter(self, stream: IO[bytes]) -> Iterator[torch.package.PackageExporter]:
-        weights, unwritten = self._weights, self._unwritten
-
-        class Exporter(torch.package.PackageExporter):
-            def _persistent_id(self, value: Any) -> Any:
-                write: Any = super()._persistent_id
-                if not torch.is_storage(value) or value.data_ptr() not in unwritten:
-                    return write(value)
-                name, tensor = unwritten.pop(value.data_ptr())
-                tensor.copy_(weights[name])
-                identity = write(value)
-                tensor.untyped_storage().resize_(0)
-                return identity
-
-        with Exporter(stream) as exporter:
-            yield exporter
-        assert not unwritten, "the archive would hold weights that were never filled in"
+    def _persistent_id(self, value: Any) -> Any:
+        write: Any = super()._persistent_id
+        if not torch.is_storage(value) or value.data_ptr() not in self.unwritten:
+            return write(value)
+        name, tensor = self.unwritten.pop(value.data_ptr())
+        tensor.copy_(self._weights[name])
+        identity = write(value)
+        tensor.untyped_storage().resize_(0)
+        return identity

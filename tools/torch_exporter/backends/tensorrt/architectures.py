@@ -16,7 +16,7 @@ _TURING = 75
 _MATMULS = ("attention", "cdist", "dot", "linear.", "matmul", "mm.", "mv.")
 
 
-def for_classic(request: CompileRequest) -> Gpus:
+def gpus_for_classic(request: CompileRequest) -> Gpus:
     """Returns the target GPUs. By default, a build on Ampere or later runs on all of those."""
     present = gpus.local_architecture(request, "Classic TensorRT")
     gpus.require_precision(request, present)
@@ -28,11 +28,11 @@ def for_classic(request: CompileRequest) -> Gpus:
     return Gpus(sorted({gpus.AMPERE, present}), later=True)
 
 
-def for_rtx(request: CompileRequest, engines: Iterable[torch.fx.GraphModule]) -> Gpus:
+def gpus_for_rtx(request: CompileRequest, engines: Iterable[torch.fx.GraphModule]) -> Gpus:
     """Returns the target GPUs. By default, those are all that can run the engines."""
     unsupported = next(_unsupported_on_turing(engines), None)
     if not request.cuda_archs:
-        suits_turing = gpus.supports_precision(request, _TURING) and not unsupported
+        suits_turing = not unsupported and not gpus.unsupported_types(request, _TURING)
         return Gpus([arch for arch in RTX_ARCHS if arch != _TURING or suits_turing])
     gpus.require_precision(request, min(request.cuda_archs))
     if unsupported and _TURING in request.cuda_archs:

@@ -10,14 +10,9 @@ import torch
 from torch_artifacts.signature import Dim
 from torch_exporter import torchscript_files
 from torch_exporter.backends import CompileRequest, sanity_check
-from torch_exporter.backends.tensorrt import (
-    architectures,
-    engines,
-    partitioning,
-    scripting,
-    torch_trt,
-)
-from torch_exporter.backends.tensorrt.code_files import ARTIFACT, DETAILS
+from torch_exporter.backends.tensorrt import engines, partitioning, scripting, torch_trt
+from torch_exporter.backends.tensorrt.architectures import gpus_for_classic, gpus_for_rtx
+from torch_exporter.backends.tensorrt.linking import ARTIFACT, DETAILS
 from torch_exporter.backends.tensorrt.settings import Settings
 from torch_exporter.capture import guards
 from torch_exporter.errors import ExportError, while_doing
@@ -35,10 +30,6 @@ class Lowered:
     flags_bad_index: bool  # Whether an extra output says if an index was out of range.
     engine_names: Sequence[str] = ()  # The children of a split module that become engines.
 
-    def engines(self, settings: Settings) -> list[Any]:
-        parts = [self.module.get_submodule(name) for name in self.engine_names]
-        return [self.module] if settings.require_full_compilation else parts
-
 
 class _ResizeRewriting(RewritingInterpreter):
     """Rewrites only fractional resizes, since TensorRT has its own layers for the rest."""
@@ -52,7 +43,7 @@ def compile(request: CompileRequest) -> Gpus:
     settings = Settings.of(request)
     if (settings.tensorrt == "rtx") != torch_trt.IS_RTX:
         raise ExportError(f"`tensorrt` is {settings.tensorrt}, but {torch_trt.NAME} is installed.")
-    gpus = architectures.for_classic(request) if settings.tensorrt == "classic" else None
+    gpus = gpus_for_classic(request) if settings.tensorrt == "classic" else None
     trt_settings = torch_trt.settings(
         workspace_size=settings.workspace_size or 0,
         hardware_compatible=bool(gpus and gpus.later),
@@ -60,10 +51,10 @@ def compile(request: CompileRequest) -> Gpus:
         **request.options,
     )
     methods = lower(request, settings, trt_settings)
-    gpus = gpus or architectures.for_rtx(
-        request, (engine for each in methods.values() for engine in each.engines(settings))
-    )
     is_engine = settings.require_full_compilation
+    parts = (x.module.get_submodule(name) for x in methods.values() for name in x.engine_names)
+    modules: Any = [each.module for each in methods.values()] if is_engine else parts
+    gpus = gpus or gpus_for_rtx(request, modules)
     build = _build_engine if is_engine else _build_script
     details = {
         "format": "engine" if is_engine else "torchscript",
@@ -87,12 +78,10 @@ def lower(request: CompileRequest, settings: Settings, trt_settings: Any) -> dic
             "Choose one with `methods`, or set `require_full_compilation = False`."
         )
     weights, half = precision.checked_weights(request), precision.half_dtype(request)
-    methods = {}
+    autocast, methods = precision.interpreter_for(half, _ResizeRewriting), {}
     for name in signature.methods:
         specs, method = method_export.argument_specs(signature, name), graph.methods[name]
-        interpreter = index_checks.interpreter_for(
-            method, precision.interpreter_for(half, _ResizeRewriting)
-        )
+        interpreter = index_checks.interpreter_for(method, autocast)
         with while_doing(f"lowering '{name}' for TensorRT"), guards.suppressed_in_convolutions():
             module = method_export.module_for(
                 graph, signature, name, weights, interpreter=interpreter

@@ -67,7 +67,7 @@ def build(
         plan = builder.build_serialized_network(network, config)
     if plan is None:
         raise ExportError("\n  ".join(["TensorRT cannot build the engine:", *errors[:4]]))
-    fields = torch_trt.engine_fields("engine", list(inputs), list(outputs), min(archs))
+    fields = torch_trt.engine_fields(list(inputs), list(outputs), min(archs))
     return Engine(bytes(plan), bound_in, bound_out, fields)
 
 
@@ -75,10 +75,8 @@ def _require_loadable(
     names: Sequence[str], ins: Sequence[Any], outs: Sequence[Any], symbols: Mapping[Any, Dim]
 ) -> None:
     for name, example in zip(names, [*ins, *outs], strict=True):
-        if _dtype(example) not in DTYPES:
-            raise ExportError(
-                f"An engine cannot take or return '{name}', which is {example.dtype}."
-            )
+        if (dtype := _dtype(example)) not in DTYPES:
+            raise ExportError(f"An engine cannot take or return '{name}', which is {dtype}.")
     for name, example in zip(names[len(ins) :], outs, strict=True):
         # The runtime gives it no address, and would not notice that TensorRT then does nothing.
         if any(_size_range(length, symbols)[0] == 0 for length in getattr(example, "shape", ())):

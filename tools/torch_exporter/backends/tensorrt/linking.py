@@ -10,8 +10,10 @@ import torch
 from torch_artifacts.signature import Signature
 from torch_exporter.backends import Linked
 from torch_exporter.backends.link_helpers import call_text, initial_state
-from torch_exporter.backends.tensorrt.code_files import ARTIFACT, DETAILS
 from torch_exporter.capture.files import Weights
+
+# The files that compiling leaves. DETAILS holds the versions, so linking need not import TensorRT.
+ARTIFACT, DETAILS = "artifact", "details.json"
 
 
 def link(code: Path, signature: Signature, weights: Weights, outputs: Sequence[Path]) -> Linked:

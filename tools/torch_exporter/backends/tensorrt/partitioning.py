@@ -75,9 +75,8 @@ def split(
 def _is_operator(node: Node, name: str) -> bool:
     """Whether `name` is the node's original or lowered operator, with or without an overload."""
     name = name.removeprefix("torch.ops.")
-    return any(
-        name in (x, x.rpartition(".")[0]) for x in (origin_of(node).operator, str(node.target))
-    )
+    operators = origin_of(node).operator, str(node.target)
+    return any(name in (each, each.rpartition(".")[0]) for each in operators)
 
 
 def _is_within(node: Node, path: str) -> bool:
@@ -86,9 +85,8 @@ def _is_within(node: Node, path: str) -> bool:
 
 def _unsupported_reason(node: Node, symbols: Collection[Any]) -> str | None:
     """Returns None if an engine can run the node, or else text to follow the operator's name."""
-    for value in pytree.tree_leaves(
-        [each.meta.get("val") for each in (node, *node.all_input_nodes)]
-    ):
+    values = [each.meta.get("val") for each in (node, *node.all_input_nodes)]
+    for value in pytree.tree_leaves(values):
         is_tensor = isinstance(value, torch.Tensor)
         if is_tensor and value.dtype not in DTYPES:
             return f" on {value.dtype}"

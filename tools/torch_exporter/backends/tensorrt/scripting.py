@@ -76,7 +76,7 @@ def method_module(
 
     unaliased: set[torch.fx.Node] = set()  # Outputs of engines, which share no memory.
 
-    def inline(module: torch.fx.GraphModule, arguments: Sequence[Any]) -> Any:
+    def inline(module: Any, arguments: Sequence[Any]) -> Any:
         known = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
         for node in module.graph.nodes:
             args, kwargs = torch.fx.map_arg((node.args, node.kwargs), known.__getitem__)
@@ -84,15 +84,17 @@ def method_module(
                 name = f"weight{len(list(root.buffers(recurse=False)))}"
                 root.register_buffer(name, operator.attrgetter(node.target)(module).detach())
                 known[node] = graph.get_attr(name)
+            elif node.op == "call_module" and node.target in engines:
+                known[node] = call_engine(node.target, module.get_submodule(node.target), args)
             elif node.op == "call_module":
-                part: Any = module.get_submodule(node.target)
-                is_engine = node.target in engines
-                known[node] = (
-                    call_engine(node.target, part, args) if is_engine else inline(part, args)
-                )
+                known[node] = inline(module.get_submodule(node.target), args)
             elif node.op == "call_function":
+                if reads_hidden_strides(node):
+                    raise ExportError(
+                        f"{origin_of(node)} reads a tensor by its strides, "
+                        "which engines do not keep. Give it a contiguous copy."
+                    )
                 if node.target is aten.as_strided.default:
-                    _require_stride_independent(node)
                     args = (_contiguous_copy(graph, args[0]), *args[1:])
                 known[node] = call(node.target, args, kwargs)
         return args[0]
@@ -106,7 +108,7 @@ def method_module(
         args, kwargs = pytree.tree_map_only(torch.device, lambda _: device, (args, dict(kwargs)))
         return graph.call_function(target, tuple(args), kwargs)
 
-    def call_engine(name: str, part: torch.fx.GraphModule, args: Any) -> Any:
+    def call_engine(name: str, part: Any, args: Any) -> Any:
         """Adds a call of an engine. Symbolic sizes go in and out as tensors."""
         example_inputs, example_outputs = example_values(part)
         as_tensor: dict[str, Any] = {"dtype": torch.int64, "device": device}
@@ -128,10 +130,8 @@ def method_module(
     with graph.inserting_before(next(iter(graph.nodes))):
         arguments = graph.placeholder("arguments", list[torch.Tensor])
     count = len(split.graph.find_nodes(op="placeholder"))
-    results = inline(
-        split, [graph.call_function(operator.getitem, (arguments, n)) for n in range(count)]
-    )
-    results, owned = pytree.tree_leaves(results), []
+    inputs = [graph.call_function(operator.getitem, (arguments, n)) for n in range(count)]
+    results, owned = pytree.tree_leaves(inline(split, inputs)), []
     if flags_bad_index:
         root.add_module("index_check", _IndexCheck())
         graph.call_module("index_check", (results.pop(),))
@@ -150,14 +150,6 @@ def _has_zero_offset(example: torch.Tensor) -> bool:
 
 def _contiguous_copy(graph: torch.fx.Graph, tensor: Any) -> torch.fx.Node:
     return graph.call_function(aten.clone, (tensor,), {"memory_format": _ROW_MAJOR})
-
-
-def _require_stride_independent(node: torch.fx.Node) -> None:
-    if reads_hidden_strides(node):
-        raise ExportError(
-            f"{origin_of(node)} reads a tensor by its strides, "
-            "which engines do not keep. Give it a contiguous copy."
-        )
 
 
 def script(methods: Sequence[torch.fx.GraphModule]) -> torch.jit.ScriptModule:

@@ -63,9 +63,8 @@ def lower(program: torch.export.ExportedProgram, settings: Any) -> torch.fx.Grap
         decompose_attention=settings.decompose_attention, use_fp32_acc=settings.use_fp32_acc
     )
     with mock.patch.object(_decompositions, "default_device", lambda: torch.device("cpu")):
-        program = lowering.pre_export_lowering(program, settings).run_decompositions(
-            with_fixes(table)
-        )
+        program = lowering.pre_export_lowering(program, settings)
+        program = program.run_decompositions(with_fixes(table))
     module: torch.fx.GraphModule = program.module(check_guards=False)
     module = lowering.post_lowering(module, settings)
     module.graph.set_codegen(torch.fx.graph.CodeGen())
@@ -142,11 +141,11 @@ def convert(
     return converter.builder, converter.ctx.net, converter._populate_trt_builder_config(), converter
 
 
-def engine_fields(name: str, inputs: Sequence[str], outputs: Sequence[str], arch: int) -> list[str]:
+def engine_fields(inputs: Sequence[str], outputs: Sequence[str], arch: int) -> list[str]:
     """Returns the constructor arguments of `torch.classes.tensorrt.Engine`, except the plan."""
     fields = {
         _layout.ABI_TARGET_IDX: _layout.ABI_VERSION,
-        _layout.NAME_IDX: name,
+        _layout.NAME_IDX: "engine",
         _layout.DEVICE_IDX: f"0%{arch // 10}%{arch % 10}%{int(trt.DeviceType.GPU)}%any",
         _layout.INPUT_BINDING_NAMES_IDX: _layout.serialize_binding_names(inputs),
         _layout.OUTPUT_BINDING_NAMES_IDX: _layout.serialize_binding_names(outputs),

@@ -4,7 +4,7 @@ import keyword
 
 import torch_artifacts
 from torch_artifacts.pytree import TreeSpec
-from torch_artifacts.signature import MethodSignature, Signature
+from torch_artifacts.signature import Signature
 from torch_exporter.packaging.interfaces.names import Scope, python_name, python_parameters
 
 # The module's own names start with `_`, which those from the model never do.
@@ -54,7 +54,14 @@ def module(signature: Signature, manifest: str) -> str:
     members, types, methods = Scope([*keyword.kwlist, *taken]), _Types(), ""
     for method in signature.methods.values():
         name = members.claim(python_name(method.name))
-        methods += _method(method, name, types)
+        spellings, declared = python_parameters(method, types.of)
+        methods += _METHOD.format(
+            name=name,
+            original=method.name,
+            parameters=declared,
+            original_names={new: old for old, new in spellings.items() if new != old},
+            result=types.of(method.result),
+        )
         if method.name == "forward" or len(signature.methods) == 1:
             methods += _CALL.format(name=name)
     return _MODULE.format(manifest=manifest, types="".join(types.definitions), methods=methods)
@@ -95,14 +102,3 @@ class _Types:
             body = "".join(lines) or "    pass\n"
             self.definitions.append(f"\n\nclass {name}(_typing.Protocol):\n{body}")
         return name
-
-
-def _method(method: MethodSignature, name: str, types: _Types) -> str:
-    spellings, declared = python_parameters(method, types.of)
-    return _METHOD.format(
-        name=name,
-        original=method.name,
-        parameters=declared,
-        original_names={each: name for name, each in spellings.items() if each != name},
-        result=types.of(method.result),
-    )

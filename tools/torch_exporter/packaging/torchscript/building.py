@@ -10,7 +10,7 @@ import torch
 from torch_artifacts.arguments import in_layout
 from torch_artifacts.backends.torchscript import ScriptSession
 from torch_artifacts.manifest import File, Manifest
-from torch_artifacts.signature import PRECISIONS, MethodSignature, Signature, TensorSpec
+from torch_artifacts.signature import PRECISIONS, MethodSignature, Signature
 from torch_artifacts.testing.compare import Tolerances
 from torch_artifacts.testing.replay import replay
 from torch_exporter import hardware, torchscript_files
@@ -76,11 +76,12 @@ def build(model: UserModel, paths: Mapping[str, Path], mode: str, output: Path) 
     )
     # The check treats every buffer as state, which reveals any update that a trace has lost.
     _check_against_eager(model, script, manifest, mode)
-    return dataclasses.replace(
-        manifest,
-        signature=_with_state(signature, signature.state if changes_buffers else inner_state),
-        details={**manifest.details, **({} if changes_buffers else {"buffers": []})},
-    )
+    state = signature.state if changes_buffers else tuple(inner_state)
+    names = tuple(spec.name for spec in state)
+    methods = {name: dataclasses.replace(x, state=names) for name, x in signature.methods.items()}
+    signature = Signature(signature.dims, state, methods)
+    details = {**manifest.details, **({} if changes_buffers else {"buffers": []})}
+    return dataclasses.replace(manifest, signature=signature, details=details)
 
 
 def _submodule_paths(model: UserModel) -> dict[str, str]:
@@ -90,12 +91,6 @@ def _submodule_paths(model: UserModel) -> dict[str, str]:
         if not paths.get(id(each.module)):
             raise ExportError(f"`factory` must keep '{name}' as a submodule, as `self.{name}`.")
     return {name: paths[id(each.module)] for name, each in model.submodels.items()}
-
-
-def _with_state(signature: Signature, state: Sequence[TensorSpec]) -> Signature:
-    names = tuple(spec.name for spec in state)
-    methods = {name: dataclasses.replace(x, state=names) for name, x in signature.methods.items()}
-    return Signature(signature.dims, tuple(state), methods)
 
 
 def _pytrees(script: Any, method: MethodSignature) -> dict[str, Any]:

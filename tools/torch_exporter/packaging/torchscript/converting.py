@@ -102,8 +102,9 @@ def changes_its_buffers(module: Any, signature: Signature) -> bool:
                 f"the module assigns to '{node.s('name')}', which is not a buffer. Keep state in "
                 "buffers, with register_buffer."
             )
-        is_own = not node.kind().startswith("torch_artifacts::")
-        changes |= node.kind() == "prim::SetAttr" or (is_own and "!)" in node.schema())
+        # A schema marks an argument that is written as `Tensor(a!)`.
+        writes = not node.kind().startswith("torch_artifacts::") and "!)" in node.schema()
+        changes |= writes or node.kind() == "prim::SetAttr"
     return changes
 
 

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch_artifacts.arguments import flatten_result
 from torch_artifacts.pytree import TreeSpec
 from torch_artifacts.signature import MethodSignature, Signature, TensorSpec, dtype_name
-from torch_exporter.capture.input_shapes import infer_inputs, spec_of, used_dims
+from torch_exporter.capture.input_shapes import infer_inputs, spec_of
 from torch_exporter.errors import ExportError, while_doing
 from torch_exporter.model.arguments import describe
 from torch_exporter.model.eager import Eager
@@ -58,7 +58,7 @@ def infer(model: UserModel, state: Sequence[TensorSpec]) -> tuple[Signature, set
         ]
         methods[name] = dataclasses.replace(method, outputs=tuple(outputs))
         eager.reset()
-    return Signature(used_dims(model, methods.values()), tuple(state), methods), recorder.seen
+    return Signature(model.spec.used_dims(methods.values()), tuple(state), methods), recorder.seen
 
 
 def _with_numbers(tree: TreeSpec) -> TreeSpec:
