@@ -8,7 +8,7 @@ from scratch_modules import COMPILER, build_variant
 
 from torch_exporter.backends.tvm import tuning as command
 from torch_exporter.backends.tvm.compiling import cpu_target_named
-from torch_exporter.backends.tvm.methods import Translator
+from torch_exporter.backends.tvm.methods import translate_methods
 from torch_exporter.capture import graph_json
 from torch_exporter.capture.files import read_signature
 from torch_exporter.errors import ExportError
@@ -60,7 +60,7 @@ def module(folder, source=LINEAR, log=None, batch=(2, 2, 2), **request):
 def tasks_of(built, options):
     graph = graph_json.loads((built.folder / "graph").read_text())
     scheduler = Scheduler(cpu_target_named(CPU), options, {})
-    Translator(graph, read_signature(built.folder / "signature")).translate(scheduler)
+    translate_methods(graph, read_signature(built.folder / "signature"), scheduler)
     return scheduler.tasks
 
 

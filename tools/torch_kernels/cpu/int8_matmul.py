@@ -1,17 +1,16 @@
 """The matmul of uint8 activations and int8 weights, with x86's AVX2, AVX-512 or VNNI."""
 
+import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from tvm import tirx
 
 from torch_kernels.cpu.kernel import Cpu
 from torch_kernels.cpu.matmul import Tiling, tiled_matmul
-from torch_kernels.ir import Emit, Expr, Index, Kernel, Method, Value
+from torch_kernels.ir import Emit, Expr, Index, Kernel, LoopNest, Method, Value
 from torch_kernels.ir.expr import type_name
 from torch_kernels.ir.schedules import Schedule
-from torch_kernels.ir.values import LoopNest
 from torch_kernels.quant.activations import WORD, Quantized
 from torch_kernels.quant.weights import int8_factors, int8_words
 
@@ -38,8 +37,8 @@ def int8_matmul(
     words = method.precompute(int8_words, right, batch_axes)
     factors = method.precompute(int8_factors, right, batch_axes)
     factors = factors.expand([2, *left.words.shape[:batch_axes], right.shape[-1]])
-    dot_plus, spare = (_vnni_dot_plus, 0) if cpu.has_vnni else (_dot_plus, _SPARE_REGISTERS)
-    tiling = Tiling.of(schedule, cpu, spare)
+    dot_plus = functools.partial(_dot_plus, cpu.has_vnni)
+    tiling = Tiling.of(schedule, cpu, 0 if cpu.has_vnni else _SPARE_REGISTERS)
     multiply = tiled_matmul(method, cpu, left.words, words, batch_axes, tiling, dot_plus)
 
     def loop_nest(kernel: Kernel, emit: Emit) -> None:
@@ -57,24 +56,16 @@ def int8_matmul(
     return loop_nest
 
 
-def _as_bytes(words: Expr, lanes: int) -> Any:
-    return tirx.reinterpret(type_name(torch.int8, WORD * lanes), words.broadcast(lanes))
-
-
-def _vnni_dot_plus(unsigned: Expr, signed: Expr, total: Expr) -> Expr:
-    lanes = total.lanes
-    as_bytes = [_as_bytes(each, lanes) for each in (unsigned, signed)]
-    sums = tirx.call_llvm_pure_intrin(
-        type_name(torch.int32, lanes), "llvm.x86.avx512.vpdpbusd.512", total.tir, *as_bytes
-    )
-    return total.kernel.bind(sums, torch.int32, lanes)
-
-
-def _dot_plus(unsigned: Expr, signed: Expr, total: Expr) -> Expr:
-    lanes = total.lanes
-    in_twos, in_fours = _INSTRUCTIONS[lanes]
-    as_bytes = [_as_bytes(each, lanes) for each in (unsigned, signed)]
-    pairs = tirx.call_llvm_pure_intrin(type_name(torch.int16, 2 * lanes), in_twos, *as_bytes)
-    ones = tirx.Broadcast(tirx.IntImm("int16", 1), 2 * lanes)
-    sums = tirx.call_llvm_pure_intrin(type_name(torch.int32, lanes), in_fours, pairs, ones)
-    return total.kernel.bind(tirx.Add(total.tir, sums), torch.int32, lanes)
+def _dot_plus(has_vnni: bool, unsigned: Expr, signed: Expr, total: Expr) -> Expr:
+    """Adds the dot product of each lane's four bytes to `total`."""
+    lanes, call = total.lanes, tirx.call_llvm_pure_intrin
+    int8s, int32s = type_name(torch.int8, WORD * lanes), type_name(torch.int32, lanes)
+    operands = [tirx.reinterpret(int8s, each.broadcast(lanes)) for each in (unsigned, signed)]
+    if has_vnni:
+        result = call(int32s, "llvm.x86.avx512.vpdpbusd.512", total.tir, *operands)
+    else:
+        in_twos, in_fours = _INSTRUCTIONS[lanes]
+        pairs = call(type_name(torch.int16, 2 * lanes), in_twos, *operands)
+        ones = tirx.Broadcast(tirx.IntImm("int16", 1), 2 * lanes)
+        result = tirx.Add(total.tir, call(int32s, in_fours, pairs, ones))
+    return total.kernel.bind(result, torch.int32, lanes)

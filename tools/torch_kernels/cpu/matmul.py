@@ -25,9 +25,9 @@ MultiplyAdd = Callable[[Expr, Expr, Expr], Expr]
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
-    rows: int
-    vectors: int
-    unroll: int
+    rows: int  # The tile's height.
+    vectors: int  # The tile's width, in vector registers.
+    unroll: int  # How many terms each pass of the innermost loop adds, at most.
     block_kb: int  # This much of the left matrix meets every panel before the next block starts.
     prefetch: int  # Whether the next panel is fetched while this one is used.
 
@@ -56,8 +56,8 @@ def default_schedule(cpu: Cpu, columns: int) -> dict[str, int]:
     return {"vectors": vectors, "fewer_rows": 0, "unroll": 4, "block_kb": 192, "prefetch": 1}
 
 
-def lanes_of(cpu: Cpu, dtype: torch.dtype) -> int:
-    return cpu.lanes * 4 // max(compute_dtype(dtype).itemsize, 4)
+def lanes_of(float32_lanes: int, dtype: torch.dtype) -> int:
+    return float32_lanes * 4 // max(compute_dtype(dtype).itemsize, 4)
 
 
 def panels(method: Method, matrices: Value, batch_axes: int, width: int) -> Value:
@@ -86,6 +86,12 @@ class Pointer:
     buffer: Buffer
     offset: Size
 
+    @classmethod
+    def to(cls, value: Value, leading: Index) -> Self:
+        """Points to the first element of `value[leading]`."""
+        assert value.buffer
+        return cls(value.buffer, value.address([*leading, *[0] * (value.rank - len(leading))]))
+
 
 def multiply_tile(
     kernel: Kernel,
@@ -93,16 +99,15 @@ def multiply_tile(
     depth: Sequence[tuple[Size, Size]],
     panel: Pointer,
     result: Pointer,
-    *,
-    lanes: int,
-    vectors: int,
     result_stride: Size,
-    unroll: int = 4,
+    tiling: Tiling,
     prefetch: Callable[[Size, int], None] | None = None,
     multiply_add: MultiplyAdd = Expr.mul_add,
 ) -> None:
     """Writes the microkernel. `depth` has each summed axis's length, and its stride in a row."""
-    width, lane, dtype = lanes * vectors, kernel.lane(lanes), result.buffer.dtype
+    dtype, vectors = result.buffer.dtype, tiling.vectors
+    lanes = lanes_of(kernel.lanes, dtype)
+    width, lane = lanes * vectors, kernel.lane(lanes)
     totals = [[Variable(kernel, dtype, lanes, 0) for _ in range(vectors)] for _ in rows]
     lengths, strides = zip(*_merged_axes(depth), strict=True)
 
@@ -115,7 +120,7 @@ def multiply_tile(
             for column, total in zip(columns, row_totals, strict=True):
                 total.set(multiply_add(factor, column, total.get()))
 
-    factors = range(2, unroll + 1) if is_static(lengths[-1]) else ()
+    factors = range(2, tiling.unroll + 1) if is_static(lengths[-1]) else ()
     unroll = max((each for each in factors if lengths[-1] % each == 0), default=1)
     with kernel.loops([*lengths[:-1], quotient(lengths[-1], unroll)]) as (*outer, group):
         if prefetch:
@@ -153,7 +158,7 @@ def tiled_matmul(
     and its batch axes may have length 1.
     """
     assert left.buffer and left.dtype is compute_dtype(left.dtype)
-    lanes = lanes_of(cpu, left.dtype)
+    lanes = lanes_of(cpu.lanes, left.dtype)
     width, columns = lanes * tiling.vectors, right.shape[-1]
     depth_axes = right.rank - batch_axes - 1
     batch, row_shape = left.shape[:batch_axes], left.shape[batch_axes:-depth_axes]
@@ -176,7 +181,7 @@ def tiled_matmul(
         heights = sorted({ceil_div(height, 3), ceil_div(2 * height, 3), height})
 
     def loop_nest(kernel: Kernel, emit: Emit) -> None:
-        assert isinstance(kernel, CpuKernel) and left.buffer and packed.buffer
+        assert isinstance(kernel, CpuKernel)
         if is_static(blocks):
             per_block = ceil_div(tiles, blocks)
         else:
@@ -187,9 +192,7 @@ def tiled_matmul(
         with kernel.parallel_loops(counts, quotient(work, 4)) as (*at, block, panel, number):
             first = (block * per_block + number) * height
             row_count = kernel.at_most(rows - first, height)
-            right_panel = Pointer(
-                packed.buffer, packed.address([*at, panel, *[0] * (depth_axes + 1)])
-            )
+            right_panel = Pointer.to(packed, [*at, panel])
             tile = Pointer(kernel.scratch(left.dtype, height * width), 0)
 
             def prefetch(term: Size, count: int) -> None:
@@ -208,21 +211,11 @@ def tiled_matmul(
                     if not is_static(rows):
                         valid = fewest + 1
                         numbers[valid:] = [kernel.at_most(n, rows - 1) for n in numbers[valid:]]
-                    starts = [
-                        [*at, *kernel.unravel(n, row_shape), *[0] * depth_axes] for n in numbers
-                    ]
+                    indices = [[*at, *kernel.unravel(n, row_shape)] for n in numbers]
+                    starts = [Pointer.to(left, index) for index in indices]
+                    fetch = prefetch if tiling.prefetch and right.is_weight else None
                     multiply_tile(
-                        kernel,
-                        [Pointer(left.buffer, left.address(start)) for start in starts],
-                        depth,
-                        right_panel,
-                        tile,
-                        lanes=lanes,
-                        vectors=tiling.vectors,
-                        result_stride=width,
-                        unroll=tiling.unroll,
-                        prefetch=prefetch if tiling.prefetch and right.is_weight else None,
-                        multiply_add=multiply_add,
+                        kernel, starts, depth, right_panel, tile, width, tiling, fetch, multiply_add
                     )
             with kernel.loop(row_count) as row:
                 where = kernel.unravel(first + row, row_shape)

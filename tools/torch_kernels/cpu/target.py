@@ -1,33 +1,30 @@
-"""The Target for CPUs."""
+"""The Target for CPUs. It chooses each operator's algorithm and schedule."""
 
+import dataclasses
 from pathlib import Path
-from typing import Any
 
 import torch
 import tvm
 
+from torch_kernels.cpu import winograd
 from torch_kernels.cpu.attention import fused_attention
-from torch_kernels.cpu.convolution import convolve
 from torch_kernels.cpu.int8_matmul import INT8_SCHEDULE, int8_matmul
 from torch_kernels.cpu.kernel import Cpu, CpuKernel
 from torch_kernels.cpu.matmul import Tiling, default_schedule, knob_choices, tiled_matmul
-from torch_kernels.ir import Kernel, Method, Value, Variable
-from torch_kernels.ir.im2col import Convolution
+from torch_kernels.ir import Kernel, LoopNest, Method, Result, Value, Variable
 from torch_kernels.ir.module import Module
-from torch_kernels.ir.sizes import Ranges
-from torch_kernels.ir.target import Attention, Target
-from torch_kernels.ir.values import LoopNest, Result
-from torch_kernels.quant.activations import quantize
-from torch_kernels.quant.policy import can_use_int8
+from torch_kernels.ir.schedules import Schedule
+from torch_kernels.ir.sizes import Ranges, prod
+from torch_kernels.ir.target import Attention, Convolution, Target
+from torch_kernels.ir.values import channels_last
+from torch_kernels.quant.activations import WORD, quantize
+from torch_kernels.quant.policy import can_use_int8, in_precision
 
 
 class CpuTarget(Target):
     def __init__(self, cpu: Cpu) -> None:
         self.cpu, self.name, self.supports_int8 = cpu, cpu.name, "avx2" in cpu.features
-
-    @property
-    def tvm_target(self) -> Any:
-        return tvm.target.Target({"kind": "llvm", **self.cpu.llvm_options})
+        self.tvm_target = tvm.target.Target({"kind": "llvm", **cpu.llvm_options})
 
     def kernel(self, ranges: Ranges) -> Kernel:
         return CpuKernel(ranges, self.cpu.lanes)
@@ -44,7 +41,23 @@ class CpuTarget(Target):
         return tiled_matmul(method, cpu, left, right, batch_axes, tiling)
 
     def convolution(self, method: Method, convolution: Convolution) -> Value:
-        return convolve(method, self.cpu, convolution)
+        """Convolves by Winograd's method, or as a matmul in floats or in int8."""
+        cpu, schedule = self.cpu, _convolution_schedule(method, self.cpu, convolution)
+        if schedule["winograd"]:
+            return winograd.convolve(method, cpu, convolution, schedule)
+        x, filters = convolution.x, convolution.filters
+        matrices = in_precision(method, convolution.filter_matrices(method))
+        has_whole_words = convolution.groups == 1 or filters.shape[1] % WORD == 0
+        if has_whole_words and can_use_int8(method, matrices, prod(filters.shape[1:])):
+            x = method.contiguous(x, order := channels_last(x.rank))
+            padded = convolution.window.padded(method, x, convolution.out.shape[2:]).permute(order)
+            image = quantize(method, x.permute(order), 1, padded)
+            left = dataclasses.replace(image, words=convolution.windows(image.words))
+            loops = int8_matmul(method, cpu, left, matrices, 1, schedule, lambda at: at[1:2])
+        else:
+            windows = convolution.windows(convolution.padded_image(method))
+            loops = tiled_matmul(method, cpu, windows, matrices, 1, Tiling.of(schedule, cpu))
+        return convolution.result(method, loops)
 
     def attention(self, method: Method, attention: Attention) -> Value:
         return fused_attention(method, self.cpu, attention)
@@ -59,3 +72,16 @@ class CpuTarget(Target):
 
     def export(self, module: Module, compiler: str, scratch: Path, library: Path) -> None:
         module.export(self.tvm_target, compiler, scratch, library)
+
+
+def _convolution_schedule(method: Method, cpu: Cpu, convolution: Convolution) -> Schedule:
+    options, columns = method.options, convolution.out.shape[1] // convolution.groups
+    sizes = winograd.tile_sizes(method, cpu, convolution)
+    default = default_schedule(cpu, method.ranges.typical(columns))
+    default["winograd"] = winograd.default_tile(method, sizes, convolution)
+    if options.quantize and default["winograd"] < 4:
+        default |= INT8_SCHEDULE
+    if options.precision or options.quantize:
+        # Each tile size rounds different numbers, and tuning must not change the results.
+        sizes = [default["winograd"]]
+    return method.scheduler.choose({**knob_choices(cpu), "winograd": sizes}, default)

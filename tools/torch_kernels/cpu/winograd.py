@@ -1,5 +1,6 @@
 """3x3 convolution by Winograd's method: 16 multiplications for 2x2 outputs, or 36 for 4x4."""
 
+import functools
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -9,10 +10,9 @@ from torch_kernels.cpu.int8_matmul import int8_matmul
 from torch_kernels.cpu.kernel import Cpu
 from torch_kernels.cpu.matmul import Tiling, tiled_matmul
 from torch_kernels.ir import Buffer, Emit, Expr, Index, Kernel, Method, Size, Value, Variable
-from torch_kernels.ir.im2col import Convolution
-from torch_kernels.ir.rows import Term
 from torch_kernels.ir.schedules import Schedule
 from torch_kernels.ir.sizes import ceil_div, offset_in, prod
+from torch_kernels.ir.target import Convolution
 from torch_kernels.ir.values import LoopNest, channels_last
 from torch_kernels.ir.window import pad
 from torch_kernels.quant.activations import quantize
@@ -53,6 +53,22 @@ def _transform(matrix: Sequence[Sequence[float]], elements: Sequence[Expr]) -> l
             total = element.mul_add(factor, total)
         results.append(total)
     return results
+
+
+def _transform_2d(
+    kernel: Kernel, matrix: Sequence[Sequence[float]], tile: Value, lanes: int
+) -> Iterator[tuple[Index, Expr]]:
+    """Computes `matrix @ tile @ matrix.T`, and yields each element with its index."""
+    side = len(matrix[0])
+    between, lane = kernel.scratch(torch.float32, side * side * lanes), kernel.lane(lanes)
+    with kernel.loop(side) as column:
+        results = _transform(matrix, [tile.load(kernel, [row, column]) for row in range(side)])
+        for number, each in enumerate(results):
+            kernel.store(between, (number * side + column) * lanes + lane, each)
+    with kernel.loop(len(matrix)) as row:
+        terms = [kernel.load(between, (row * side + each) * lanes + lane) for each in range(side)]
+        for number, each in enumerate(_transform(matrix, terms)):
+            yield [row, number], each
 
 
 def _matmul(
@@ -108,47 +124,24 @@ def convolve(method: Method, cpu: Cpu, convolution: Convolution, schedule: Sched
         buffer = Buffer(torch.float32, side * side * plane)
         return Value(tuple(shape), buffer.dtype, address, buffer)
 
-    def transform_2d(
-        kernel: Kernel, matrix: Sequence[Sequence[float]], read: Term, write: Emit, lanes: int
-    ) -> None:
-        between, lane = kernel.scratch(torch.float32, side * side * lanes), kernel.lane(lanes)
-        with kernel.loop(side) as column:
-            results = _transform(matrix, [read([row, column]) for row in range(side)])
-            for number, each in enumerate(results):
-                kernel.store(between, (number * side + column) * lanes + lane, each)
-        with kernel.loop(len(matrix)) as row:
-            terms = [
-                kernel.load(between, (row * side + each) * lanes + lane) for each in range(side)
-            ]
-            for number, each in enumerate(_transform(matrix, terms)):
-                write([row, number], each)
-
     def each_tile(kernel: Kernel, channels: Size) -> Iterator[tuple[Index, int]]:
         return kernel.each_vector([*grid, channels], range(4), 8 * side**2, 2 * kernel.lanes)
 
     inputs, kernel = tiled(x.shape[1]), method.kernel()
-
-    def transform_input(index: Index, lanes: int) -> None:
-        item, down, across, channel = index
-
-        def read(at: Index) -> Expr:
-            return image.load(kernel, [item, channel, down * size + at[0], across * size + at[1]])
-
-        transform_2d(
-            kernel, to_tiles, read, lambda at, x: inputs.store(kernel, [*at, *index], x), lanes
-        )
-
-    for tile in each_tile(kernel, x.shape[1]):
-        transform_input(*tile)
+    for (item, down, across, channel), lanes in each_tile(kernel, x.shape[1]):
+        plane = image.select(0, item).select(0, channel)
+        tile = plane.slice(0, down * size, side).slice(1, across * size, side)
+        for at, each in _transform_2d(kernel, to_tiles, tile, lanes):
+            inputs.store(kernel, [*at, item, down, across, channel], each)
     method.call(kernel, inputs, name="winograd_input")
 
     matrices = method.precompute(packing.winograd_matrices, filters, size)
-    products, multiplier = tiled(out.shape[1]), method.kernel()
+    products, kernel = tiled(out.shape[1]), method.kernel()
     multiply = _matmul(method, cpu, inputs, matrices, schedule)
-    multiply(multiplier, lambda at, each: products.store(multiplier, at, each))
-    method.call(multiplier, products, name="winograd_matmul")
+    multiply(kernel, functools.partial(products.store, kernel))
+    method.call(kernel, products, name="winograd_matmul")
 
-    # For the fallback below. int8 cannot hold an infinity, and so does not need it.
+    # The fallback below reads these. int8 cannot hold an infinity, and so does not need it.
     direct_filters = None
     if not method.options.quantize:
         direct_filters = in_precision(method, convolution.filter_matrices(method))
@@ -163,9 +156,9 @@ def convolve(method: Method, cpu: Cpu, convolution: Convolution, schedule: Sched
                 kernel.store(tile, (at[0] * size + at[1]) * lanes + lane, each)
                 total.set(total.get() + each)
 
-            transform_2d(
-                kernel, from_tiles, lambda at: products.load(kernel, [*at, *index]), keep, lanes
-            )
+            source = products.view([side, side], lambda at: [*at, *index])
+            for at, each in _transform_2d(kernel, from_tiles, source, lanes):
+                keep(at, each)
             # The transforms subtract inputs from each other, and so turn an infinity into NaN.
             if direct_filters:
                 with kernel.when(_any_not_finite(total.get())), kernel.loops([size, size]) as at:

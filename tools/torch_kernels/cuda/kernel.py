@@ -50,7 +50,7 @@ class CudaKernel(Kernel):
 
     @contextlib.contextmanager
     def blocks(self, counts: Sequence[Size], threads: int) -> Iterator[tuple[list[Size], Size]]:
-        """Launches a block for each index. Gives that index, and the thread's number within it."""
+        """Launches a block for each index. Yields that index, and the thread's number within it."""
         assert len(self._scopes) == 1, "a launch cannot lie within a loop or another launch"
         self._launch_pending()
         total = prod(counts)
@@ -130,11 +130,9 @@ class CudaKernel(Kernel):
 
 
 def _resolved(buffer: Buffer, offset: Size) -> tuple[Buffer, Size]:
-    return (
-        (buffer.whole, buffer.start + offset)
-        if isinstance(buffer, _WorkspaceSlice)
-        else (buffer, offset)
-    )
+    if isinstance(buffer, _WorkspaceSlice):
+        return buffer.whole, buffer.start + offset
+    return buffer, offset
 
 
 def _launch(block: Any, blocks: Any, thread: Any, threads: int, body: Any) -> Any:
@@ -147,35 +145,28 @@ def _launch(block: Any, blocks: Any, thread: Any, threads: int, body: Any) -> An
     return body
 
 
+@dataclasses.dataclass
 class BlockRow(Row):
     """A row that the threads of a block reduce together. All of them get the result."""
 
-    def __init__(
-        self,
-        kernel: CudaKernel,
-        shape: Sequence[Size],
-        axes: Sequence[int],
-        index: Index,
-        thread: Size,
-        threads: int,
-    ) -> None:
-        super().__init__(kernel, shape, axes, index, 1)
-        self._gpu, self._thread, self._threads = kernel, thread, threads
+    kernel: CudaKernel
+    thread: Size  # The current thread's number within the block.
+    threads: int
 
     def indices(self) -> Iterator[tuple[Index, int]]:
-        with self._gpu.loop(ceil_div(self.length - self._thread, self._threads)) as turn:
-            lengths = [self._shape[axis] for axis in self._axes]
-            positions = self._gpu.unravel(turn * self._threads + self._thread, lengths)
-            yield self._moved(self._axes, positions), 1
+        with self.kernel.loop(ceil_div(self.length - self.thread, self.threads)) as turn:
+            lengths = [self.shape[axis] for axis in self.axes]
+            positions = self.kernel.unravel(turn * self.threads + self.thread, lengths)
+            yield self._moved(self.axes, positions), 1
 
-    def reduce(self, term: Term, combine: Combine, dtype: torch.dtype, first: float) -> Expr:
-        kernel, thread = self._gpu, self._thread
-        own = super().reduce(term, combine, dtype, first)
-        partial = kernel.shared(dtype, self._threads)
+    def reduce(self, term: Term, combine: Combine, dtype: torch.dtype, initial: float) -> Expr:
+        kernel, thread = self.kernel, self.thread
+        own = super().reduce(term, combine, dtype, initial)
+        partial = kernel.shared(dtype, self.threads)
         kernel.store(partial, thread, own)
         kernel.barrier()
-        for halving in range(1, self._threads.bit_length()):
-            half = self._threads >> halving
+        for halving in range(1, self.threads.bit_length()):
+            half = self.threads >> halving
             with kernel.when(kernel.number(thread) < half):
                 pair = (kernel.load(partial, at).to(own.dtype) for at in (thread, thread + half))
                 kernel.store(partial, thread, combine(*pair))

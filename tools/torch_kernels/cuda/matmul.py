@@ -9,9 +9,8 @@ from collections.abc import Callable
 
 from torch_kernels.cuda.kernel import CudaKernel
 from torch_kernels.dtypes import compute_dtype
-from torch_kernels.ir import Buffer, Emit, Expr, Kernel, Method, Size, Value, Variable
+from torch_kernels.ir import Buffer, Emit, Expr, Kernel, LoopNest, Method, Size, Value, Variable
 from torch_kernels.ir.sizes import ceil_div, prod
-from torch_kernels.ir.values import LoopNest
 
 _SIDE = 16  # A block is a square of threads, and takes as many terms at a time.
 _MOST_PER_THREAD = 4  # A thread computes at most this many rows, and as many columns.
@@ -23,10 +22,8 @@ def tiled_matmul(method: Method, left: Value, right: Value, batch_axes: int) -> 
     batch, row_shape = left.shape[:batch_axes], left.shape[batch_axes:-depth_axes]
     depth_shape, columns = left.shape[-depth_axes:], right.shape[-1]
     rows, terms = prod(row_shape), prod(depth_shape)
-    left, right = (
-        method.reusable(left),
-        method.reusable(right).expand([*batch, *depth_shape, columns]),
-    )
+    left = method.reusable(left)
+    right = method.reusable(right).expand([*batch, *depth_shape, columns])
     tall, wide = (
         min(ceil_div(max(method.ranges.large(each), 1), _SIDE), _MOST_PER_THREAD)
         for each in (rows, columns)

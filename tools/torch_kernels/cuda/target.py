@@ -7,17 +7,17 @@ import torch
 
 from torch_kernels.cpu.target import CpuTarget
 from torch_kernels.cuda import fat_binary
-from torch_kernels.cuda.attention import unfused_attention
 from torch_kernels.cuda.kernel import THREADS, BlockRow, CudaKernel
 from torch_kernels.cuda.matmul import tiled_matmul
-from torch_kernels.ir import Kernel, Method, Value
-from torch_kernels.ir.im2col import Convolution
+from torch_kernels.dtypes import compute_dtype
+from torch_kernels.ir import Expr, Index, Kernel, LoopNest, Method, Result, Value
 from torch_kernels.ir.method import Call
 from torch_kernels.ir.module import Module
 from torch_kernels.ir.rows import Row, is_innermost_reduced
-from torch_kernels.ir.sizes import Ranges, index_from, prod
-from torch_kernels.ir.target import Attention, Target
-from torch_kernels.ir.values import LoopNest, Result
+from torch_kernels.ir.sizes import Ranges, index_from, prod, quotient, replaced
+from torch_kernels.ir.target import Attention, Convolution, Target
+from torch_kernels.ops.matmul import matmul
+from torch_kernels.ops.normalization import safe_softmax
 from torch_kernels.quant.policy import in_precision
 
 _WARP = 32
@@ -44,7 +44,28 @@ class CudaTarget(Target):
         return convolution.result(method, tiled_matmul(method, windows, matrices, 1))
 
     def attention(self, method: Method, attention: Attention) -> Value:
-        return unfused_attention(method, attention)
+        """Computes a matmul, a softmax and a matmul. All scores pass through memory."""
+        out, queries, keys = attention.out, attention.queries, attention.keys
+        *batch, rows, _ = out.shape
+
+        def for_each_head(x: Value) -> Value:
+            x = method.reusable(x)
+            if x.rank < 3 or x.shape[-3] in (1, batch[-1]):
+                return x
+            group, shape = batch[-1] // x.shape[-3], replaced(x.shape, x.rank - 3, batch[-1])
+
+            def element(kernel: Kernel, at: Index) -> Expr:
+                return x.load(kernel, replaced(at, x.rank - 3, quotient(at[-3], group)))
+
+            return method.compute(shape, x.dtype, element, x.cost + 1, method.order(x))
+
+        shape, dtype = (*batch, rows, keys.shape[-2]), compute_dtype(out.dtype)
+        queries = method.reusable(queries).expand([*batch, *queries.shape[-2:]])
+        raw = matmul(method, Result(shape, dtype), queries, for_each_head(keys).transposed())
+        method.materialize(raw)
+        scores = method.compute(shape, dtype, lambda k, at: attention.score(k, raw.load(k, at), at))
+        weights = method.materialize(safe_softmax(method, Result(shape, dtype), scores, -1))
+        return method.cast(matmul(method, out, weights, for_each_head(attention.values)), out.dtype)
 
     def require(self, method: Method, holds: Value, message: str) -> None:
         """Has the host raise the error, since a device assertion would ruin the CUDA context."""
@@ -81,4 +102,4 @@ class CudaTarget(Target):
         threads = min(max(1 << (length // 4).bit_length(), _WARP), THREADS)
         with kernel.blocks(counts, threads) as (index, thread):
             reduced_axes, first = [a for a in order if a in axes], index_from(x.rank, kept, index)
-            yield BlockRow(kernel, x.shape, reduced_axes, first, thread, threads)
+            yield BlockRow(kernel, x.shape, reduced_axes, first, 1, thread, threads)

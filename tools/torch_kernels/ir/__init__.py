@@ -5,10 +5,9 @@ one TIR function from loops and `Expr`s. Lengths and indices are sympy expressio
 `Module` joins all methods into a shared library. What depends on the device is behind `Target`.
 """
 
+# ruff: noqa: F401 - these are the names that most operators need
 from torch_kernels.ir.expr import Expr
 from torch_kernels.ir.kernel import Buffer, Kernel, Variable
 from torch_kernels.ir.method import Method
 from torch_kernels.ir.sizes import Index, Size
-from torch_kernels.ir.values import Emit, Value
-
-__all__ = ["Buffer", "Emit", "Expr", "Index", "Kernel", "Method", "Size", "Value", "Variable"]
+from torch_kernels.ir.values import Emit, LoopNest, Result, Value

@@ -94,10 +94,6 @@ class Kernel(abc.ABC):
         self._symbols[symbol] = element.to(torch.int64)
         return symbol
 
-    def clamp_index(self, position: Size, length: Size) -> Size:
-        """Returns the nearest valid position on an axis of that length, or 0 if it is empty."""
-        return self.as_index(self.number(position).minimum(self.number(length - 1)).maximum(0))
-
     def _variable(self, symbol: sympy.Symbol) -> Any:
         if symbol in self._symbols:
             return self._symbols[symbol].tir
@@ -131,9 +127,8 @@ class Kernel(abc.ABC):
     def _address(self, offset: Size) -> tuple[Any, int]:
         if ramp := self._ramp(offset):
             start, stride, lanes = ramp
-            return tirx.Ramp(
-                *(to_tir(each, self._variable) for each in (start, stride)), lanes
-            ), lanes
+            start, stride = to_tir(start, self._variable), to_tir(stride, self._variable)
+            return tirx.Ramp(start, stride, lanes), lanes
         element = self.number(offset)
         return element.tir, element.lanes
 
@@ -200,6 +195,7 @@ class Kernel(abc.ABC):
             yield index_from(len(shape), axes, positions), width
 
     def unravel(self, flat: Size, shape: Sequence[Size]) -> list[Size]:
+        """Returns the index of the element at a row-major offset."""
         index: list[Size] = []
         for axis in reversed(range(len(shape))):
             if prod(shape[:axis]) == 1:
@@ -274,10 +270,10 @@ class Kernel(abc.ABC):
 class Variable:
     """A mutable scalar or vector, such as a loop's accumulator."""
 
-    def __init__(self, kernel: Kernel, dtype: torch.dtype, lanes: int, first: float) -> None:
+    def __init__(self, kernel: Kernel, dtype: torch.dtype, lanes: int, initial: float) -> None:
         self._kernel, self._lanes = kernel, kernel.lane(lanes)
         self._buffer = kernel.scratch(compute_dtype(dtype), lanes)
-        self.set(kernel.number(first, dtype))
+        self.set(kernel.number(initial, dtype))
 
     def get(self) -> Expr:
         return self._kernel.load(self._buffer, self._lanes)

@@ -6,22 +6,14 @@ from typing import Any
 
 import sympy
 import torch
+from torch.utils import _pytree as pytree
 
 from torch_kernels.dtypes import compute_dtype
 from torch_kernels.ir.expr import Expr
 from torch_kernels.ir.kernel import Buffer, Kernel
 from torch_kernels.ir.schedules import Scheduler
-from torch_kernels.ir.sizes import Index, Ranges, Size, try_int
-from torch_kernels.ir.values import (
-    Compute,
-    LoopNest,
-    Value,
-    Weight,
-    broadcast_index,
-    broadcast_shape,
-    dense,
-    is_dense,
-)
+from torch_kernels.ir.sizes import Index, Ranges, Size, broadcast_shape, try_int
+from torch_kernels.ir.values import Compute, LoopNest, Value, Weight, broadcast_index, dense
 from torch_kernels.weight_plan import Step, WeightPlan
 
 _MOST_RECOMPUTED_COST = 4  # A lazy value up to this cost is recomputed wherever it is read.
@@ -31,10 +23,10 @@ _MOST_FUSED_COST = 100  # Fusion stops here, so that no expression grows without
 @dataclasses.dataclass(frozen=True)
 class Call:
     name: str
-    function: Any
+    function: Any  # The kernel, as a TIR function.
     inputs: list[Buffer | sympy.Symbol]
     outputs: Sequence[Buffer]
-    is_check: bool
+    is_check: bool  # If so, it runs even if nothing reads its outputs.
     on_host: bool = False  # If so, it runs after all GPU calls, on copies of its inputs.
 
 
@@ -65,10 +57,10 @@ class Method:
         value.step = step.number
         return value
 
-    def precompute(self, function: Callable[..., Any], weight: Value, *arguments: Any) -> Value:
-        """Returns the weight that `function` makes of another at link time."""
-        assert weight.step is not None
-        return self.weight(self.weight_plan.apply(function, Step(weight.step), *arguments))
+    def precompute(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Value:
+        """Returns the weight that `function` makes at link time. Each tensor must be a weight."""
+        args, kwargs = pytree.tree_map_only(Value, _step_of, (args, kwargs))
+        return self.weight(self.weight_plan.apply(function, *args, **kwargs))
 
     def order(self, value: Value) -> list[int]:
         """Returns the value's axes, from the outermost in memory."""
@@ -172,7 +164,7 @@ class Method:
     def contiguous(self, value: Value, order: Sequence[int] = ()) -> Value:
         """Returns the same elements, packed in memory with their axes in that order."""
         order = order or range(value.rank)
-        if value.buffer and is_dense(value, order):
+        if value.buffer and value.is_dense(order):
             return value
         if value.is_weight:
             packed = self.precompute(torch.ops.aten.permute.default, value, list(order))
@@ -211,6 +203,11 @@ class Method:
         if self.branch:
             holds = self.map(lambda x, taken: x | ~taken, [holds, self.branch], torch.bool)
         self.target.require(self, self.readable(holds), message + self.location)
+
+
+def _step_of(weight: Value) -> Step:
+    assert weight.step is not None
+    return Step(weight.step)
 
 
 def _has_shape(value: Value, shape: Sequence[Size]) -> bool:

@@ -1,4 +1,4 @@
-"""Joins the kernels of all methods into one Relax module, and compiles it with TVM."""
+"""Joins the kernels of all methods into one module of Relax, TVM's graph IR, and compiles it."""
 
 import functools
 import subprocess
@@ -52,6 +52,11 @@ class Module:
             viewed = relax.op.memory.view(tensor, list(map(size, shape)), type_name(dtype))
             return builder.emit(viewed)
 
+        def allocation(buffer: Buffer) -> Any:
+            length = size(buffer.length)
+            length = length if is_static(buffer.length) else _allocation_length(length)
+            return relax.TensorType([length], type_name(storage_dtype(buffer.dtype)))
+
         given = [
             parameter(f"argument{number}", shape, buffer.dtype)
             for number, (buffer, shape) in enumerate(arguments)
@@ -66,17 +71,7 @@ class Module:
             for call in (each for each in calls if not each.on_host):
                 kernel = builder.add_func(call.function, f"kernel_{call.name}")
                 inputs = [flat[x] if isinstance(x, Buffer) else size(x) for x in call.inputs]
-                types = [
-                    relax.TensorType(
-                        [
-                            size(each.length)
-                            if is_static(each.length)
-                            else _allocation_length(size(each.length))
-                        ],
-                        type_name(storage_dtype(each.dtype)),
-                    )
-                    for each in call.outputs
-                ]
+                types = list(map(allocation, call.outputs))
                 made = builder.emit(relax.call_tir(kernel, inputs, types))
                 for number, each in enumerate(call.outputs):
                     flat[each] = builder.emit(made[number]) if len(types) > 1 else made
@@ -165,6 +160,7 @@ def _on_host(tensor: Any) -> Any:
 
 
 def _live_calls(calls: Sequence[Call], results: Sequence[Buffer]) -> list[Call]:
+    """Returns the checks, and the calls that they or the results depend on."""
     wanted: set[Any] = set(results)
     kept = []
     for call in reversed(calls):

@@ -67,7 +67,17 @@ def index_from(rank: int, axes: Sequence[int], positions: Sequence[Size]) -> lis
 
 
 def replaced(items: Sequence[Size], axis: int, item: Size) -> list[Size]:
+    """Returns a copy of a shape or an index, with `item` on that axis."""
     return [*items[:axis], item, *items[axis + 1 :]]
+
+
+def broadcast_shape(shapes: Sequence[Sequence[Size]]) -> tuple[Size, ...]:
+    rank = max(map(len, shapes), default=0)
+    padded = [[*[1] * (rank - len(shape)), *shape] for shape in shapes]
+    return tuple(
+        functools.reduce(lambda first, second: second if first == 1 else first, lengths)
+        for lengths in zip(*padded, strict=True)
+    )
 
 
 class Ranges:
@@ -162,6 +172,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def to_tir(size: Size, variable: Callable[[sympy.Symbol], Any]) -> Any:
+    """Translates a size to TIR, TVM's loop-level IR. `variable` translates each symbol."""
     if is_static(size):
         return tirx.IntImm("int64", int(size))
     if size.is_Symbol:

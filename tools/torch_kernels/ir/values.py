@@ -1,7 +1,6 @@
 """Tensors at compile time. Most are lazy, and fuse into the kernel that needs their elements."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Self
 
@@ -86,6 +85,12 @@ class Value:
         strides = (self.address(unit) - start for unit in units)
         return [try_int(each) if is_static(each) else try_int(each.expand()) for each in strides]
 
+    def is_dense(self, order: Sequence[int]) -> bool:
+        """Returns whether the layout is packed, with the axes in that order."""
+        wanted = Value(self.shape, self.dtype, dense(self.shape, order)).strides()
+        triples = zip(self.shape, self.strides(), wanted, strict=True)
+        return all(length == 1 or equal(mine, other) for length, mine, other in triples)
+
     def load(self, kernel: Kernel, index: Index) -> Expr:
         if self.numel == 0:
             return kernel.number(0, self.dtype)  # Padding reads this, and discards it.
@@ -154,18 +159,3 @@ def channels_last(rank: int) -> list[int]:
 def broadcast_index(shape: Sequence[Size], index: Index) -> list[Size]:
     own = index[len(index) - len(shape) :]
     return [0 if length == 1 else position for length, position in zip(shape, own, strict=True)]
-
-
-def broadcast_shape(shapes: Sequence[Sequence[Size]]) -> tuple[Size, ...]:
-    rank = max(map(len, shapes), default=0)
-    padded = [[*[1] * (rank - len(shape)), *shape] for shape in shapes]
-    return tuple(
-        functools.reduce(lambda first, second: second if first == 1 else first, lengths)
-        for lengths in zip(*padded, strict=True)
-    )
-
-
-def is_dense(value: Value, order: Sequence[int]) -> bool:
-    wanted = Value(value.shape, value.dtype, dense(value.shape, order)).strides()
-    triples = zip(value.shape, value.strides(), wanted, strict=True)
-    return all(length == 1 or equal(mine, other) for length, mine, other in triples)

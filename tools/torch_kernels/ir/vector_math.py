@@ -1,4 +1,4 @@
-"""Vectorized exp, erf, tanh and sigmoid. libm would take one lane at a time.
+"""Vectorized exp, erf and tanh. libm would take one lane at a time.
 
 Each is accurate to a few units in the last place of float32. float64 goes to libm.
 """
@@ -11,7 +11,7 @@ import torch
 from torch_kernels.ir.expr import Expr
 
 _LOG2_HIGH = 355 / 512  # This has so few bits that its multiples are exact.
-_ROUNDER = 1.5 * 2**23  # Adding it leaves the nearest integer in the lowest bits.
+ROUNDER = 1.5 * 2**23  # Adding it leaves the nearest integer in the lowest bits.
 _EXP_UNDERFLOW, _EXP_OVERFLOW = -104.0, 89.0
 # erf(x) / x as a ratio of polynomials in x squared: a minimax fit on [0, 4], good to 2.5e-8.
 _ERF_ABOVE = (1.12837914, 0.193545614, 0.0531018239, 0.0038833697, 0.000284566834, 1.98678243e-06)
@@ -33,12 +33,12 @@ def exp(x: Expr) -> Expr:
     # Attention masks are full of such values, and an underflow is slow on many CPUs.
     vanishes = x < _EXP_UNDERFLOW
     x = vanishes.select(0, x).minimum(_EXP_OVERFLOW)
-    shifted = x.mul_add(math.log2(math.e), _ROUNDER)
-    twos = shifted - _ROUNDER
+    shifted = x.mul_add(math.log2(math.e), ROUNDER)
+    twos = shifted - ROUNDER
     rest = twos.mul_add(_LOG2_HIGH - math.log(2), twos.mul_add(-_LOG2_HIGH, x))
     result = _polynomial(rest, [1 / math.factorial(power) for power in range(8)])
     # The scaling takes two steps, since 2 ** twos itself may not fit in float32.
-    exponent = shifted.bitcast(torch.int32) - shifted.coerce(_ROUNDER).bitcast(torch.int32)
+    exponent = shifted.bitcast(torch.int32) - shifted.coerce(ROUNDER).bitcast(torch.int32)
     for part in (exponent >> 1, exponent - (exponent >> 1)):
         result = result * ((part + 127) << 23).bitcast(torch.float32)
     return vanishes.select(0, result)
@@ -49,9 +49,8 @@ def erf(x: Expr) -> Expr:
         return x.libm("erf")
     square = x * x
     ratio = x * _polynomial(square, _ERF_ABOVE) / _polynomial(square, _ERF_BELOW)
-    return (abs(x) > _ERF_ROUNDS_TO_ONE).select(
-        x.coerce(1).intrinsic("copysign", x), ratio.clamp(-1, 1)
-    )
+    saturates = abs(x) > _ERF_ROUNDS_TO_ONE
+    return saturates.select(x.coerce(1).intrinsic("copysign", x), ratio.clamp(-1, 1))
 
 
 def tanh(x: Expr) -> Expr:
@@ -60,7 +59,3 @@ def tanh(x: Expr) -> Expr:
     size = abs(x)
     large = (1 - 2 / (exp(2 * size) + 1)).intrinsic("copysign", x)
     return (size < 0.35).select(x * _polynomial(x * x, _TANH_SERIES), large)
-
-
-def sigmoid(x: Expr) -> Expr:
-    return 1 / (1 + exp(-x))

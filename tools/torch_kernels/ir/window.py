@@ -63,7 +63,8 @@ def pad(
         index, inside = list(index), kernel.number(True, torch.bool)
         for axis in axes:
             wanted = index[axis] - before[axis]
-            index[axis] = kernel.clamp_index(wanted, x.shape[axis])
+            nearest = kernel.number(wanted).minimum(kernel.number(x.shape[axis] - 1)).maximum(0)
+            index[axis] = kernel.as_index(nearest)
             place = kernel.number(wanted)
             inside &= (place >= 0) & (place < kernel.number(x.shape[axis]))
         return inside.select(x.load(kernel, index), kernel.number(fill, x.dtype))

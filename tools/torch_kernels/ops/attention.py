@@ -6,10 +6,9 @@ import torch
 
 from torch_kernels.dtypes import compute_dtype
 from torch_kernels.errors import Unsupported
-from torch_kernels.ir import Expr, Index, Kernel, Method, Value
+from torch_kernels.ir import Expr, Index, Kernel, Method, Result, Value
 from torch_kernels.ir.sizes import prod
 from torch_kernels.ir.target import Attention
-from torch_kernels.ir.values import Result
 from torch_kernels.ops.creation import full
 from torch_kernels.ops.registry import aten, lowers
 
@@ -47,6 +46,5 @@ def _attention(
             score = (kernel.number(index[-1]) <= kernel.number(index[-2])).select(score, -math.inf)
         return score
 
-    return method.target.attention(
-        method, Attention(out, queries, keys, values, masked, enable_gqa)
-    )
+    attention = Attention(out, queries, keys, values, masked, enable_gqa)
+    return method.target.attention(method, attention)

@@ -7,10 +7,10 @@ import torch
 
 from torch_kernels import packing
 from torch_kernels.dtypes import compute_dtype
-from torch_kernels.ir import Expr, Index, Kernel, Method, Size, Value
-from torch_kernels.ir.im2col import Convolution
+from torch_kernels.ir import Expr, Index, Kernel, Method, Result, Size, Value
 from torch_kernels.ir.sizes import prod
-from torch_kernels.ir.values import Result, channels_last
+from torch_kernels.ir.target import Convolution
+from torch_kernels.ir.values import channels_last
 from torch_kernels.ir.window import Window
 from torch_kernels.ops import pooling
 from torch_kernels.ops.creation import full
@@ -33,15 +33,17 @@ def _convolution(
     groups: int,
 ) -> Value:
     window = Window.of(x.rank - 2, filters.shape[2:], stride, padding, dilation)
-    exact = Result(out.shape, compute_dtype(out.dtype))
+    unrounded = Result(out.shape, compute_dtype(out.dtype))
     if transposed:
         x, filters, window = _as_forward_convolution(method, x, filters, window, groups)
     if prod(out.shape) == 0 or x.numel == 0:
-        result = full(method, exact, 0)
+        result = full(method, unrounded, 0)
     elif groups > 1 and groups == x.shape[1] == out.shape[1]:
-        result = _depthwise(method, exact, x, filters, window)
+        result = _depthwise(method, unrounded, x, filters, window)
     else:
-        result = method.target.convolution(method, Convolution(exact, x, filters, window, groups))
+        result = method.target.convolution(
+            method, Convolution(unrounded, x, filters, window, groups)
+        )
     if not bias:
         return method.cast(result, out.dtype)
     shifts = reshape(method, bias, [out.shape[1], *[1] * len(window.taps)])

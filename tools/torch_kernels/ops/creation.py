@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 
-from torch_kernels.ir import Expr, Index, Kernel, Method, Value
-from torch_kernels.ir.values import Result
+from torch_kernels.ir import Expr, Index, Kernel, Method, Result, Value
 from torch_kernels.ops.registry import aten, lowers, prims
 
 
-def full(method: Method, out: Result, number: Any) -> Value:
+@lowers(aten.scalar_tensor.default)
+def full(method: Method, out: Result, number: Any, **_type: Any) -> Value:
     single = method.compute((), out.dtype, lambda kernel, _: kernel.number(number, out.dtype), 0)
     return single.expand(out.shape)
 
@@ -19,34 +19,25 @@ def _full(method: Method, out: Result, _shape: Any, number: Any, **_type: Any) -
     return full(method, out, number)
 
 
-@lowers(aten.scalar_tensor.default)
-def _scalar(method: Method, out: Result, number: Any, **_type: Any) -> Value:
-    return full(method, out, number)
-
-
 @lowers(aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted, aten.zeros)
 def _zeros(method: Method, out: Result, *_shape: Any, **_type: Any) -> Value:
     return full(method, out, 0)
 
 
-def _arithmetic_sequence(method: Method, out: Result, start: Any, step: Any) -> Value:
-    exact = torch.float64 if out.dtype.is_floating_point else torch.int64
+@lowers(prims.iota.default)
+def _iota(method: Method, out: Result, _length: Any, start: Any, step: Any, **_: Any) -> Value:
+    dtype = torch.float64 if out.dtype.is_floating_point else torch.int64
 
     def compute(kernel: Kernel, index: Index) -> Expr:
-        steps = kernel.number(index[0], exact) * kernel.number(step, exact)
-        return (steps + kernel.number(start, exact)).to(out.dtype)
+        steps = kernel.number(index[0], dtype) * kernel.number(step, dtype)
+        return (steps + kernel.number(start, dtype)).to(out.dtype)
 
     return method.compute(out.shape, out.dtype, compute)
 
 
 @lowers(aten.arange.start_step, aten.arange.start)
 def _arange(method: Method, out: Result, start: Any, _end: Any, step: Any = 1, **_: Any) -> Value:
-    return _arithmetic_sequence(method, out, start, step)
-
-
-@lowers(prims.iota.default)
-def _iota(method: Method, out: Result, _length: Any, start: Any, step: Any, **_: Any) -> Value:
-    return _arithmetic_sequence(method, out, start, step)
+    return _iota(method, out, out.shape[0], start, step)
 
 
 @lowers(aten._assert_async)
@@ -62,4 +53,4 @@ def _assert_scalar(method: Method, _: None, holds: Any, message: str) -> None:
 
 @lowers(aten._assert_tensor_metadata.default, aten.sym_constrain_range_for_size.default)
 def _checked_when_tracing(*_args: Any, **_kwargs: Any) -> None:
-    return None
+    """Adds nothing, since tracing has checked these already."""

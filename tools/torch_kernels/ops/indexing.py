@@ -7,15 +7,15 @@ import torch
 
 from torch_kernels.dtypes import highest, lowest
 from torch_kernels.errors import Unsupported
-from torch_kernels.ir import Expr, Index, Kernel, Method, Size, Value
+from torch_kernels.ir import Expr, Index, Kernel, Method, Result, Size, Value
 from torch_kernels.ir.rows import Combine
-from torch_kernels.ir.sizes import replaced
-from torch_kernels.ir.values import Result, broadcast_index, broadcast_shape
+from torch_kernels.ir.sizes import broadcast_shape, replaced
+from torch_kernels.ir.values import broadcast_index
 from torch_kernels.ops.creation import full
 from torch_kernels.ops.registry import aten, axis_of, lowers
 from torch_kernels.ops.views import reshape
 
-_Locate = Callable[[Kernel, Index], Index]
+_Locate = Callable[[Kernel, Index], Index]  # Returns the index that is gathered or scattered to.
 _REDUCTIONS: dict[str, Combine] = {
     "add": Expr.__add__,
     "sum": Expr.__add__,

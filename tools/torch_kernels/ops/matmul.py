@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch_kernels.dtypes import compute_dtype
-from torch_kernels.ir import Emit, Expr, Index, Kernel, Method, Size, Value
-from torch_kernels.ir.sizes import is_static, prod
-from torch_kernels.ir.values import Result, broadcast_shape
+from torch_kernels.ir import Emit, Expr, Index, Kernel, Method, Result, Size, Value
+from torch_kernels.ir.sizes import broadcast_shape, is_static, prod
 from torch_kernels.ops.creation import full
 from torch_kernels.ops.reductions import reduce_axes
 from torch_kernels.ops.registry import aten, lowers
@@ -19,16 +18,16 @@ _MOST_UNROLLED_TERMS = 8  # A dot product up to this length is unrolled.
 
 def matmul(method: Method, out: Result, left: Value, right: Value) -> Value:
     """Returns torch.matmul's result, not yet rounded to a half type."""
-    exact = compute_dtype(out.dtype)
+    dtype = compute_dtype(out.dtype)
     if left.shape[-1] == 0 or prod(out.shape) == 0:
-        return full(method, Result(out.shape, exact), 0)
+        return full(method, Result(out.shape, dtype), 0)
     dropped = [axis for axis, x in ((-2, left), (-1, right)) if x.rank == 1]
     left = left.unsqueeze(0) if left.rank == 1 else left
     right = right.unsqueeze(1) if right.rank == 1 else right
     batch = broadcast_shape([left.shape[:-2], right.shape[:-2]])
     shape = [*batch, left.shape[-2], right.shape[-1]]
-    multiply = _narrow if is_static(shape[-1]) and shape[-1] < _FEWEST_TILED_COLUMNS else _tiled
-    whole = multiply(method, Result(tuple(shape), exact), left, right)
+    multiply = _skinny if is_static(shape[-1]) and shape[-1] < _FEWEST_TILED_COLUMNS else _tiled
+    whole = multiply(method, Result(tuple(shape), dtype), left, right)
     for axis in dropped:
         whole = method.readable(whole)
         whole = whole.select(whole.rank + axis, 0)
@@ -43,7 +42,7 @@ def _tiled(method: Method, out: Result, left: Value, right: Value) -> Value:
     return method.loop_nest(out.shape, out.dtype, loops)
 
 
-def _narrow(method: Method, out: Result, left: Value, right: Value) -> Value:
+def _skinny(method: Method, out: Result, left: Value, right: Value) -> Value:
     """Multiplies by a matrix of so few columns that each result is its own dot product."""
     depth = left.shape[-1]
     # Both are (batch..., row, column, term).

@@ -1,24 +1,22 @@
 """Softmax and the normalization layers. Each finishes a row while it is in the cache."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from torch_kernels import packing
 from torch_kernels.dtypes import compute_dtype
-from torch_kernels.ir import Emit, Expr, Kernel, Method, Size, Value
+from torch_kernels.ir import Emit, Expr, Kernel, Method, Result, Size, Value
 from torch_kernels.ir.rows import Row, Term
-from torch_kernels.ir.values import Result
 from torch_kernels.ir.vector_math import exp
 from torch_kernels.ops.creation import full
 from torch_kernels.ops.pointwise import EXPENSIVE
 from torch_kernels.ops.reductions import axes_of, squared_deviation
 from torch_kernels.ops.registry import aten, lowers
 from torch_kernels.ops.views import reshape
-from torch_kernels.weight_plan import Step
 
-_Finish = Callable[[Expr], Expr]
+_Finish = Callable[[Expr], Expr]  # Maps one element of a row to its result.
 
 
 def _normalize_rows(
@@ -29,7 +27,7 @@ def _normalize_rows(
     order = method.order(x)
 
     def loop_nest(kernel: Kernel, emit: Emit) -> None:
-        term = functools.partial(x.load, kernel)
+        term = partial(x.load, kernel)
         for row in method.target.each_row(kernel, x, order, axes, EXPENSIVE):
             finish = prepare(row, term)
             for index, _ in row.indices():
@@ -38,17 +36,21 @@ def _normalize_rows(
     return method.loop_nest(x.shape, compute_dtype(x.dtype), loop_nest, order)
 
 
-def _softmax(finisher: Callable[[Expr, Expr], _Finish]) -> Callable[..., Value]:
-    def lower(method: Method, out: Result, x: Value, dim: int, *_: Any) -> Value:
-        def prepare(row: Row, term: Term) -> _Finish:
-            maximum = row.reduce(term, Expr.maximum, x.dtype, -math.inf)
-            return finisher(maximum, row.sum(lambda at: exp(term(at) - maximum), x.dtype))
+def _softmax(
+    finisher: Callable[[Expr, Expr], _Finish],
+    method: Method,
+    out: Result,
+    x: Value,
+    dim: int,
+    *_: Any,
+) -> Value:
+    def prepare(row: Row, term: Term) -> _Finish:
+        maximum = row.reduce(term, Expr.maximum, x.dtype, -math.inf)
+        return finisher(maximum, row.sum(lambda at: exp(term(at) - maximum), x.dtype))
 
-        # The input is stored, since recomputing it might round it differently.
-        x = method.materialize(method.cast(x, out.dtype))
-        return method.cast(_normalize_rows(method, x, axes_of(dim, x.rank), prepare), out.dtype)
-
-    return lower
+    # The input is stored, since recomputing it might round it differently.
+    x = method.materialize(method.cast(x, out.dtype))
+    return method.cast(_normalize_rows(method, x, axes_of(dim, x.rank), prepare), out.dtype)
 
 
 def _probabilities(maximum: Expr, total: Expr) -> _Finish:
@@ -66,9 +68,9 @@ def _log_probabilities(maximum: Expr, total: Expr) -> _Finish:
     return lambda x: x - maximum - logarithm
 
 
-lowers(aten._softmax.default)(_softmax(_probabilities))
-safe_softmax = lowers(aten._safe_softmax.default)(_softmax(_safe_probabilities))
-lowers(aten._log_softmax.default)(_softmax(_log_probabilities))
+lowers(aten._softmax.default)(partial(_softmax, _probabilities))
+safe_softmax = lowers(aten._safe_softmax.default)(partial(_softmax, _safe_probabilities))
+lowers(aten._log_softmax.default)(partial(_softmax, _log_probabilities))
 
 
 def _standardized(method: Method, x: Value, axes: Sequence[int], eps: float) -> Value:
@@ -81,8 +83,7 @@ def _standardized(method: Method, x: Value, axes: Sequence[int], eps: float) -> 
 
 
 def _affine(method: Method, x: Value, scale: Value | None, shift: Value | None) -> Value:
-    operands = [x, scale or 1, shift or 0]
-    return method.map(Expr.mul_add, operands, compute_dtype(x.dtype))
+    return method.map(Expr.mul_add, [x, scale or 1, shift or 0], compute_dtype(x.dtype))
 
 
 @lowers(aten.layer_norm.default)
@@ -125,20 +126,16 @@ def _group_norm(
 @lowers(aten._native_batch_norm_legit_no_training.default, pointwise=True)
 def _batch_norm(method: Method, out: Result, x: Value, *arguments: Any) -> Any:
     weight, bias, mean, variance, _momentum, eps = arguments
-    exact = compute_dtype(out.dtype)
-
+    dtype = compute_dtype(out.dtype)
     statistics = [weight, bias, mean, variance]
     if all(each is None or each.is_weight for each in statistics):
-        steps = [each and Step(each.step) for each in statistics]
-        both = method.weight(
-            method.weight_plan.apply(packing.batch_norm_factors, *steps, eps, exact)
-        )
+        both = method.precompute(packing.batch_norm_factors, *statistics, eps, dtype)
         scale, shift = both.select(0, 0), both.select(0, 1)
     else:
         scale = method.map(
-            lambda by, v: by / (v + eps).intrinsic("sqrt"), [weight or 1, variance], exact
+            lambda by, v: by / (v + eps).intrinsic("sqrt"), [weight or 1, variance], dtype
         )
-        shift = method.map(lambda to, m, by: to - m * by, [bias or 0, mean, scale], exact)
+        shift = method.map(lambda to, m, by: to - m * by, [bias or 0, mean, scale], dtype)
     per_channel = [x.shape[1], *[1] * (x.rank - 2)]
     scale, shift = (reshape(method, method.reusable(each), per_channel) for each in (scale, shift))
     nothing = full(method, Result((0,), out.dtype), 0)

@@ -1,19 +1,18 @@
 """Elementwise operators. They fuse with each other, and into the kernel that makes their input."""
 
-import functools
 import math
 import operator
 from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any
 
 import sympy
 import torch
 
 from torch_kernels.dtypes import compute_dtype
-from torch_kernels.ir import Expr, Method, Value
+from torch_kernels.ir import Expr, Method, Result, Value
 from torch_kernels.ir.expr import Operand
-from torch_kernels.ir.values import Result
-from torch_kernels.ir.vector_math import erf, exp, sigmoid, tanh
+from torch_kernels.ir.vector_math import erf, exp, tanh
 from torch_kernels.ops.registry import aten, lowers, prims
 
 EXPENSIVE = 16  # The cost of a function such as exp.
@@ -28,18 +27,14 @@ def _sign(x: Expr) -> Expr:
     return x if x.dtype is torch.bool else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
-def _shift(is_left: bool) -> _Function:
-    """Returns a bit shift that is defined for any count. LLVM's is not, beyond the width."""
-
-    def shift(x: Expr, count: Expr) -> Expr:
-        most = x.dtype.itemsize * 8 - 1
-        fits = (count >= 0) & (count <= most)
-        count = fits.select(count, most)
-        if is_left or not x.dtype.is_signed:
-            return fits.select(x << count if is_left else x >> count, 0)
-        return x >> count
-
-    return shift
+def _shift(x: Expr, count: Expr, is_left: bool) -> Expr:
+    """Shifts bits by any count. LLVM's shifts are undefined beyond the width."""
+    most = x.dtype.itemsize * 8 - 1
+    fits = (count >= 0) & (count <= most)
+    count = fits.select(count, most)
+    if is_left or not x.dtype.is_signed:
+        return fits.select(x << count if is_left else x >> count, 0)
+    return x >> count
 
 
 def _skipping_nan(choose: _Function) -> _Function:
@@ -59,7 +54,7 @@ _IN_LIBM = (
     "acos acosh asin asinh atan atan2 atanh cos cosh erfc exp2 expm1 hypot lgamma log log10 log1p "
     "log2 sin sinh tan"
 )
-# Every argument of these is an operand, and is first converted to the result's type.
+# Every argument of these is an operand, and is first converted to the result's dtype.
 _CHEAP: dict[str, _Function] = {
     "abs": abs,
     "neg": operator.neg,
@@ -92,16 +87,16 @@ _CHEAP: dict[str, _Function] = {
     "logical_or": operator.or_,
     "logical_xor": operator.xor,
     "logical_not": operator.invert,
-    "bitwise_left_shift": _shift(is_left=True),
-    "bitwise_right_shift": _shift(is_left=False),
-    "__lshift__": _shift(is_left=True),
-    "__rshift__": _shift(is_left=False),
+    "bitwise_left_shift": partial(_shift, is_left=True),
+    "bitwise_right_shift": partial(_shift, is_left=False),
+    "__lshift__": partial(_shift, is_left=True),
+    "__rshift__": partial(_shift, is_left=False),
 }
 _EXPENSIVE: dict[str, _Function] = {
     "exp": exp,
     "erf": erf,
     "tanh": tanh,
-    "sigmoid": sigmoid,
+    "sigmoid": lambda x: 1 / (1 + exp(-x)),
     "silu": lambda x: x / (1 + exp(-x)),
     "softplus": _softplus,
     **{name: _libm(name) for name in _IN_LIBM.split()},
@@ -120,13 +115,10 @@ def _elementwise(function: _Function, cost: int) -> Callable[..., Value]:
     return lambda method, out, *operands: method.map(function, operands, out.dtype, cost=cost)
 
 
-def _comparison(function: _Function) -> Callable[..., Value]:
-    def lower(method: Method, out: Result, x: Any, y: Any) -> Value:
-        common = torch.result_type(_example(x), _example(y))
-        common = torch.uint8 if common is torch.bool else common
-        return method.map(function, [x, y], torch.bool, inputs_as=[common] * 2)
-
-    return lower
+def _compare(function: _Function, method: Method, out: Result, x: Any, y: Any) -> Value:
+    common = torch.result_type(_example(x), _example(y))
+    common = torch.uint8 if common is torch.bool else common
+    return method.map(function, [x, y], torch.bool, inputs_as=[common] * 2)
 
 
 def _example(operand: Any) -> Any:
@@ -143,26 +135,26 @@ for _table, _cost in ((_CHEAP, 1), (_EXPENSIVE, EXPENSIVE)):
         _operators = [getattr(space, _name) for space in (aten, prims) if hasattr(space, _name)]
         lowers(*_operators, pointwise=True)(_elementwise(_function, _cost))
 for _name, _function in _COMPARISONS.items():
-    lowers(getattr(aten, _name), getattr(prims, _name), pointwise=True)(_comparison(_function))
+    _operators = [getattr(aten, _name), getattr(prims, _name)]
+    lowers(*_operators, pointwise=True)(partial(_compare, _function))
 lowers(aten.round.default, prims.round, pointwise=True)(_elementwise(_rounding("roundeven"), 1))
 
 
-def _add_or_sub(combine: _Function) -> Callable[..., Value]:
-    def lower(method: Method, out: Result, x: Any, y: Any, alpha: Any = 1) -> Value:
-        # Unlike a multiplication, an addition first rounds its operands to a half type.
-        if alpha == 1:
-            return method.map(combine, [x, y], out.dtype, inputs_as=[out.dtype] * 2)
-        operands, types = [x, y, alpha], [out.dtype] * 3
-        return method.map(lambda x, y, by: combine(x, y * by), operands, out.dtype, inputs_as=types)
-
-    return lower
-
-
-lowers(aten.add, prims.add, pointwise=True)(_add_or_sub(operator.add))
-lowers(aten.sub, prims.sub, pointwise=True)(_add_or_sub(operator.sub))
+def _add_or_sub(
+    combine: _Function, method: Method, out: Result, x: Any, y: Any, alpha: Any = 1
+) -> Value:
+    # Unlike a multiplication, an addition first rounds its operands to a half type.
+    if alpha == 1:
+        return method.map(combine, [x, y], out.dtype, inputs_as=[out.dtype] * 2)
+    operands, types = [x, y, alpha], [out.dtype] * 3
+    return method.map(lambda x, y, by: combine(x, y * by), operands, out.dtype, inputs_as=types)
 
 
-def _dividing(method: Method, out: Result, function: _Function, x: Any, y: Any) -> Value:
+lowers(aten.add, prims.add, pointwise=True)(partial(_add_or_sub, operator.add))
+lowers(aten.sub, prims.sub, pointwise=True)(partial(_add_or_sub, operator.sub))
+
+
+def _divide(function: _Function, method: Method, out: Result, x: Any, y: Any) -> Value:
     """Lowers a division. `function` takes the dividend, truncated quotient, remainder, divisor."""
     if out.dtype.is_floating_point:
 
@@ -201,21 +193,17 @@ def _div(method: Method, out: Result, x: Any, y: Any, rounding_mode: str | None 
     if not rounding_mode:
         return method.map(operator.truediv, [x, y], out.dtype)
     if rounding_mode == "floor":
-        return _dividing(method, out, _floor_divide, x, y)
-    return _dividing(method, out, lambda x, truncated, rest, y: truncated, x, y)
-
-
-def _division(function: _Function) -> Callable[..., Value]:
-    return lambda method, out, x, y: _dividing(method, out, function, x, y)
+        return _divide(_floor_divide, method, out, x, y)
+    return _divide(lambda x, truncated, rest, y: truncated, method, out, x, y)
 
 
 def _remainder(x: Expr, truncated: Expr, rest: Expr, y: Expr) -> Expr:
     return _signs_differ(rest, y).select(rest + y, rest)
 
 
-lowers(aten.floor_divide, pointwise=True)(_division(_floor_divide))
-lowers(aten.fmod, prims.fmod, pointwise=True)(_division(lambda x, truncated, rest, y: rest))
-lowers(aten.remainder, prims.remainder, pointwise=True)(_division(_remainder))
+lowers(aten.floor_divide, pointwise=True)(partial(_divide, _floor_divide))
+lowers(aten.fmod, prims.fmod, pointwise=True)(partial(_divide, lambda x, truncated, rest, y: rest))
+lowers(aten.remainder, prims.remainder, pointwise=True)(partial(_divide, _remainder))
 
 
 @lowers(aten.pow, prims.pow, pointwise=True)
@@ -223,7 +211,7 @@ def _pow(method: Method, out: Result, x: Any, exponent: Any) -> Value:
     is_number = isinstance(exponent, int | float)
     if is_number and exponent in (1, 2, 3):
         factors = int(exponent)
-        return method.map(lambda x: functools.reduce(operator.mul, [x] * factors), [x], out.dtype)
+        return method.map(lambda x: reduce(operator.mul, [x] * factors), [x], out.dtype)
     if is_number and exponent in (0.5, -0.5, -1):
         name = {0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}[exponent]
         return method.map(_CHEAP[name], [x], out.dtype)
@@ -274,10 +262,8 @@ def _isnan(method: Method, out: Result, x: Value) -> Value:
 
 @lowers(aten.signbit, prims.signbit, pointwise=True)
 def _signbit(method: Method, out: Result, x: Value) -> Value:
-    def signbit(x: Expr) -> Expr:
-        return x.bitcast(torch.int64) < 0
-
-    return method.map(signbit, [x], torch.bool, inputs_as=[torch.float64])
+    types = [torch.float64]
+    return method.map(lambda x: x.bitcast(torch.int64) < 0, [x], torch.bool, inputs_as=types)
 
 
 @lowers(

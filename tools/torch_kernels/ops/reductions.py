@@ -1,15 +1,14 @@
 """Reductions, such as sum, mean, variance and argmax."""
 
-import functools
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from torch_kernels.dtypes import compute_dtype, highest, lowest
-from torch_kernels.ir import Emit, Expr, Index, Kernel, Method, Value
+from torch_kernels.ir import Emit, Expr, Index, Kernel, Method, Result, Value
 from torch_kernels.ir.rows import Combine, Row, Term
-from torch_kernels.ir.values import Result
 from torch_kernels.ops.registry import aten, axis_of, lowers, prims
 from torch_kernels.ops.views import reshape
 
@@ -35,20 +34,19 @@ def reduce_axes(
 
     def loop_nest(kernel: Kernel, emit: Emit) -> None:
         for row in method.target.each_row(kernel, x, order, axes, x.cost + 1):
-            result = reduce(kernel, row, functools.partial(x.load, kernel))
+            result = reduce(kernel, row, partial(x.load, kernel))
             emit([row.index[axis] for axis in kept], result)
 
-    return method.loop_nest(
-        out.shape, out.dtype, loop_nest, [kept.index(a) for a in order if a in kept]
-    )
+    result_order = [kept.index(axis) for axis in order if axis in kept]
+    return method.loop_nest(out.shape, out.dtype, loop_nest, result_order)
 
 
 def _reduce_with(
-    method: Method, out: Result, x: Value, axes: Sequence[int], combine: Combine, first: float
+    method: Method, out: Result, x: Value, axes: Sequence[int], combine: Combine, initial: float
 ) -> Value:
     x = method.cast(x, out.dtype)
     return reduce_axes(
-        method, out, x, axes, lambda _, row, term: row.reduce(term, combine, out.dtype, first)
+        method, out, x, axes, lambda _, row, term: row.reduce(term, combine, out.dtype, initial)
     )
 
 
@@ -105,10 +103,8 @@ def _var(
 ) -> Value:
     def variance(kernel: Kernel, row: Row, term: Term) -> Expr:
         total = row.sum(squared_deviation(term, row.mean(term, x.dtype)), x.dtype)
-        degrees_of_freedom = kernel.number(row.length, total.dtype) - (
-            1 if correction is None else correction
-        )
-        return total / degrees_of_freedom.maximum(0)
+        count = kernel.number(row.length, total.dtype)
+        return total / (count - (1 if correction is None else correction)).maximum(0)
 
     return reduce_axes(method, out, method.reusable(x), axes_of(dims, x.rank), variance)
 
@@ -118,45 +114,38 @@ def _var_mean(method: Method, out: Result, x: Value, dims: Dims = None, **named:
     return _var(method, out, x, dims, **named), _mean(method, out, x, dims)
 
 
-def _arg_reduction(is_largest: bool) -> Callable[..., Value]:
-    combine = Expr.maximum if is_largest else Expr.minimum
+def _arg_reduction(
+    is_largest: bool, method: Method, out: Result, x: Value, dim: int | None = None, *_: Any
+) -> Value:
+    x = method.reusable(x)
+    if dim is None or not x.rank:
+        flat = reshape(method, x, [x.numel])
+        position = _arg_reduction(is_largest, method, Result((), torch.int64), flat, 0)
+        return reshape(method, method.readable(position), out.shape)
+    axis = axis_of(dim, x.rank)
+    combine, worst = (Expr.maximum, lowest) if is_largest else (Expr.minimum, highest)
+    beyond = highest(torch.int64)
 
-    def lower(method: Method, out: Result, x: Value, dim: int | None = None, *_: Any) -> Value:
-        x = method.reusable(x)
-        if dim is None or not x.rank:
-            flat = reshape(method, x, [x.numel])
-            position = lower(method, Result((), torch.int64), flat, 0)
-            return reshape(method, method.readable(position), out.shape)
-        axis = axis_of(dim, x.rank)
-        worst = (lowest if is_largest else highest)(x.dtype)
-        beyond = highest(torch.int64)
+    def first_position(kernel: Kernel, row: Row, term: Term) -> Expr:
+        best = row.reduce(term, combine, x.dtype, worst(x.dtype))
 
-        def first_position(kernel: Kernel, row: Row, term: Term) -> Expr:
-            best = row.reduce(term, combine, x.dtype, worst)
+        def if_best(index: Index) -> Expr:
+            is_best = term(index).equals(best) | term(index).isnan()
+            return is_best.select(kernel.number(index[axis]), beyond)
 
-            def if_best(index: Index) -> Expr:
-                is_best = term(index).equals(best) | term(index).isnan()
-                return is_best.select(kernel.number(index[axis]), beyond)
+        return row.reduce(if_best, Expr.minimum, torch.int64, beyond)
 
-            return row.reduce(if_best, Expr.minimum, torch.int64, beyond)
-
-        # The input is stored, since both passes over it must see the same bits.
-        return reduce_axes(
-            method, Result(out.shape, torch.int64), method.materialize(x), [axis], first_position
-        )
-
-    return lower
+    # The input is stored, since both passes over it must see the same bits.
+    x = method.materialize(x)
+    return reduce_axes(method, Result(out.shape, torch.int64), x, [axis], first_position)
 
 
-_argmax = lowers(aten.argmax.default)(_arg_reduction(is_largest=True))
-_argmin = lowers(aten.argmin.default)(_arg_reduction(is_largest=False))
+def _max_or_min(is_largest: bool, method: Method, out: Result, x: Value, dim: int, *_: Any) -> Any:
+    values = (_amax if is_largest else _amin)(method, out, method.reusable(x), dim)
+    return values, _arg_reduction(is_largest, method, out, x, dim)
 
 
-@lowers(aten.max.dim)
-def _max(method: Method, out: Result, x: Value, dim: int, *_: Any) -> Any:
-    return _amax(method, out, method.reusable(x), dim), _argmax(method, out, x, dim)
-
-
-@lowers(aten.min.dim)
-def _min(method: Method, out: Result, x: Value, dim: int, *_: Any) -> Any:
-    return _amin(method, out, method.reusable(x), dim), _argmin(method, out, x, dim)
+lowers(aten.argmax.default)(partial(_arg_reduction, True))
+lowers(aten.argmin.default)(partial(_arg_reduction, False))
+lowers(aten.max.dim)(partial(_max_or_min, True))
+lowers(aten.min.dim)(partial(_max_or_min, False))

@@ -8,9 +8,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 from torch_kernels.errors import Unsupported
-from torch_kernels.ir import Method, Value
+from torch_kernels.ir import Method, Result, Value
 from torch_kernels.ir.schedules import Task, TensorInfo
-from torch_kernels.ir.values import Result
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -40,6 +39,7 @@ def lowering_of(operator: Any) -> Lowering | None:
 
 
 def axis_of(dim: int, rank: int) -> int:
+    """Returns the axis for ATen's `dim`, which may be negative. A scalar has axis 0."""
     return dim % max(rank, 1)
 
 

@@ -1,43 +1,42 @@
 """Operators that walk along an axis in order: cumulative sums and products, and sorting."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
 from torch_kernels.dtypes import compute_dtype
-from torch_kernels.ir import Buffer, Emit, Expr, Kernel, Method, Size, Value, Variable
+from torch_kernels.ir import Buffer, Emit, Expr, Kernel, Method, Result, Size, Value, Variable
 from torch_kernels.ir.rows import Combine
 from torch_kernels.ir.sizes import replaced
-from torch_kernels.ir.values import Result
 from torch_kernels.ops.creation import full
 from torch_kernels.ops.registry import aten, axis_of, lowers
 
 
-def _scan(combine: Combine, first: int) -> Callable[..., Value]:
-    def lower(method: Method, out: Result, x: Value, dim: int, **_type: Any) -> Value:
-        x = method.cast(x, out.dtype)
-        if not x.rank:
-            return x
-        axis = axis_of(dim, x.rank)
-        # PyTorch also accumulates float32 in float64.
-        held = torch.float64 if out.dtype is torch.float32 else compute_dtype(out.dtype)
+def _scan(
+    combine: Combine, initial: int, method: Method, out: Result, x: Value, dim: int, **_type: Any
+) -> Value:
+    x = method.cast(x, out.dtype)
+    if not x.rank:
+        return x
+    axis = axis_of(dim, x.rank)
+    # PyTorch also accumulates float32 in float64.
+    held = torch.float64 if out.dtype is torch.float32 else compute_dtype(out.dtype)
 
-        def loop_nest(kernel: Kernel, emit: Emit) -> None:
-            with kernel.parallel_loops(replaced(x.shape, axis, 1), x.numel) as start:
-                total = Variable(kernel, held, 1, first)
-                with kernel.loop(x.shape[axis]) as position:
-                    index = replaced(start, axis, position)
-                    total.set(combine(total.get(), x.load(kernel, index).to(held)))
-                    emit(index, total.get())
+    def loop_nest(kernel: Kernel, emit: Emit) -> None:
+        with kernel.parallel_loops(replaced(x.shape, axis, 1), x.numel) as start:
+            total = Variable(kernel, held, 1, initial)
+            with kernel.loop(x.shape[axis]) as position:
+                index = replaced(start, axis, position)
+                total.set(combine(total.get(), x.load(kernel, index).to(held)))
+                emit(index, total.get())
 
-        return method.loop_nest(x.shape, out.dtype, loop_nest)
-
-    return lower
+    return method.loop_nest(x.shape, out.dtype, loop_nest)
 
 
-lowers(aten.cumsum.default)(_scan(Expr.__add__, 0))
-lowers(aten.cumprod.default)(_scan(Expr.__mul__, 1))
+lowers(aten.cumsum.default)(partial(_scan, Expr.__add__, 0))
+lowers(aten.cumprod.default)(partial(_scan, Expr.__mul__, 1))
 
 
 def _merge_runs(
@@ -71,15 +70,17 @@ def _merge_runs(
         right.set(right.get() + is_second.to(torch.int64))
 
 
-def _sorted(method: Method, x: Value, dim: int, descending: bool, count: Size = None) -> Any:
-    """Returns the first `count` values and indices of a stable sort. NaN is the largest value."""
+@lowers(aten.sort.default, aten.sort.stable)
+def _sort(
+    method: Method, out: Result, x: Value, dim: int = -1, descending: bool = False, **_: Any
+) -> Any:
+    """Returns as many values and indices of a stable sort as `out` holds. NaN is the largest."""
     if not x.rank:
         return x, full(method, Result((), torch.int64), 0)
     axis, x = axis_of(dim, x.rank), method.materialize(x)
     length = x.shape[axis]
-    shape = replaced(x.shape, axis, length if count is None else count)
     passes = max(method.ranges.upper_bound(length) - 1, 0).bit_length()
-    values, indices = (Value.allocate(dtype, shape) for dtype in (x.dtype, torch.int64))
+    values, indices = (Value.allocate(dtype, out.shape) for dtype in (x.dtype, torch.int64))
     kernel = method.kernel()
     with kernel.parallel_loops(replaced(x.shape, axis, 1), x.numel * 8 * passes) as start:
 
@@ -97,7 +98,7 @@ def _sorted(method: Method, x: Value, dim: int, descending: bool, count: Size = 
             kernel.store(positions, place, kernel.number(place))
         with kernel.loop(passes) as number:
             _merge_runs(kernel, positions, length, number, comes_before)
-        with kernel.loop(shape[axis]) as place:
+        with kernel.loop(out.shape[axis]) as place:
             found = kernel.load(positions, passes % 2 * length + place)
             values.store(kernel, replaced(start, axis, place), element(found))
             indices.store(kernel, replaced(start, axis, place), found)
@@ -105,15 +106,8 @@ def _sorted(method: Method, x: Value, dim: int, descending: bool, count: Size = 
     return values, indices
 
 
-@lowers(aten.sort.default, aten.sort.stable)
-def _sort(
-    method: Method, out: Result, x: Value, dim: int = -1, descending: bool = False, **_: Any
-) -> Any:
-    return _sorted(method, x, dim, descending)
-
-
 @lowers(aten.topk.default)
 def _topk(
-    method: Method, out: Result, x: Value, count: Size, dim: int = -1, largest: bool = True, *_: Any
+    method: Method, out: Result, x: Value, _k: Size, dim: int = -1, largest: bool = True, *_: Any
 ) -> Any:
-    return _sorted(method, x, dim, largest, count)
+    return _sort(method, out, x, dim, largest)

@@ -1,14 +1,14 @@
 """Operators that only rearrange elements. Most become index arithmetic, and copy nothing."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import sympy
 
-from torch_kernels.ir import Index, Method, Size, Value
+from torch_kernels.ir import Index, Method, Result, Size, Value
 from torch_kernels.ir.sizes import equal, is_static, offset_in, prod, replaced, try_int
-from torch_kernels.ir.values import Result
 from torch_kernels.ir.window import pad
 from torch_kernels.ops.creation import full
 from torch_kernels.ops.registry import aten, axis_of, lowers, prims
@@ -56,14 +56,7 @@ def _matching_axes(old: Sequence[Size], new: Sequence[Size]) -> list[tuple[list[
     return groups
 
 
-@lowers(
-    aten.view.default,
-    aten._unsafe_view.default,
-    aten.squeeze.default,
-    aten.squeeze.dim,
-    aten.squeeze.dims,
-    aten.unsqueeze.default,
-)
+@lowers(aten.view.default, aten._unsafe_view.default, aten.squeeze, aten.unsqueeze.default)
 def _view(method: Method, out: Result, x: Value, *_shape: Any) -> Value:
     return reshape(method, x, out.shape)
 
@@ -85,17 +78,6 @@ def _broadcast(method: Method, out: Result, x: Value, _shape: Any, dims: Sequenc
     return reshape(method, method.reusable(x), shape).expand(out.shape)
 
 
-def _from_start(method: Method, position: Size, length: Size) -> Size:
-    """Resolves a negative index. The exporter has checked that its sign never changes."""
-    return position + length if method.ranges.largest(position) < 0 else position
-
-
-def _slice_start(method: Method, start: Size | None, length: Size) -> Size:
-    if method.ranges.largest(start or 0) >= 0:
-        return start or 0
-    return try_int(sympy.Max(start + length, 0))
-
-
 @lowers(aten.slice.Tensor)
 def _slice(
     method: Method,
@@ -106,14 +88,17 @@ def _slice(
     end: Size | None = None,
     step: Size = 1,
 ) -> Value:
-    axis = axis_of(dim, x.rank)
-    return x.slice(axis, _slice_start(method, start, x.shape[axis]), out.shape[axis], step)
+    axis, start = axis_of(dim, x.rank), start or 0
+    if method.ranges.largest(start) < 0:
+        start = try_int(sympy.Max(start + x.shape[axis], 0))
+    return x.slice(axis, start, out.shape[axis], step)
 
 
 @lowers(aten.select.int)
 def _select(method: Method, out: Result, x: Value, dim: int, index: Size) -> Value:
     axis = axis_of(dim, x.rank)
-    return x.select(axis, _from_start(method, index, x.shape[axis]))
+    # The exporter has checked that the index has one sign at all sizes.
+    return x.select(axis, index + x.shape[axis] if method.ranges.largest(index) < 0 else index)
 
 
 @lowers(aten.split_with_sizes.default)
@@ -174,57 +159,33 @@ def _pad(method: Method, out: Result, x: Value, sides: Sequence[Size], value: fl
     return pad(method, x, out.shape, before, value)
 
 
-def _write_parts(method: Method, out: Result, order: Sequence[int], parts: Any) -> Value:
-    """Returns a new tensor. Each part is written in turn to the view that its function returns."""
-    result, kernel = Value.allocate(out.dtype, out.shape, order), method.kernel()
-    for part, view_of in parts:
-        method.write(kernel, method.cast(part, out.dtype), view_of(result))
-    method.call(kernel, result)
-    return result
-
-
 @lowers(aten.cat.default)
 def _cat(method: Method, out: Result, parts: Sequence[Value], dim: int = 0) -> Value:
     axis = axis_of(dim, len(out.shape))
     parts = [each for each in parts if each.numel != 0]
-    starts = itertools.accumulate((each.shape[axis] for each in parts), initial=0)
-    placed = [
-        (part, lambda whole, start=start, part=part: whole.slice(axis, start, part.shape[axis]))
-        for part, start in zip(parts, starts, strict=False)
-    ]
     is_image = len(out.shape) > 3 and parts and is_static(parts[0].shape[1])
-    return _write_parts(method, out, method.order(parts[0]) if is_image else (), placed)
+    result = Value.allocate(out.dtype, out.shape, method.order(parts[0]) if is_image else ())
+    kernel, start = method.kernel(), 0
+    for part in parts:
+        length = part.shape[axis]
+        method.write(kernel, method.cast(part, out.dtype), result.slice(axis, start, length))
+        start += length
+    method.call(kernel, result)
+    return result
 
 
-@lowers(aten.slice_scatter.default)
-def _slice_scatter(
-    method: Method,
-    out: Result,
-    x: Value,
-    part: Value,
-    dim: int = 0,
-    start: Size | None = None,
-    end: Size | None = None,
-    step: Size = 1,
+def _view_scatter(
+    view: Callable[..., Value], method: Method, out: Result, x: Value, part: Value, *arguments: Any
 ) -> Value:
-    axis = axis_of(dim, x.rank)
-    run = _slice_start(method, start, x.shape[axis]), part.shape[axis], step
-    parts = [(x, lambda whole: whole), (part, lambda whole: whole.slice(axis, *run))]
-    return _write_parts(method, out, (), parts)
+    """Returns a copy of `x`, with `part` written to the elements that a view's lowering selects."""
+    result, kernel = Value.allocate(out.dtype, out.shape), method.kernel()
+    region = view(method, Result(part.shape, out.dtype), result, *arguments)
+    method.write(kernel, method.cast(x, out.dtype), result)
+    method.write(kernel, method.cast(part, out.dtype), region)
+    method.call(kernel, result)
+    return result
 
 
-@lowers(aten.select_scatter.default)
-def _select_scatter(
-    method: Method, out: Result, x: Value, part: Value, dim: int, index: Size
-) -> Value:
-    axis = axis_of(dim, x.rank)
-    position = _from_start(method, index, x.shape[axis])
-    parts = [(x, lambda whole: whole), (part, lambda whole: whole.select(axis, position))]
-    return _write_parts(method, out, (), parts)
-
-
-@lowers(aten.diagonal_scatter.default)
-def _diagonal_scatter(method: Method, out: Result, x: Value, part: Value, *which: int) -> Value:
-    line = Result(part.shape, out.dtype)
-    parts = [(x, lambda whole: whole), (part, lambda whole: _diagonal(method, line, whole, *which))]
-    return _write_parts(method, out, (), parts)
+lowers(aten.slice_scatter.default)(partial(_view_scatter, _slice))
+lowers(aten.select_scatter.default)(partial(_view_scatter, _select))
+lowers(aten.diagonal_scatter.default)(partial(_view_scatter, _diagonal))

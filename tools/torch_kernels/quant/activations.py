@@ -12,12 +12,11 @@ from tvm import tirx
 from torch_kernels.ir import Expr, Kernel, Method, Size, Value, Variable
 from torch_kernels.ir.expr import type_name
 from torch_kernels.ir.sizes import ceil_div, prod
-from torch_kernels.ir.values import is_dense
+from torch_kernels.ir.vector_math import ROUNDER
 
 WORD = 4
 _LEVELS = 254  # This is not 255, since rounding the zero point may add one.
 _NARROWEST_RANGE = 1e-30
-_ROUNDER = 1.5 * 2**23  # Adding it leaves the nearest integer in the lowest bits.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,8 +31,7 @@ class Quantized:
 def quantize(method: Method, x: Value, leading: int, padded: Value | None = None) -> Quantized:
     """Quantizes `x`, with a scale for each index of its first `leading` axes.
 
-    If `padded` is given, it is `x` with zero padding, and is quantized instead with the same
-    scales.
+    If given, `padded` is `x` with zero padding. It is quantized instead, with the scales of `x`.
     """
     # The result is cached, since attention has three projections of one input.
     key = (padded or x, leading)
@@ -47,7 +45,7 @@ def quantize(method: Method, x: Value, leading: int, padded: Value | None = None
 def _scales_and_zero_points(method: Method, x: Value, leading: int) -> tuple[Value, Value]:
     method.materialize(x)
     outer, inner = x.shape[:leading], x.shape[leading:]
-    if len(inner) > 1 and is_dense(x, range(x.rank)):
+    if len(inner) > 1 and x.is_dense(range(x.rank)):
         address, first = x.address, [0] * len(inner)
         inner = (prod(inner),)
         x = Value(
@@ -68,7 +66,7 @@ def _scales_and_zero_points(method: Method, x: Value, leading: int) -> tuple[Val
         highest = high.get().reduce_lanes(lambda a, b: (a > b).select(a, b))
         scale = (highest / _LEVELS - lowest / _LEVELS).maximum(_NARROWEST_RANGE)
         scales.store(kernel, index, scale + poison.get().reduce_lanes(Expr.__add__))
-        zero_points.store(kernel, index, 0.5 - lowest / scale + _ROUNDER - _ROUNDER)
+        zero_points.store(kernel, index, 0.5 - lowest / scale + ROUNDER - ROUNDER)
     method.call(kernel, scales, zero_points, name="int8_ranges")
     return scales, zero_points
 
@@ -78,7 +76,7 @@ def _quantize(method: Method, x: Value, scales: Value, zero_points: Value) -> Qu
     words, kernel = Value.allocate(torch.int32, [*outer, ceil_div(depth, WORD)]), method.kernel()
     with kernel.parallel_loops(outer, x.numel * 4) as index:
         inverse = 1 / scales.load(kernel, index[: scales.rank])
-        shift = zero_points.load(kernel, index[: scales.rank]) + _ROUNDER
+        shift = zero_points.load(kernel, index[: scales.rank]) + ROUNDER
         for start, lanes in _word_chunks(kernel, depth):
             each = x.load(kernel, [*index, start * WORD + kernel.lane(lanes)])
             count = ceil_div(lanes, WORD)

@@ -1,8 +1,10 @@
-"""Compiles one task alone, so that a schedule can be timed and checked."""
+"""Compiles one task alone, checks its result, and times it."""
 
 import itertools
+import statistics
 import tempfile
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +25,6 @@ from torch_kernels.weight_plan import WeightPlan, evaluate
 
 _MOST_BYTES_OF_COPIES = 2**26
 _MOST_COPIES = 32
-_FUNCTION = "task"
 
 Run = Callable[[], Any]
 
@@ -59,8 +60,12 @@ class Benchmark:
         assert list(scheduler.tasks) == [task.name] and scheduler.tasks[task.name].allows(schedule)
         assert result.buffer
         module, ends = Module(), [(each, [each.length]) for each in [*inputs, result.buffer]]
-        used = module.add(_FUNCTION, ends[:-1], method.calls, ends[-1:])
-        function, given = self._load(module), list(map(tvm_ffi.from_dlpack, inputs.values()))
+        used = module.add("task", ends[:-1], method.calls, ends[-1:])
+        folder = Path(tempfile.mkdtemp(dir=self._scratch))
+        self.target.export(module, self._compiler, folder, folder / "task.so")
+        library = tvm.runtime.load_module(str(folder / "task.so"))
+        function = tvm.relax.VirtualMachine(library, tvm.cpu(), memory_cfg="pooled")["task"]
+        given = list(map(tvm_ffi.from_dlpack, inputs.values()))
 
         # In the model, other weights evict these between calls. Rotating copies imitates that.
         steps = method.weight_plan.steps
@@ -73,11 +78,20 @@ class Benchmark:
         rotation = itertools.cycle(sets)
         return lambda: function(*given, *next(rotation))[0]
 
-    def _load(self, module: Module) -> Any:
-        folder = Path(tempfile.mkdtemp(dir=self._scratch))
-        self.target.export(module, self._compiler, folder, folder / "task.so")
-        library = tvm.runtime.load_module(str(folder / "task.so"))
-        return tvm.relax.VirtualMachine(library, tvm.cpu(), memory_cfg="pooled")[_FUNCTION]
+
+def median_seconds(
+    calls: Mapping[str, Callable[[], object]], *, rounds: int, repeats: int
+) -> dict[str, float]:
+    """Returns each call's median time. They take turns, so that machine noise affects all alike."""
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, call in calls.items():
+            call()  # This warms the caches, which hold the last candidate's data.
+            for _ in range(repeats):
+                start = time.perf_counter()
+                call()
+                samples[name].append(time.perf_counter() - start)
+    return {name: statistics.median(times) for name, times in samples.items()}
 
 
 def require_same_result(task: Task, schedule: Schedule, run: Run, default: Run) -> None:

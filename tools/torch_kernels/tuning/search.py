@@ -4,7 +4,6 @@ MetaSchedule's own rules transform loops, but ours are generated already schedul
 only samples each knob, and records the value as an annotation on an empty block.
 """
 
-import math
 import random
 import sys
 import types
@@ -24,10 +23,6 @@ sys.modules.setdefault("tvm.s_tir.tensor_intrin", types.ModuleType("tensor_intri
 
 BATCH = 6
 _BLOCK = "root"
-
-
-def size_of_space(task: Task) -> int:
-    return math.prod(map(len, task.choices.values()))
 
 
 def _schedule_of(candidate: Any) -> dict[str, int]:

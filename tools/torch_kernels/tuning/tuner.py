@@ -1,13 +1,13 @@
 """Shares the trials out among a model's tasks, and keeps what beats the default schedule."""
 
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch_kernels.ir.schedules import Schedule, Task
 from torch_kernels.tuning import search
-from torch_kernels.tuning.benchmark import Benchmark, Run, require_same_result
+from torch_kernels.tuning.benchmark import Benchmark, Run, median_seconds, require_same_result
 from torch_kernels.tuning.log import Entry, TuningLog
-from torch_kernels.tuning.timing import median_seconds
 
 LEAST_SPEEDUP = 1.03  # Less is within the noise of a measurement.
 _SECONDS_PER_TURN = 0.004
@@ -26,16 +26,16 @@ class _TaskTuner:
             task, entry.schedule or task.default, model, benchmark.target.tvm_target
         )
         # The log does not say which schedules earlier runs tried.
-        self._untried = search.size_of_space(task)
+        self._untried = math.prod(map(len, task.choices.values()))
         self.is_exhausted = False
 
-    def batch(self, most: int) -> Iterator[None]:
-        """Runs at most that many trials, and yields after each."""
+    def batch(self, most: int, after_trial: Callable[[], None]) -> None:
+        """Runs at most that many trials, and teaches the cost model their times."""
         schedules, times = self._search.propose()[:most], []
         for schedule in schedules:
             times.append(self.seconds / self._try(schedule))
             self.entry.trials += 1
-            yield
+            after_trial()
         self._search.learn(times)
         self._untried -= len(schedules)
         self.is_exhausted = not schedules or not self._untried
@@ -90,5 +90,4 @@ def tune(
         tuner = max((each for each in tuners if not each.is_exhausted), key=priority, default=None)
         if not tuner:
             return
-        for _ in tuner.batch(left):
-            after_trial()
+        tuner.batch(left, after_trial)

@@ -7,7 +7,7 @@ from torch_artifacts.signature import Signature
 from torch_exporter.backends import CompileRequest
 from torch_exporter.backends.tvm import as_export_errors
 from torch_exporter.backends.tvm.linking import DETAILS, LIBRARY, WEIGHT_PLAN
-from torch_exporter.backends.tvm.methods import Translator
+from torch_exporter.backends.tvm.methods import translate_methods
 from torch_exporter.errors import ExportError, while_doing
 from torch_exporter.hardware import Gpus, cpu_level
 from torch_kernels.cpu.kernel import Cpu
@@ -31,7 +31,7 @@ def compile(request: CompileRequest) -> Gpus | None:
     tuned = log.schedules() if log else {}
     target, gpus = _target(request, cpu_target_named(request.cpu))
     scheduler = Scheduler(target, options, tuned)
-    module, plan, functions = Translator(request.graph, request.signature).translate(scheduler)
+    module, plan, methods = translate_methods(request.graph, request.signature, scheduler)
     if not request.is_for_debugging:
         _require_an_effect(options, plan)
     if log and not request.is_for_debugging:
@@ -40,12 +40,8 @@ def compile(request: CompileRequest) -> Gpus | None:
         target.export(module, request.compiler, request.scratch, request.code / LIBRARY)
     (request.debug_files / "module.py").write_text(module.ir.script(), encoding="utf-8")
 
-    used = {weight.step for each in functions.values() for weight in each.weights}
+    used = {int(step) for method in methods.values() for step in method["weights"]}
     (request.code / WEIGHT_PLAN).write_text(json.dumps(plan.to_json(used)))
-    methods = {
-        name: {"function": each.name, "weights": [str(weight.step) for weight in each.weights]}
-        for name, each in functions.items()
-    }
     schedules = {"default": len(scheduler.tasks) - len(tuned), "tuned": len(tuned)}
     (request.code / DETAILS).write_text(json.dumps({"methods": methods, "schedules": schedules}))
     return gpus
@@ -72,7 +68,7 @@ def cpu_target_named(name: str) -> CpuTarget:
 def _target(request: CompileRequest, host: CpuTarget) -> tuple[Target, Gpus | None]:
     if request.cuda_archs is None:
         return host, None
-    from torch_kernels.cuda.target import CudaTarget  # Only now, since it needs NVIDIA's wheels.
+    from torch_kernels.cuda.target import CudaTarget  # This import needs NVIDIA's wheels.
 
     target = CudaTarget(host, request.cuda_archs, request.debug_files / "kernels.cu")
     return target, Gpus(target.archs, later=True)

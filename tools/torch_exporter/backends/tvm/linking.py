@@ -3,21 +3,25 @@
 import importlib.metadata
 import json
 import shutil
-from collections.abc import Mapping, Sequence
+import struct
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 
 from torch_artifacts.signature import MethodSignature, Signature
 from torch_exporter.backends import Linked
-from torch_exporter.backends.tvm import as_export_errors, weights_file
+from torch_exporter.backends.tvm import as_export_errors
 from torch_exporter.capture.files import Weights
+from torch_exporter.errors import ExportError
 from torch_kernels.dtypes import storage_dtype
 from torch_kernels.weight_plan import evaluate
 
 # The files that compiling leaves for linking.
 LIBRARY, WEIGHT_PLAN, DETAILS = "library.so", "weight_plan.json", "details.json"
+_ALIGNMENT = 8
 
 
 @as_export_errors()
@@ -38,7 +42,7 @@ def link(code: Path, signature: Signature, weights: Weights, outputs: Sequence[P
         name: torch.empty(length, dtype=storage_dtype(getattr(torch, dtype)), device="meta")
         for name, (dtype, length) in plan["results"].items()
     }
-    weights_file.write(weights_path, examples, make)
+    _write_safetensors(weights_path, examples, make)
     return Linked(
         backend="tvm",
         versions={
@@ -63,3 +67,38 @@ def _stock_call(method: MethodSignature, details: Mapping[str, Any], weights_nam
         f"  # All lie on `device`, such as tvm.cpu(). `tensors` is {weights_name}. "
         "A channels_last tensor has its channel axis last."
     )
+
+
+def _write_safetensors(
+    path: Path, examples: Mapping[str, torch.Tensor], make: Callable[[str], torch.Tensor]
+) -> None:
+    """Writes `make(name)` for each name. `examples` give the dtypes and shapes in advance.
+
+    It streams the tensors, since the safetensors library would need them all in memory at once.
+    """
+    # The widest dtypes come first, so that each tensor is aligned.
+    names = sorted(examples, key=lambda name: (-examples[name].itemsize, name))
+    entries, offset = {}, 0
+    for name in names:
+        example = examples[name]
+        entries[name] = {
+            "dtype": _dtype_code(example.dtype),
+            "shape": list(example.shape),
+            "data_offsets": [offset, offset := offset + example.nbytes],
+        }
+    header = json.dumps(entries).encode()
+    header += b" " * (-len(header) % _ALIGNMENT)
+    with path.open("wb") as stream:
+        stream.write(struct.pack("<Q", len(header)) + header)
+        for name in names:
+            tensor = make(name)
+            if (tensor.dtype, tensor.shape) != (examples[name].dtype, examples[name].shape):
+                raise ExportError("the code was compiled for other weights. Compile it again.")
+            flat = tensor.contiguous().as_strided([tensor.numel()], [1])
+            stream.write(flat.view(torch.uint8).numpy().data)
+            del tensor, flat
+
+
+def _dtype_code(dtype: torch.dtype) -> str:
+    empty = safetensors.torch.save({"": torch.empty(0, dtype=dtype)})
+    return str(safetensors.deserialize(empty)[0][1]["dtype"])

@@ -1,9 +1,10 @@
 """Translates every method of a model into one module, with its arguments and results."""
 
-import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
 from torch_artifacts.signature import DTYPES, Signature, TensorSpec
@@ -13,86 +14,86 @@ from torch_exporter.errors import while_doing
 from torch_exporter.lowering import method_export, symbols
 from torch_kernels import packing
 from torch_kernels.ir import Buffer, Method, Value
+from torch_kernels.ir.method import Call
 from torch_kernels.ir.module import Module, Tensor
 from torch_kernels.ir.schedules import Scheduler
 from torch_kernels.ir.sizes import Ranges, equal
-from torch_kernels.ir.values import Weight, channels_last, is_dense
+from torch_kernels.ir.values import Weight, channels_last
 from torch_kernels.weight_plan import Step, WeightPlan
 
 
-@dataclasses.dataclass(frozen=True)
-class Function:
-    """A compiled method. It takes state, inputs and weights, and returns outputs and state."""
+def translate_methods(
+    graph: Graph, signature: Signature, scheduler: Scheduler
+) -> tuple[Module, WeightPlan, dict[str, Any]]:
+    """Returns the module, the weight plan, and the manifest's details of each method.
 
-    name: str
-    weights: Sequence[Weight]
+    A method's function takes state, inputs and weights, and returns outputs and state.
+    """
+    module, plan, details = Module(), WeightPlan(), {}
+    for name in signature.methods:
+        with while_doing(f"preparing '{name}' for TVM"):
+            program = decomposition.decomposed(graph, signature, name)
+        # The prefix avoids the names of kernels, and of the virtual machine's functions.
+        function = f"method_{name}"
+        with while_doing(f"translating '{name}' for TVM"), as_export_errors():
+            lowered = _lower(graph, signature, name, program, plan, scheduler)
+            weights = module.add(function, *lowered)
+        details[name] = {"function": function, "weights": [str(each.step) for each in weights]}
+    return module, plan, details
 
 
-class Translator:
-    def __init__(self, graph: Graph, signature: Signature) -> None:
-        self._graph, self._signature = graph, signature
-        self._programs = {}
-        for name in signature.methods:
-            with while_doing(f"preparing '{name}' for TVM"):
-                self._programs[name] = decomposition.decomposed(graph, signature, name)
+def _lower(
+    graph: Graph,
+    signature: Signature,
+    name: str,
+    program: ExportedProgram,
+    plan: WeightPlan,
+    scheduler: Scheduler,
+) -> tuple[list[Tensor], list[Call], list[Tensor]]:
+    """Returns a method's arguments, its kernel calls and its results."""
+    declared = signature.methods[name]
+    specs = method_export.argument_specs(signature, name)
+    placeholders = program.graph.find_nodes(op="placeholder")
+    examples = [node.meta["val"] for node in placeholders[len(placeholders) - len(specs) :]]
+    shapes = [translation.result_of(each).shape for each in examples]
+    ranges = symbols.ranges(program.graph_module, specs, signature.dims)
+    method = Method(Ranges(ranges), plan, scheduler)
+    given = [
+        Value.allocate(DTYPES[spec.dtype], shape, _order(spec))
+        for spec, shape in zip(specs, shapes, strict=True)
+    ]
+    arguments = [*_weights(method, graph, program), *given]
+    results = translation.translate(method, program.graph_module, arguments)
 
-    def translate(self, scheduler: Scheduler) -> tuple[Module, WeightPlan, Mapping[str, Function]]:
-        module, plan, functions = Module(), WeightPlan(), {}
-        for name in self._programs:
-            # The prefix avoids the names of kernels, and of the virtual machine's functions.
-            function = f"method_{name}"
-            with while_doing(f"translating '{name}' for TVM"), as_export_errors():
-                weights = self._add(module, function, name, plan, scheduler)
-            functions[name] = Function(function, weights)
-        return module, plan, functions
+    state = list(zip(specs, given[: len(declared.state)], strict=False))
+    taken = {each.buffer for each in given}
+    returned: list[Tensor] = []
+    outputs = [(spec, None) for spec in declared.outputs]
+    for value, (spec, before) in zip(results, outputs + state, strict=True):
+        if value is not before:
+            value = _unaliased(method, value, _order(spec), taken)
+        taken.add(value.buffer)
+        returned.append(_at_boundary(value, spec))
+    return list(map(_at_boundary, given, specs)), method.calls, returned
 
-    def _add(
-        self, module: Module, function: str, name: str, plan: WeightPlan, scheduler: Scheduler
-    ) -> list[Weight]:
-        program, signature = self._programs[name], self._signature.methods[name]
-        specs = method_export.argument_specs(self._signature, name)
-        placeholders = program.graph.find_nodes(op="placeholder")
-        examples = [node.meta["val"] for node in placeholders[len(placeholders) - len(specs) :]]
-        shapes = [translation.result_of(each).shape for each in examples]
-        ranges = symbols.ranges(program.graph_module, specs, self._signature.dims)
-        method = Method(Ranges(ranges), plan, scheduler)
-        given = [
-            Value.allocate(DTYPES[spec.dtype], shape, _order(spec))
-            for spec, shape in zip(specs, shapes, strict=True)
-        ]
-        results = translation.translate(
-            method, program.graph_module, [*self._weights(method, program), *given]
-        )
 
-        state = list(zip(specs, given[: len(signature.state)], strict=False))
-        taken = {each.buffer for each in given}
-        returned: list[Tensor] = []
-        outputs = [(spec, None) for spec in signature.outputs]
-        for value, (spec, before) in zip(results, outputs + state, strict=True):
-            if value is not before:
-                value = _unaliased(method, value, _order(spec), taken)
-            taken.add(value.buffer)
-            returned.append(_at_boundary(value, spec))
-        arguments = list(map(_at_boundary, given, specs))
-        return module.add(function, arguments, method.calls, returned)
-
-    def _weights(self, method: Method, program: torch.export.ExportedProgram) -> list[Value | None]:
-        """Returns a value for each of the program's inputs that the caller does not pass."""
-        names = {held: name for name, held in method_export.attribute_names(self._graph).items()}
-        plan = method.weight_plan
-        steps: list[Step | None] = []
-        for spec in program.graph_signature.input_specs:
-            if name := names.get(spec.target or ""):
-                weight = self._graph.weights[name]
-                steps.append(plan.read(name, weight.shape, getattr(torch, weight.dtype)))
-            elif spec.kind is InputKind.TOKEN:
-                steps.append(None)  # A token orders operators with side effects, which we refuse.
-            elif spec.kind is not InputKind.USER_INPUT:
-                # A decomposition made this constant.
-                constant = program.constants[spec.target or ""]
-                assert isinstance(constant, torch.Tensor)
-                steps.append(plan.apply(packing.literal, constant.tolist(), constant.dtype))
-        return [method.weight(step) if step else None for step in steps]
+def _weights(method: Method, graph: Graph, program: ExportedProgram) -> list[Value | None]:
+    """Returns a value for each of the program's inputs that the caller does not pass."""
+    names = {held: name for name, held in method_export.attribute_names(graph).items()}
+    plan = method.weight_plan
+    steps: list[Step | None] = []
+    for spec in program.graph_signature.input_specs:
+        if name := names.get(spec.target or ""):
+            weight = graph.weights[name]
+            steps.append(plan.read(name, weight.shape, getattr(torch, weight.dtype)))
+        elif spec.kind is InputKind.TOKEN:
+            steps.append(None)  # A token orders operators with side effects, which we refuse.
+        elif spec.kind is not InputKind.USER_INPUT:
+            # A decomposition made this constant.
+            constant = program.constants[spec.target or ""]
+            assert isinstance(constant, torch.Tensor)
+            steps.append(plan.apply(packing.literal, constant.tolist(), constant.dtype))
+    return [method.weight(step) if step else None for step in steps]
 
 
 def _order(spec: TensorSpec) -> Sequence[int]:
@@ -115,7 +116,7 @@ def _unaliased(
         buffer
         and buffer not in taken
         and not isinstance(buffer, Weight)
-        and is_dense(value, order)
+        and value.is_dense(order)
         and equal(buffer.length, value.numel)
         and value.address([0] * value.rank) == 0
     ):

@@ -14,12 +14,10 @@ from torch_exporter.errors import ExportError
 from torch_exporter.lowering.provenance import origin_of
 from torch_exporter.lowering.strides import reads_hidden_strides
 from torch_kernels.errors import Unsupported
-from torch_kernels.ir import Expr, Method, Size, Value
+from torch_kernels.ir import Expr, Method, Result, Size, Value
 from torch_kernels.ir.sizes import is_static, try_int
-from torch_kernels.ir.values import Result
 from torch_kernels.ops.registry import lower_operator
 from torch_kernels.ops.views import reshape
-from torch_kernels.weight_plan import Step
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -43,7 +41,7 @@ def translate(method: Method, module: torch.fx.GraphModule, arguments: Sequence[
         elif node.op == "call_function":
             args, kwargs = torch.fx.map_arg((node.args, node.kwargs), known.__getitem__)
             try:
-                known[node] = _call(method, node, args, dict(kwargs))
+                known[node] = _lower_node(method, node, args, dict(kwargs))
             except Unsupported as error:
                 origin = origin_of(node)
                 detail = f" {error}" if str(error) else ""
@@ -57,15 +55,17 @@ def translate(method: Method, module: torch.fx.GraphModule, arguments: Sequence[
     return list(results)
 
 
-def _call(method: Method, node: Node, args: Any, kwargs: dict[str, Any]) -> Any:
+def _lower_node(method: Method, node: Node, args: Any, kwargs: dict[str, Any]) -> Any:
+    target: Any = node.target
     example = node.meta.get("val")
     examples = pytree.tree_leaves(example)
-    values = [each for each in pytree.tree_leaves((args, kwargs)) if isinstance(each, Value)]
+    leaves = pytree.tree_leaves((args, kwargs))
+    values = [each for each in leaves if isinstance(each, Value)]
     if isinstance(example, (*_SYMBOLIC, int, float)):
         return _require_shape_only(method, size_of(example))
-    if node.target is operator.getitem:
+    if target is operator.getitem:
         return args[0][args[1]]
-    if node.target is torch.ops.higher_order.cond:
+    if target is torch.ops.higher_order.cond:
         return _lower_cond(method, *args)
     for each in (each for each in examples if isinstance(each, torch.Tensor)):
         if each.dtype not in DTYPES.values():
@@ -76,12 +76,12 @@ def _call(method: Method, node: Node, args: Any, kwargs: dict[str, Any]) -> Any:
         raise Unsupported("on a tensor that is not whole and contiguous")
     # In a branch that is never taken, an index may be out of range.
     may_fail = method.branch and any(not each.dtype.is_floating_point for each in values)
-    if not may_fail and _can_fold(node, values, pytree.tree_leaves((args, kwargs))):
-        return _fold_constant(method, node.target, args, kwargs)
+    if not may_fail and _can_fold(node, values, leaves):
+        return method.precompute(target, *args, **kwargs)
 
     method.location = origin_of(node).place
     out = result_of(examples[0]) if isinstance(examples[0], torch.Tensor) else None
-    results = lower_operator(method, node.target, out, args, kwargs)
+    results = lower_operator(method, target, out, args, kwargs)
     if out is None:
         return None
     if isinstance(results, Value):
@@ -119,11 +119,6 @@ def _can_fold(node: Node, values: Sequence[Value], leaves: Sequence[Any]) -> boo
         and is_static(*result_of(example).shape)
         and example.numel() <= sum(each.numel for each in values)
     )
-
-
-def _fold_constant(method: Method, target: Any, args: Any, kwargs: Any) -> Value:
-    args, kwargs = pytree.tree_map_only(Value, lambda each: Step(each.step), (args, kwargs))
-    return method.weight(method.weight_plan.apply(target, *args, **kwargs))
 
 
 def _lower_cond(method: Method, test: Any, first: Any, second: Any, operands: Any) -> list[Value]:

@@ -22,16 +22,15 @@ from torch_artifacts.testing.replay import flat_caller
 from torch_exporter import backends, errors
 from torch_exporter.backends.tvm import as_export_errors
 from torch_exporter.backends.tvm.compiling import cpu_target_named, require_pinned_dims
-from torch_exporter.backends.tvm.methods import Translator
+from torch_exporter.backends.tvm.methods import translate_methods
 from torch_exporter.capture import graph_json
 from torch_exporter.capture.files import Weights, read_signature
 from torch_exporter.capture.narrowing import narrow
 from torch_exporter.hardware import cpu_target
 from torch_kernels.ir.schedules import Options, Scheduler, Task
 from torch_kernels.tuning import tuner
-from torch_kernels.tuning.benchmark import Benchmark
+from torch_kernels.tuning.benchmark import Benchmark, median_seconds
 from torch_kernels.tuning.log import Entry, TuningLog
-from torch_kernels.tuning.timing import median_seconds
 
 _BACKEND = "torch_exporter.backends.tvm"
 _INTERRUPTED = 130
@@ -62,7 +61,7 @@ def _tune(arguments: argparse.Namespace, scratch: Path) -> None:
     graph = graph_json.loads(arguments.graph.read_text())
     target = cpu_target_named(arguments.cpu)
     scheduler = Scheduler(target, options, {})
-    Translator(graph, signature).translate(scheduler)
+    translate_methods(graph, signature, scheduler)
     log = _resumed(arguments.log, TuningLog(arguments.cpu, options), scheduler.tasks)
     log.write(arguments.log)
 
@@ -87,13 +86,9 @@ def _tune(arguments: argparse.Namespace, scratch: Path) -> None:
         print("No schedule is left to try.")
     print(f"{len(log.schedules())} of {len(log.tasks)} tasks beat their default schedule.")
 
-    request = backends.CompileRequest(graph, signature, whole, scratch, scratch, scratch)
-    request = dataclasses.replace(
-        request,
-        cpu=arguments.cpu,
-        compiler=arguments.compiler,
-        options=arguments.options,
-        settings=arguments.settings,
+    attributes = {key: vars(arguments)[key] for key in ("cpu", "compiler", "options", "settings")}
+    request = backends.CompileRequest(
+        graph, signature, whole, scratch, scratch, scratch, **attributes
     )
     (case,) = CaseFile.read(arguments.examples).cases
     calls = {
