@@ -85,8 +85,8 @@ class Built:
 
     def validation_failures(self):
         """Returns the failures that validation would report."""
-        narrowed_to = self.manifest.quantize or self.request.settings.get("precision")
-        file = cases.make(self.model, *self._signatures, narrowed_to)
+        reduced_precision = self.manifest.quantize or self.request.settings.get("precision")
+        file = cases.make(self.model, *self._signatures, reduced_precision)
         assert file.cases
         return list(checking.failures(self.artifact, file.cases))
 

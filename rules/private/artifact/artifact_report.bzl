@@ -3,7 +3,7 @@
 load("//rules:providers.bzl", "TorchArtifactInfo")
 load("//rules/private:attributes.bzl", "display_label")
 load("//rules/private:python.bzl", "PYTHON_ATTRS", "python_program")
-load(":test_settings.bzl", "TOLERANCE_ATTRS", "decode_tolerances", "write_settings")
+load(":test_settings.bzl", "TOLERANCE_ATTRS", "decode_tolerances", "encode_tolerances", "write_settings")
 
 def _decode_sizes(ctx):
     sizes = json.decode(ctx.attr.sizes)
@@ -77,12 +77,4 @@ def artifact_report(name, artifacts, sizes = [], rtol = None, atol = None, min_c
         min_cosine: As for `py_artifact_test`.
         **kwargs: Common attributes, such as `visibility` and `tags`.
     """
-    report(
-        name = name,
-        artifacts = artifacts,
-        sizes = json.encode(sizes),
-        rtol = json.encode(rtol),
-        atol = json.encode(atol),
-        min_cosine = json.encode(min_cosine),
-        **kwargs
-    )
+    report(name = name, artifacts = artifacts, sizes = json.encode(sizes), **(encode_tolerances(rtol, atol, min_cosine) | kwargs))

@@ -3,7 +3,7 @@
 load("//rules:providers.bzl", "TorchArtifactInfo", "TorchModelInfo")
 load("//rules/private:attributes.bzl", "decode_dict", "decode_dims", "display_label")
 load("//rules/private:exporter.bzl", "run_exporter")
-load("//rules/private/model:actions.bzl", "MODEL_ACTION_ATTRS", "declare_cases", "declare_samples", "run_maybe_with_model")
+load("//rules/private/model:actions.bzl", "MODEL_ACTION_ATTRS", "declare_cases", "run_maybe_with_model")
 load(":debug_target.bzl", "DebugInfo")
 load(":gpu.bzl", "on_the_gpu")
 load(":hardware.bzl", "PLATFORM_ATTRS", "is_x86_64")
@@ -15,6 +15,10 @@ ARTIFACT_ATTRS = MODEL_ACTION_ATTRS | PLATFORM_ATTRS | VALIDATION_ATTRS | {
     "model": attr.label(mandatory = True, providers = [TorchModelInfo]),
     "options": attr.string(default = "{}"),
 }
+
+def artifact_attributes(model, dims, methods, options, validate):
+    """Returns the values of ARTIFACT_ATTRS for a macro's arguments."""
+    return dict(model = model, dims = json.encode(dims), methods = methods, options = json.encode(options), validate = validate)
 
 def _compile_resources(_os, _input_count):
     return {"cpu": 1, "memory": 3072}
@@ -32,7 +36,7 @@ def _compile(ctx, backend, args, compile_inputs, extra_inputs, output_groups, pl
     model = ctx.attr.model[TorchModelInfo]
     inputs = {name: getattr(model, name) for name in ["graph", "signature"] + compile_inputs if name != "model"}
     if "examples" in inputs and _is_narrowed(ctx):
-        inputs["examples"] = declare_samples(ctx, model, "examples", narrowing_args(ctx))
+        inputs["examples"] = declare_cases(ctx, model, "examples", narrowing_args(ctx))
     code, debug_files = [ctx.actions.declare_directory(ctx.label.name + suffix) for suffix in [".code", ".debug_files"]]
     extras = {group: ctx.actions.declare_file(ctx.label.name + suffix) for group, suffix in output_groups.items()}
     args = args + ["--code", code, "--debug-files", debug_files]
@@ -71,10 +75,10 @@ def _link(ctx, toolchain_type, code, suffixes):
     )
     return outputs, manifest
 
-def _validation_cases(ctx, model, narrowed_to):
-    if not _is_narrowed(ctx) and not narrowed_to:
+def _validation_cases(ctx, model, reduced_precision):
+    if not _is_narrowed(ctx) and not reduced_precision:
         return model.validation_cases
-    return declare_samples(ctx, model, "validation-cases", narrowing_args(ctx) + (["--narrowed-to", narrowed_to] if narrowed_to else []))
+    return declare_cases(ctx, model, "validation-cases", narrowing_args(ctx) + (["--reduced-precision", reduced_precision] if reduced_precision else []))
 
 def build_artifact(ctx, *, toolchain_type, suffixes = None, cpu = None, cuda_archs = None, on_gpu = False, settings = {}, compile_inputs = [], extra_inputs = {}, output_groups = {}, py_deps = []):
     """Compiles the rule's model, links its weights in, and validates the result.
@@ -110,7 +114,7 @@ def build_artifact(ctx, *, toolchain_type, suffixes = None, cpu = None, cuda_arc
     outputs, manifest = _link(ctx, toolchain_type, code, suffixes)
     files = depset(outputs + [manifest])
 
-    narrowed_to = settings.get("precision") or settings.get("quantize")
+    reduced_precision = settings.get("precision") or settings.get("quantize")
     validation = depset()
 
     # The build machine runs x86-64, and has a GPU only if the compiler needs one.
@@ -119,7 +123,7 @@ def build_artifact(ctx, *, toolchain_type, suffixes = None, cpu = None, cuda_arc
             ctx,
             manifest = manifest,
             files = files,
-            cases = _validation_cases(ctx, model, narrowed_to),
+            cases = _validation_cases(ctx, model, reduced_precision),
             args = ["--debug-command", "bazel run {}.debug".format(display_label(ctx.label))] + gpu_flag,
             model = model if "model" in compile_inputs else None,
             exporter = backend.exporter,
@@ -136,7 +140,7 @@ def build_artifact(ctx, *, toolchain_type, suffixes = None, cpu = None, cuda_arc
         TorchArtifactInfo(
             artifact = outputs[0],
             backend = backend.name_in_manifests,
-            cases = declare_cases(ctx, model, narrowing_args(ctx)) if _is_narrowed(ctx) else model.cases,
+            cases = declare_cases(ctx, model, "cases", narrowing_args(ctx)) if _is_narrowed(ctx) else model.cases,
             cc_runtime = backend.cc_runtime,
             cc_test_runner = backend.cc_test_runner,
             device = "cuda" if is_cuda else "cpu",
@@ -147,5 +151,5 @@ def build_artifact(ctx, *, toolchain_type, suffixes = None, cpu = None, cuda_arc
             py_test_runner = backend.py_test_runner,
             update_command = model.update_command,
         ),
-        ValidationInfo(is_validated = bool(validation), narrowed_to = narrowed_to, sdk_folders = backend.py_runtime_folders),
+        ValidationInfo(is_validated = bool(validation), reduced_precision = reduced_precision, sdk_folders = backend.py_runtime_folders),
     ]

@@ -3,7 +3,7 @@
 load("//rules:providers.bzl", "TorchArtifactInfo")
 load("//rules/private:script.bzl", "in_runfiles", "runfiles_script")
 load(":gpu.bzl", "GPU_EXEC_GROUPS", "test_placement")
-load(":test_settings.bzl", "ARTIFACT_TEST_ATTRS", "artifact_test_inputs")
+load(":test_settings.bzl", "ARTIFACT_TEST_ATTRS", "artifact_test_inputs", "encode_tolerances")
 
 def _cc_artifact_test_impl(ctx):
     artifact = ctx.attr.artifact[TorchArtifactInfo]
@@ -36,12 +36,4 @@ def cc_artifact_test(name, artifact, rtol = None, atol = None, min_cosine = None
         min_cosine: As for `py_artifact_test`.
         **kwargs: Common attributes of tests, such as `size` and `tags`.
     """
-    _cc_artifact_test(
-        name = name,
-        artifact = artifact,
-        runnable = artifact,
-        rtol = json.encode(rtol),
-        atol = json.encode(atol),
-        min_cosine = json.encode(min_cosine),
-        **kwargs
-    )
+    _cc_artifact_test(name = name, artifact = artifact, runnable = artifact, **(encode_tolerances(rtol, atol, min_cosine) | kwargs))

@@ -3,7 +3,7 @@
 load("//rules:providers.bzl", "TorchArtifactInfo")
 load("//rules/private:python.bzl", "PYTHON_ATTRS", "import_roots", "library_files")
 load(":gpu.bzl", "GPU_EXEC_GROUPS", "test_placement")
-load(":test_settings.bzl", "ARTIFACT_TEST_ATTRS", "artifact_test_inputs", "pytest_program")
+load(":test_settings.bzl", "ARTIFACT_TEST_ATTRS", "artifact_test_inputs", "encode_tolerances", "pytest_program")
 
 def _py_artifact_test_impl(ctx):
     artifact = ctx.attr.artifact[TorchArtifactInfo]
@@ -41,12 +41,4 @@ def py_artifact_test(name, artifact, rtol = None, atol = None, min_cosine = None
         min_cosine: The least cosine similarity to the reference, in the same form. An output that has one is judged by it instead of `rtol` and `atol`.
         **kwargs: Common attributes of tests, such as `size` and `tags`.
     """
-    _py_artifact_test(
-        name = name,
-        artifact = artifact,
-        runnable = artifact,
-        rtol = json.encode(rtol),
-        atol = json.encode(atol),
-        min_cosine = json.encode(min_cosine),
-        **kwargs
-    )
+    _py_artifact_test(name = name, artifact = artifact, runnable = artifact, **(encode_tolerances(rtol, atol, min_cosine) | kwargs))

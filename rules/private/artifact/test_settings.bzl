@@ -22,6 +22,9 @@ def _decode_tolerance(ctx, attribute):
             fail("`{}` must be a number {}, or a dict of them by output; got {}".format(attribute, limits, repr(given)))
     return given
 
+def encode_tolerances(rtol, atol, min_cosine):
+    return dict(rtol = json.encode(rtol), atol = json.encode(atol), min_cosine = json.encode(min_cosine))
+
 def decode_tolerances(ctx):
     return {name: _decode_tolerance(ctx, name) for name in _TOLERANCES}
 

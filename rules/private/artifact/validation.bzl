@@ -18,7 +18,7 @@ ValidationInfo = provider(
     doc = "What it takes to validate a torchscript_module that holds this artifact.",
     fields = {
         "is_validated": "bool: whether it is validated itself.",
-        "narrowed_to": "str or None: its `precision` or `quantize`.",
+        "reduced_precision": "str or None: its `precision` or `quantize`.",
         "sdk_folders": "depset of struct: the wheels that its Python runtime needs.",
     },
 )

@@ -1,7 +1,7 @@
 """The rule `executorch_program`, which compiles a model for ExecuTorch."""
 
 load("//rules:providers.bzl", "TorchArtifactInfo")
-load("//rules/private/artifact:build_artifact.bzl", "ARTIFACT_ATTRS", "build_artifact")
+load("//rules/private/artifact:build_artifact.bzl", "ARTIFACT_ATTRS", "artifact_attributes", "build_artifact")
 load("//rules/private/artifact:debug_target.bzl", "debug_target")
 load("//rules/private/artifact:precision.bzl", "precision_attrs", "precision_settings")
 
@@ -46,16 +46,6 @@ def executorch_program(name, model, dims = {}, methods = [], xnnpack = True, qua
         validate: Whether the build [checks the artifact against eager PyTorch](../how-to/test.md#validation).
         **kwargs: Common attributes, such as `visibility` and `tags`.
     """
-    _executorch_program(
-        name = name,
-        model = model,
-        dims = json.encode(dims),
-        methods = methods,
-        xnnpack = xnnpack,
-        quantize = quantize,
-        separate_weights = separate_weights,
-        options = json.encode(options),
-        validate = validate,
-        **kwargs
-    )
+    shared = artifact_attributes(model, dims, methods, options, validate) | kwargs
+    _executorch_program(name = name, xnnpack = xnnpack, quantize = quantize, separate_weights = separate_weights, **shared)
     debug_target(name, "executorch_program", kwargs)

@@ -2,7 +2,7 @@
 
 load("//rules:providers.bzl", "TorchArtifactInfo")
 load("//rules/private:attributes.bzl", "only_for_x86_64")
-load("//rules/private/artifact:build_artifact.bzl", "ARTIFACT_ATTRS", "build_artifact")
+load("//rules/private/artifact:build_artifact.bzl", "ARTIFACT_ATTRS", "artifact_attributes", "build_artifact")
 load("//rules/private/artifact:debug_target.bzl", "debug_target")
 load("//rules/private/artifact:gpu.bzl", "GPU_EXEC_GROUPS", "ON_GPU_ATTRS", "gpu_compatibility")
 load("//rules/private/artifact:hardware.bzl", "CPU_ATTRS", "DEVICE_ATTRS", "device_archs", "target_cpu")
@@ -51,16 +51,11 @@ def torch_aot_library(name, model, dims = {}, methods = [], cpu = None, freeze =
     is_cuda = device == "cuda"
     (_torch_aot_cuda_library if is_cuda else _torch_aot_library)(
         name = name,
-        model = model,
-        dims = json.encode(dims),
-        methods = methods,
         cpu = cpu,
         freeze = freeze,
         precision = precision,
-        options = json.encode(options),
-        validate = validate,
         device = json.encode(device),
         cuda_archs = json.encode(cuda_archs),
-        **(gpu_compatibility(kwargs, to_build = True) if is_cuda else only_for_x86_64(kwargs))
+        **(artifact_attributes(model, dims, methods, options, validate) | (gpu_compatibility(kwargs, to_build = True) if is_cuda else only_for_x86_64(kwargs)))
     )
     debug_target(name, "torch_aot_library", kwargs, device = device)

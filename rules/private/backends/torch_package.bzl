@@ -2,7 +2,7 @@
 
 load("@rules_python//python:py_info.bzl", "PyInfo")
 load("//rules:providers.bzl", "TorchArtifactInfo")
-load("//rules/private/artifact:build_artifact.bzl", "ARTIFACT_ATTRS", "build_artifact")
+load("//rules/private/artifact:build_artifact.bzl", "ARTIFACT_ATTRS", "artifact_attributes", "build_artifact")
 load("//rules/private/artifact:debug_target.bzl", "debug_target")
 
 _TOOLCHAIN_TYPE = Label(":package_type")
@@ -51,17 +51,6 @@ def torch_package(name, model, dims = {}, methods = [], preserve_structure = Fal
         validate: Whether the build [checks the artifact against eager PyTorch](../how-to/test.md#validation).
         **kwargs: Common attributes, such as `visibility` and `tags`.
     """
-    _torch_package(
-        name = name,
-        model = model,
-        dims = json.encode(dims),
-        methods = methods,
-        preserve_structure = preserve_structure,
-        extern = extern,
-        mock = mock,
-        deps = deps,
-        options = json.encode(options),
-        validate = validate,
-        **kwargs
-    )
+    shared = artifact_attributes(model, dims, methods, options, validate) | kwargs
+    _torch_package(name = name, preserve_structure = preserve_structure, extern = extern, mock = mock, deps = deps, **shared)
     debug_target(name, "torch_package", kwargs)

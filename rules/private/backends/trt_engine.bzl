@@ -1,7 +1,7 @@
 """The rule `trt_engine`, which compiles a model with TensorRT."""
 
 load("//rules:providers.bzl", "TorchArtifactInfo")
-load("//rules/private/artifact:build_artifact.bzl", "ARTIFACT_ATTRS", "build_artifact")
+load("//rules/private/artifact:build_artifact.bzl", "ARTIFACT_ATTRS", "artifact_attributes", "build_artifact")
 load("//rules/private/artifact:debug_target.bzl", "debug_target")
 load("//rules/private/artifact:gpu.bzl", "GPU_EXEC_GROUPS", "ON_GPU_ATTRS", "gpu_compatibility")
 load("//rules/private/artifact:hardware.bzl", "CUDA_ATTRS", "target_cuda_archs")
@@ -86,9 +86,6 @@ def trt_engine(
     is_classic = tensorrt == "classic"
     (_trt_classic_engine if is_classic else _trt_engine)(
         name = name,
-        model = model,
-        dims = json.encode(dims),
-        methods = methods,
         tensorrt = json.encode(tensorrt),
         cuda_archs = json.encode(cuda_archs),
         precision = precision,
@@ -97,8 +94,6 @@ def trt_engine(
         require_full_compilation = require_full_compilation,
         torch_executed_ops = torch_executed_ops,
         torch_executed_modules = torch_executed_modules,
-        options = json.encode(options),
-        validate = validate,
-        **gpu_compatibility(kwargs, to_build = is_classic)
+        **(artifact_attributes(model, dims, methods, options, validate) | gpu_compatibility(kwargs, to_build = is_classic))
     )
     debug_target(name, "trt_engine", kwargs)

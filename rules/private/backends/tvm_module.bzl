@@ -8,12 +8,12 @@ load("//rules/private:exporter.bzl", "compiler_env")
 load("//rules/private:python.bzl", "PYTHON_ATTRS", "python_program")
 load("//rules/private:script.bzl", "failing_script")
 load("//rules/private:source_file.bzl", "if_present", "is_local_file")
-load("//rules/private/artifact:build_artifact.bzl", "ARTIFACT_ATTRS", "build_artifact", "narrowing_args")
+load("//rules/private/artifact:build_artifact.bzl", "ARTIFACT_ATTRS", "artifact_attributes", "build_artifact", "narrowing_args")
 load("//rules/private/artifact:debug_target.bzl", "debug_target")
 load("//rules/private/artifact:gpu.bzl", "gpu_compatibility")
 load("//rules/private/artifact:hardware.bzl", "CPU_ATTRS", "DEVICE_ATTRS", "device_archs", "is_x86_64", "target_cpu")
 load("//rules/private/artifact:precision.bzl", "precision_attrs", "precision_settings")
-load("//rules/private/model:actions.bzl", "declare_samples")
+load("//rules/private/model:actions.bzl", "declare_cases")
 
 _CPU_TYPE = Label(":tvm_type")
 _CUDA_TYPE = Label(":tvm_cuda_type")
@@ -73,7 +73,7 @@ def _tune_impl(ctx):
         return failing_script(ctx, "The module belongs to another repository. Tune it there.")
     model, narrowing = ctx.attr.model[TorchModelInfo], narrowing_args(ctx)
     files = {
-        "--examples": declare_samples(ctx, model, "examples", narrowing),
+        "--examples": declare_cases(ctx, model, "examples", narrowing),
         "--graph": model.graph,
         "--signature": model.signature,
         "--weights": model.weights,
@@ -119,17 +119,12 @@ def tvm_module(name, model, dims = {}, methods = [], cpu = None, tuning_log = No
         validate: Whether the build [checks the artifact against eager PyTorch](../how-to/test.md#validation).
         **kwargs: Common attributes, such as `visibility` and `tags`.
     """
-    shared = dict(
-        model = model,
-        dims = json.encode(dims),
-        methods = methods,
+    shared = artifact_attributes(model, dims, methods, options, validate) | dict(
         cpu = cpu,
         precision = precision,
         quantize = quantize,
         device = json.encode(device),
         cuda_archs = json.encode(cuda_archs),
-        options = json.encode(options),
-        validate = validate,
         tuning_log_name = json.encode(tuning_log),
     )
     module, common = (_tvm_cuda_module, gpu_compatibility(kwargs, to_build = False)) if device == "cuda" else (_tvm_module, kwargs)

@@ -77,9 +77,9 @@ def _torchscript_module_impl(ctx):
         progress_message = "Compiling %{label}",
     )
     inner = [each[ValidationInfo] for each in ctx.attr.artifacts]
-    narrowed_to = ([kind for kind in ["int8", "bfloat16", "float16"] if kind in [each.narrowed_to for each in inner]] + [None])[0]
+    reduced_precision = ([kind for kind in ["int8", "bfloat16", "float16"] if kind in [each.reduced_precision for each in inner]] + [None])[0]
     runtime_folders = depset(transitive = [sdk_folders_of([ctx.attr._py_runtime])] + [each.sdk_folders for each in inner])
-    info, files = model_info(ctx, model, narrowed_to = narrowed_to), depset([output, manifest])
+    info, files = model_info(ctx, model, reduced_precision = reduced_precision), depset([output, manifest])
     device = "cuda" if "cuda" in [artifact.device for artifact in held] else "cpu"
     runtimes = [ctx.attr._py_runtime] + [library for artifact in held for library in artifact.py_runtime]
     is_validated = wants_validation(ctx) and device == "cpu" and all([each.is_validated for each in inner])
@@ -87,7 +87,7 @@ def _torchscript_module_impl(ctx):
     return [
         DefaultInfo(files = files, runfiles = ctx.runfiles(transitive_files = files)),
         OutputGroupInfo(_validation = _validation(ctx, info, manifest, files, runtimes, runtime_folders) if is_validated else depset()),
-        ValidationInfo(is_validated = is_validated, narrowed_to = narrowed_to, sdk_folders = runtime_folders),
+        ValidationInfo(is_validated = is_validated, reduced_precision = reduced_precision, sdk_folders = runtime_folders),
         info,
         TorchArtifactInfo(
             artifact = output,

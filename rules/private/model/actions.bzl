@@ -73,55 +73,32 @@ def run_maybe_with_model(ctx, model, **kwargs):
     else:
         run_exporter(ctx, **kwargs)
 
-def declare_cases(ctx, model, narrowing = []):
-    """Declares the cases that tests read.
+def declare_cases(ctx, model, command, args = [], name = None):
+    """Declares a file of cases, which eager PyTorch computes.
 
     Args:
         ctx: The context of a rule with MODEL_ACTION_ATTRS.
         model: A struct with TorchModelInfo's fields that `run_model` and this read.
-        narrowing: An artifact's --dims and --methods.
+        command: "cases" for tests, or "references", "examples", "calibration" or "validation-cases".
+        args: More arguments for the command, such as an artifact's --dims and --methods.
+        name: What the file's name says it holds. By default `command`.
 
     Returns:
         The file.
     """
-    cases = ctx.actions.declare_file(ctx.label.name + ".cases.safetensors")
-    args = narrowing + ["--signature", model.signature, "--output", cases]
-    if model.references_path:
-        # A missing file is for the tests to report, with the command that writes it.
-        args += ["--references", model.references or model.references_path]
+    output = ctx.actions.declare_file("{}.{}.safetensors".format(ctx.label.name, name or command))
+    reads_references = command == "cases" and model.references_path
+
+    # A missing file of references is for the tests to report, with the command that writes it.
+    args = args + (["--references", model.references or model.references_path] if reads_references else [])
     run_model(
         ctx,
         model,
-        command = "cases",
-        args = args,
-        inputs = [model.signature] + ([model.references] if model.references else []),
-        outputs = [cases],
+        command = command,
+        args = args + ["--signature", model.signature, "--output", output],
+        inputs = [model.signature] + ([model.references] if reads_references and model.references else []),
+        outputs = [output],
         mnemonic = "TorchReference",
-        progress_message = "Computing test cases for %{label}",
+        progress_message = "Computing " + command.replace("-", " ") + " for %{label}",
     )
-    return cases
-
-def declare_samples(ctx, model, kind, narrowing = []):
-    """Declares inputs for a compiler, or cases for validation.
-
-    Args:
-        ctx: The context of a rule with MODEL_ACTION_ATTRS.
-        model: A struct with TorchModelInfo's fields that `run_model` and this read.
-        kind: "examples", "calibration" or "validation-cases".
-        narrowing: An artifact's --dims and --methods, and for validation any --narrowed-to.
-
-    Returns:
-        The file.
-    """
-    samples = ctx.actions.declare_file("{}.{}.safetensors".format(ctx.label.name, kind))
-    run_model(
-        ctx,
-        model,
-        command = kind,
-        args = narrowing + ["--signature", model.signature, "--output", samples],
-        inputs = [model.signature],
-        outputs = [samples],
-        mnemonic = "TorchReference",
-        progress_message = "Making " + kind + " for %{label}",
-    )
-    return samples
+    return output

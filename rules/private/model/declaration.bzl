@@ -9,7 +9,7 @@ load("//rules/private:python.bzl", "library_files")
 load("//rules/private:script.bzl", "runfiles_path")
 load("//rules/private:source_file.bzl", "if_present", "is_local_file")
 load("//rules/private/sdk:folder.bzl", "find_sdk_folders", "sdk_folders_of")
-load(":actions.bzl", "MODEL_ACTION_ATTRS", "declare_cases", "declare_samples", "run_model", "write_listing")
+load(":actions.bzl", "MODEL_ACTION_ATTRS", "declare_cases", "write_listing")
 load(":model_test.bzl", "model_test")
 load(":update_references.bzl", "update_references")
 
@@ -137,7 +137,7 @@ def describe_model(ctx, submodels = {}):
         spec = _write_spec(ctx, submodels),
     )
 
-def model_info(ctx, model, *, graph = None, weights = None, narrowed_to = None):
+def model_info(ctx, model, *, graph = None, weights = None, reduced_precision = None):
     """Registers the actions that compute references and samples.
 
     Args:
@@ -145,31 +145,20 @@ def model_info(ctx, model, *, graph = None, weights = None, narrowed_to = None):
         model: The result of `describe_model`.
         graph: As in TorchModelInfo.
         weights: As in TorchModelInfo.
-        narrowed_to: The coarsest `precision` or `quantize` of the artifacts that it holds.
+        reduced_precision: The coarsest `precision` or `quantize` of the artifacts that it holds.
 
     Returns:
         The TorchModelInfo.
     """
-    fresh_references = ctx.actions.declare_file(ctx.label.name + ".fresh_references.safetensors")
-    run_model(
-        ctx,
-        model,
-        command = "references",
-        args = ["--signature", model.signature, "--output", fresh_references],
-        inputs = [model.signature],
-        outputs = [fresh_references],
-        mnemonic = "TorchReference",
-        progress_message = "Computing references for %{label}",
-    )
     return TorchModelInfo(
-        calibration = declare_samples(ctx, model, "calibration"),
-        examples = declare_samples(ctx, model, "examples"),
-        cases = declare_cases(ctx, model),
+        calibration = declare_cases(ctx, model, "calibration"),
+        examples = declare_cases(ctx, model, "examples"),
+        cases = declare_cases(ctx, model, "cases"),
         dims = decode_dims(ctx),
-        fresh_references = fresh_references,
+        fresh_references = declare_cases(ctx, model, "references", name = "fresh_references"),
         graph = graph,
         update_command = "bazel run {}.update".format(display_label(ctx.label)),
-        validation_cases = declare_samples(ctx, model, "validation-cases", ["--narrowed-to", narrowed_to] if narrowed_to else []),
+        validation_cases = declare_cases(ctx, model, "validation-cases", ["--reduced-precision", reduced_precision] if reduced_precision else []),
         weights = weights,
         **structs.to_dict(model)
     )

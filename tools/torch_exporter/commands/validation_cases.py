@@ -9,7 +9,7 @@ from torch_exporter.validation import cases
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     _model.add_case_arguments(parser)
-    parser.add_argument("--narrowed-to", help="the artifact's `precision` or `quantize`")
+    parser.add_argument("--reduced-precision", help="the artifact's `precision` or `quantize`")
 
 
 def warm_up(options: argparse.Namespace) -> None:
@@ -18,4 +18,4 @@ def warm_up(options: argparse.Namespace) -> None:
 
 def run(options: argparse.Namespace) -> None:
     model = _model.load_model(options)
-    cases.make(model, *_model.signatures(options), options.narrowed_to).write(options.output)
+    cases.make(model, *_model.signatures(options), options.reduced_precision).write(options.output)

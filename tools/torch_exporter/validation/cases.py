@@ -29,30 +29,30 @@ _QUANTIZED_CASES = 8
 
 
 def make(
-    model: UserModel, signature: Signature, narrowed: Signature, narrowed_to: str | None
+    model: UserModel, signature: Signature, narrowed: Signature, reduced_precision: str | None
 ) -> CaseFile:
     """Returns each case, followed by its runs with simulated rounding.
 
-    `narrowed_to` is the artifact's `precision` or `quantize`, if it has either.
+    `reduced_precision` is the artifact's `precision` or `quantize`, if it has either.
     """
     eager, file = Eager(model, signature), CaseFile()
-    for case in list(_inputs(model, signature, narrowed, narrowed_to == "int8")):
+    for case in list(_inputs(model, signature, narrowed, reduced_precision == "int8")):
         if not (calls := _run(eager, signature, case.calls, None)):
             continue
         file.cases.append(Case(case.name, calls))
-        for seed in range(_runs_with_rounding(narrowed, narrowed_to)):
-            rounded = _run(eager, signature, calls, SimulatedRounding(seed, narrowed_to))
+        for seed in range(_runs_with_rounding(narrowed, reduced_precision)):
+            rounded = _run(eager, signature, calls, SimulatedRounding(seed, reduced_precision))
             if len(rounded) == len(calls):
                 file.cases.append(Case(case.name + WITH_ROUNDING, rounded))
     return file
 
 
-def _runs_with_rounding(signature: Signature, narrowed_to: str | None) -> int:
+def _runs_with_rounding(signature: Signature, reduced_precision: str | None) -> int:
     outputs = [spec for method in signature.methods.values() for spec in method.outputs]
-    if narrowed_to and any(None in x.shape or "float" not in x.dtype for x in outputs):
+    if reduced_precision and any(None in x.shape or "float" not in x.dtype for x in outputs):
         return _RUNS_FOR_DISCRETE_OUTPUTS
     # A quantized artifact's float outputs get no allowance for rounding.
-    return 0 if narrowed_to == "int8" else _RUNS_WITH_ROUNDING
+    return 0 if reduced_precision == "int8" else _RUNS_WITH_ROUNDING
 
 
 def _run(

@@ -35,11 +35,11 @@ class SimulatedRounding(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, seed: int, narrowed_to: str | None = None) -> None:
-        """`narrowed_to` is the artifact's `precision` or `quantize`, if it has either."""
+    def __init__(self, seed: int, reduced_precision: str | None = None) -> None:
+        """`reduced_precision` is the artifact's `precision` or `quantize`, if it has either."""
         super().__init__()  # type: ignore[no-untyped-call]
         self._generator = torch.Generator().manual_seed(seed)
-        self._min_error = _RELATIVE_ERROR[narrowed_to] if narrowed_to else 0.0
+        self._min_error = _RELATIVE_ERROR[reduced_precision] if reduced_precision else 0.0
         self._last_tie_first = seed % 2 == 1
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
