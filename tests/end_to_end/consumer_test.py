@@ -19,6 +19,7 @@ from workspaces import CHECKOUT, Workspace
 
 TESTS = ["//models:scaler.test", "//models:py_test", "//models:cc_test"]
 FOR_NEW_WEIGHTS = {"TorchCapture", "ArtifactLink", "TorchReference", "ArtifactValidate"}
+BOOKKEEPING = {"BazelWorkspaceStatusAction"}
 UPDATE = "bazel run //models:scaler.update"
 
 
@@ -40,9 +41,12 @@ class Consumer(Workspace):
         torch.save(weights, self.root / "models/scaler.pt")
 
     def actions_run_by(self, *arguments):
-        log = self._scratch / "actions.json"
-        self.bazel(*arguments, f"--execution_log_json_file={log}")
-        return set(re.findall(r'"mnemonic": "(\w+)"', log.read_text()))
+        """Returns their mnemonics. An execution log would take seconds to hash the SDK."""
+        profile = self._scratch / "profile.json"
+        self.bazel(*arguments, f"--profile={profile}", "--noslim_profile")
+        events = json.loads(profile.read_bytes())["traceEvents"]
+        actions = [each for each in events if each.get("cat") == "action processing"]
+        return {each["args"]["mnemonic"] for each in actions} - BOOKKEEPING
 
     def failures(self):
         """Returns what each test prints. All of them must fail."""
@@ -120,6 +124,7 @@ def test_a_branch_on_values_is_explained_briefly_and_a_flag_shows_all(workspace)
 
 def test_a_backend_from_another_workspace_passes_the_conformance_suite(workspace):
     tests = "@example_backend//:conformance_test", "//models:exported_test"
+    workspace.bazel("build", "//models:exported_report", "//models:wrapped")
     workspace.bazel("test", *tests, "--test_output=errors")
 
 
@@ -278,6 +283,7 @@ def test_what_needs_a_gpu_is_skipped_and_the_rest_is_built(workspace):
     assert "bazel-bin/gpu/trt.engine" in log and "bazel-bin/gpu/tvm.so" in log
 
 
+@pytest.mark.slow
 def test_a_gpu_runner_reuses_the_builders_work_and_fails_without_its_gpu(workspace, tmp_path):
     cache, log = f"--disk_cache={tmp_path}/cache", tmp_path / "actions.json"
     workspace.source.write_text(workspace.source.read_text().replace("* GAIN", "* GAIN * 2"))

@@ -29,15 +29,18 @@ def run(*command, cwd=None, succeeds=True, stdin="", **variables):
 
 class Workspace:
     def __init__(self, root, output_base):
-        self.root, self.output_base = root, output_base
+        self.root = root
+        # This server is short-lived, so the JVM's optimizing compiler costs more than it saves.
+        jvm = "--host_jvm_args=-XX:TieredStopAtLevel=1"
+        self._bazel = CHECKOUT / "tools/bazel", f"--output_base={output_base}", jvm
 
     def bazel(self, *arguments, succeeds=True, host_compiler=False):
         """Runs Bazel as on a host without a GPU, and returns all that it prints."""
         variables = {} if host_compiler else {"BAZEL_DO_NOT_DETECT_CPP_TOOLCHAIN": "1"}
-        command = CHECKOUT / "tools/bazel", f"--output_base={self.output_base}", *arguments
+        command = *self._bazel, *arguments
         return run(*command, cwd=self.root, succeeds=succeeds, CUDA_VISIBLE_DEVICES="", **variables)
 
     def start(self, *arguments):
-        command = CHECKOUT / "tools/bazel", f"--output_base={self.output_base}", *arguments
+        command = *self._bazel, *arguments
         env = _users_environment() | {"BAZEL_DO_NOT_DETECT_CPP_TOOLCHAIN": "1"}
         return subprocess.Popen(command, cwd=self.root, env=env)

@@ -77,5 +77,6 @@ def pytest_test(name, srcs = None, deps = [], data = [], imports = [], env = {},
             library = name + "_library",
             tags = own_tags,
             variables = env,
+            visibility = ["//tests:__pkg__"],
             **kwargs
         )

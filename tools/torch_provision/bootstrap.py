@@ -1,4 +1,4 @@
-"""The two installers that the host's pip brings: py-rattler for conda-forge and uv for wheels."""
+"""Installs the installers with the host's pip: py-rattler for conda-forge and uv for wheels."""
 
 import sys
 from pathlib import Path
@@ -10,7 +10,7 @@ LOCK = LOCKS / "bootstrap.lock"
 
 
 def installers() -> Path:
-    """A folder that holds the `rattler` package and `bin/uv`."""
+    """Returns a folder that holds the `rattler` package and `bin/uv`."""
     return cache.ensure(cache.location("installers", LOCK), _install)
 
 

@@ -1,4 +1,4 @@
-"""The user's cache: folders named after their inputs, which appear whole or not at all."""
+"""The user's cache: folders that are named by a hash of their inputs, and created atomically."""
 
 import fcntl
 import hashlib
@@ -22,7 +22,7 @@ def root() -> Path:
 
 
 def location(name: str, *inputs: Path | str) -> Path:
-    """Where the entry made from these files and strings belongs."""
+    """Returns the path of the entry that is made from these files and strings."""
     digest = hashlib.sha256()
     for item in inputs:
         content = item.read_bytes() if isinstance(item, Path) else item.encode()
@@ -31,7 +31,7 @@ def location(name: str, *inputs: Path | str) -> Path:
 
 
 def ensure(entry: Path, fill: Callable[[Path], object]) -> Path:
-    """Makes the entry if it is missing, by calling `fill` on an empty folder."""
+    """Returns the entry, which it first makes if need be by calling `fill` on an empty folder."""
     if entry.is_dir():
         return entry
     work = entry.parent / "work" / entry.name
@@ -52,7 +52,7 @@ def ensure(entry: Path, fill: Callable[[Path], object]) -> Path:
             return entry
         for abandoned in work.glob("partial-*"):
             shutil.rmtree(abandoned, ignore_errors=True)
-        # A new name each time: a child of a killed installer may still write to the old one.
+        # The name is new each time, since a killed installer's child may still write to the old.
         partial = Path(tempfile.mkdtemp(prefix="partial-", dir=work))
         try:
             partial.chmod(0o755)

@@ -51,7 +51,7 @@ def install(lock: Path, folder: Path, *, prefix: Path) -> None:
 
 
 def environment(lock: Path, title: str) -> Path:
-    """The lock's packages, installed in the cache to be run from there."""
+    """Returns a folder in the cache with the lock's packages, ready to run from there."""
     entry = cache.location(lock.stem, lock)
 
     def fill(folder: Path) -> None:
@@ -62,7 +62,7 @@ def environment(lock: Path, title: str) -> Path:
 
 
 def solve(specs: Sequence[str], *, keep: Path | None) -> str:
-    """The text of a lock for the specs, which prefers the packages in the lock `keep`."""
+    """Returns the text of a lock for the specs, which prefers the packages in the lock `keep`."""
     rattler = _rattler()
     system = [
         rattler.GenericVirtualPackage(

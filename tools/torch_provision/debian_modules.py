@@ -33,7 +33,7 @@ def host_is_debian() -> bool:
 
 
 def bazel_options() -> list[str]:
-    """The options that make Bazel use Debian's modules, which are installed if need be."""
+    """Returns the options that make Bazel use Debian's modules, and installs them if need be."""
     folder = cache.ensure(cache.location("debian-modules", Path(__file__)), _install)
     places = {name: folder / "usr/share/bazel" / place for name, (*_, place) in _MODULES.items()}
     places |= {name: folder / "placeholders" / name for name in _PLACEHOLDERS}
@@ -50,7 +50,7 @@ def bazel_options() -> list[str]:
 
 
 def _uses_modules(start: Path) -> bool:
-    """False in a workspace that has only a WORKSPACE file."""
+    """Returns False in a workspace that has only a WORKSPACE file."""
     for folder in (start, *start.parents):
         if (folder / "MODULE.bazel").exists():
             return True
@@ -99,7 +99,7 @@ def _install(folder: Path) -> None:
 
 
 def _mirror() -> str:
-    """The host's own Debian mirror. This works before the first `apt-get update` too."""
+    """Returns the host's Debian mirror. This works before the first `apt-get update` too."""
     columns = "$(REPO_URI) $(RELEASE) $(COMPONENT)"
     listing = run(
         ["apt-get", "indextargets", "--no-release-info", "--format", columns],

@@ -42,28 +42,28 @@ def python() -> Path:
 
 
 def native(lock: Path) -> Path:
-    """A compiler, or C++ libraries."""
+    """Returns the installed folder of a compiler or of C++ libraries."""
 
     def fill(folder: Path) -> None:
         _install_conda(lock, folder)
         # conda's GCC gives whatever it links an absolute RPATH into the compiler's own folder.
         for specs in folder.glob("lib/gcc/*/*/specs"):
             _rewrite(specs, re.sub(r"%\{!static:-rpath [^}]*\}", "", specs.read_text()))
-        # Behind a sandbox's links, ld no longer sees that these scripts lie in the sysroot.
+        # Through a sandbox's symlinks, ld cannot tell that these scripts are in the sysroot.
         for script in folder.glob("*/sysroot/usr/lib64/lib*.so"):
             if not script.is_symlink() and script.read_bytes().startswith(b"/* GNU ld script"):
                 _rewrite(script, re.sub(r" (/(usr/)?lib)", r" =\1", script.read_text()))
         # Services ship this library, which is nine tenths debug information.
         for strip in folder.glob("bin/x86_64-*-strip"):
             library = (folder / "lib/libstdc++.so.6").resolve()
-            run([strip, "--strip-debug", library, "-o", folder / "small"], failure="strip fails.")
+            run([strip, "--strip-debug", library, "-o", folder / "small"], failure="strip failed.")
             (folder / "small").replace(library)
 
     return _part(lock, fill)
 
 
 def site_packages(lock: Path) -> Path:
-    """One flat folder of wheels: torch finds NVIDIA's libraries by relative path."""
+    """Returns one flat folder of wheels, since torch finds NVIDIA's libraries by relative path."""
 
     def fill(folder: Path) -> None:
         interpreter = python() / "bin" / "python3"
@@ -79,7 +79,7 @@ def site_packages(lock: Path) -> Path:
 
 
 def site_packages_312(lock: Path) -> Path:
-    """Wheels for Python 3.12, which the GPU kit takes to its host."""
+    """Returns a folder of wheels for Python 3.12, which the GPU kit takes to its host."""
 
     def fill(folder: Path) -> None:
         wheels.install(lock, folder, python=python() / "bin" / "python3", python_version="3.12")

@@ -70,7 +70,7 @@ def _uv(arguments: Sequence[str | Path], *, failure: str, architecture: str = "x
 
 @functools.cache
 def _pip_index() -> dict[str, str]:
-    """uv does not read pip's settings, which is where a company's mirror is usually named."""
+    """Returns the variable that points uv at pip's index, since uv ignores pip's settings."""
     if os.environ.get("UV_DEFAULT_INDEX") or os.environ.get("UV_INDEX_URL"):
         return {}
     listing = run([sys.executable, "-m", "pip", "config", "list"], failure="pip does not run.")

@@ -5,6 +5,8 @@ import runpy
 import subprocess
 from pathlib import Path
 
+import pytest
+
 
 def debug(name, folder, *arguments):
     env = os.environ | {"BUILD_WORKING_DIRECTORY": str(folder)}
@@ -21,6 +23,7 @@ def source_listing(line):
     return f"  tests/unit/debugging/faulty.py:{number}\n    {line}\n"
 
 
+@pytest.mark.slow
 def test_a_fault_that_reaches_the_output_through_state(tmp_path):
     output = debug("accumulator_aoti", tmp_path)
     assert "case 'computed/sequence', call 2" in output and "In call 1 (forward)" in output

@@ -56,6 +56,12 @@ def test_a_kernel_that_lacks_a_case_fails_the_build(tmp_path):
         build(tmp_path, source)
 
 
+def test_int8_is_a_quarter_of_the_size(tmp_path):
+    source = with_layers("self.f = nn.Linear(512, 512)", "return self.f(x)", "torch.randn(2, 512)")
+    built = build(tmp_path, source, seed=0, request=INT8)
+    assert built.path.stat().st_size < 0.27 * 4 * 512 * 512
+
+
 def test_an_unknown_option_is_refused(tmp_path):
     with pytest.raises(ExportError, match="`options`: 'fast'"):
         build(tmp_path, with_forward("return x + 1"), request={"options": {"fast": True}})

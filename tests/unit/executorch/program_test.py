@@ -73,11 +73,6 @@ def test_dump_is_readable():
     assert "residual" in dump and "XnnpackBackend" in dump and "aten.linear" in dump
 
 
-def test_int8_is_a_quarter_of_the_size():
-    sizes = [os.path.getsize(f"models/pretrained/resnet18_et{end}.pte") for end in ("_int8", "")]
-    assert sizes[0] < 0.27 * sizes[1]
-
-
 def test_instances_and_threads():
     total = torch_artifacts.load("models/small/running_total_et.pte", threads=1)
     with concurrent.futures.ThreadPoolExecutor(8) as pool:

@@ -42,6 +42,7 @@ def test_two_gpus(decoder_env):
     subprocess.run("tests/unit/gpu/two_gpus", env=decoder_env, check=True)
 
 
+@pytest.mark.slow
 def test_the_softmax_example_at_its_full_size(tmp_path):
     source = "\n" + Path("models/softmax.py").read_text()
     built = build(tmp_path, source, factory="WeightedSum", request={"cuda_archs": [86]})

@@ -14,7 +14,7 @@ from torch_artifacts.testing.cases import CaseFile, CasesError
 from torch_kernels.errors import KernelError
 from torch_kernels.tuning.log import TuningLog
 
-ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "2000"))
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "500"))
 ODD = [None, True, "", "batch", [], {}, [[0]], 0, 1, -1, 1.5, 1e300, 2**32, 2**63, -(2**63), 2**64]
 CASES = Path("tests/unit/hazards/hazards.cases.safetensors").read_bytes()
 

@@ -19,6 +19,7 @@ def wide(tmp_path_factory):
         return Run("wide", folder, status=1)
 
 
+@pytest.mark.slow
 def test_a_size_that_eager_cannot_run_costs_only_itself(wide):
     assert "eager PyTorch cannot run forward(batch=5): MemoryError: not five" in wide.err
     assert [each["name"] for each in wide.read()["comparisons"]] == ["forward(batch=8192)"]
@@ -26,12 +27,14 @@ def test_a_size_that_eager_cannot_run_costs_only_itself(wide):
     assert "This leaves out forward(batch=5)" in (wide.folder / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_peak_memory_has_none_of_the_reports_copies(wide):
     output_bytes = 8192 * 4096 * 4
     for name, each in wide.read()["comparisons"][0]["measured"].items():
         assert 1 <= each["peak_memory_bytes"] / output_bytes < 1.9, name
 
 
+@pytest.mark.slow
 def test_the_users_plot_settings_do_not_apply(wide):
     assert ">wide_package</text>" in (wide.folder / "report.html").read_text()
 

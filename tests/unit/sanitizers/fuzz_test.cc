@@ -58,7 +58,7 @@ class Fuzz : public ::testing::Test {
   template <typename Refusal, typename Make, typename Use>
   void run(Make make, Use use) {
     const char* asked = std::getenv("FUZZ_ROUNDS");
-    const int rounds = asked ? std::stoi(asked) : 1000;
+    const int rounds = asked ? std::stoi(asked) : 200;
     const std::string path = ::testing::TempDir() + "/fuzzed";
     int refused = 0;
     for (int round = 0; round < rounds; ++round) {

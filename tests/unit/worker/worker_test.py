@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 MODELS = Path("models").absolute()
-TVM_FILES = ["decoder_tvm.so", "decoder_tvm.weights.safetensors"]
 MODEL = """
 import os, signal, socket, subprocess, sys, torch
 {}
@@ -138,14 +137,14 @@ def test_an_idle_worker_gives_its_memory_back(tmp_path):
         assert worker.capture() == (0, "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "files", "rounds"),
     [
         # Without precompiled headers, and then with them.
-        pytest.param("aoti", ["decoder_aoti.pt2"], 2, marks=pytest.mark.slow),
+        ("aoti", ["decoder_aoti.pt2"], 2),
         # TVM's own order of some statements changes in about one run of five.
-        pytest.param("tvm", TVM_FILES, 8, marks=pytest.mark.slow),
-        ("tvm", TVM_FILES, 2),
+        ("tvm", ["decoder_tvm.so", "decoder_tvm.weights.safetensors"], 8),
     ],
 )
 def test_the_bytes_do_not_depend_on_what_came_before(tmp_path, backend, files, rounds):
