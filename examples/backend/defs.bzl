@@ -1,6 +1,6 @@
 """The rule `exported_program`, which writes `<name>.zip` and `<name>.manifest.json`."""
 
-load("@rules_torch_export//rules:backend.bzl", "ARTIFACT_ATTRS", "build_artifact", "debug_target")
+load("@rules_torch_export//rules:backend.bzl", "ARTIFACT_ATTRS", "artifact_attributes", "build_artifact", "debug_target")
 
 _TOOLCHAIN_TYPE = Label(":exported_type")
 
@@ -9,6 +9,6 @@ def _impl(ctx):
 
 _exported_program = rule(implementation = _impl, attrs = ARTIFACT_ATTRS, toolchains = [_TOOLCHAIN_TYPE])
 
-def exported_program(name, model, **kwargs):
-    _exported_program(name = name, model = model, **kwargs)
+def exported_program(name, model, dims = {}, methods = [], options = {}, validate = True, **kwargs):
+    _exported_program(name = name, **(artifact_attributes(model, dims, methods, options, validate) | kwargs))
     debug_target(name, "exported_program", kwargs, bzl = "@example_backend//:defs.bzl")

@@ -29,7 +29,7 @@ def inherited(kwargs, manual = False):
 
 def only_for_x86_64(kwargs):
     """Returns a macro's common attributes, with `target_compatible_with` limited to x86-64."""
-    needs = select({Label("@platforms//cpu:x86_64"): [], "//conditions:default": [Label("//rules/private:this_back_end_builds_only_for_x86_64")]})
+    needs = select({Label("@platforms//cpu:x86_64"): [], "//conditions:default": [Label("//rules/private:this_backend_builds_only_for_x86_64")]})
     return kwargs | {"target_compatible_with": (kwargs.get("target_compatible_with") or []) + needs}
 
 def display_label(label):

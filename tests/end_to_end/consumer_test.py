@@ -238,7 +238,7 @@ signal.pause()""")
 def test_another_platform_skips_what_it_cannot_have(workspace):
     flag = "--platforms=@rules_torch_export//rules/platforms:linux_aarch64"
     for target, reason in [
-        ("//models:scaler_aoti", "this_back_end_builds_only_for_x86_64"),
+        ("//models:scaler_aoti", "this_backend_builds_only_for_x86_64"),
         ("//models:scaler.test", "the_sdk_has_runtimes_only_for_x86_64"),
     ]:
         assert reason in workspace.bazel("build", flag, target, succeeds=False)

@@ -80,7 +80,7 @@ def latencies(report: Report, comparison: Comparison) -> Table:
 
 
 def properties(report: Report) -> Table:
-    headings = ["", "back end", "precision", "graph taken", "file MB", "load s"]
+    headings = ["", "back end", "precision", "operator coverage", "file MB", "load s"]
     headings += ["largest error", "least cosine", "in tolerance"]
     rows, notes = [], []
     for name, entry in report.candidates.items():

@@ -17,7 +17,15 @@ ARTIFACT_ATTRS = MODEL_ACTION_ATTRS | PLATFORM_ATTRS | VALIDATION_ATTRS | {
 }
 
 def artifact_attributes(model, dims, methods, options, validate):
-    """Returns the values of ARTIFACT_ATTRS for a macro's arguments."""
+    """Returns the values of ARTIFACT_ATTRS, for an artifact's macro to pass to its rule.
+
+    Args:
+        model: As for `tvm_module`.
+        dims: As for `tvm_module`.
+        methods: As for `tvm_module`.
+        options: The user's settings for the compiler, which the back end gets as `request.options`.
+        validate: As for `tvm_module`.
+    """
     return dict(model = model, dims = json.encode(dims), methods = methods, options = json.encode(options), validate = validate)
 
 def _compile_resources(_os, _input_count):
@@ -87,9 +95,9 @@ def build_artifact(ctx, *, toolchain_type, suffixes = None, cpu = None, cuda_arc
         ctx: The context of a rule with ARTIFACT_ATTRS.
         toolchain_type: The back end's toolchain type.
         suffixes: The suffixes of the files to make, if they differ from the back end's usual ones.
-        cpu: The CPU level to compile for, if the artifact holds machine code.
+        cpu: The CPU level from `target_cpu`, if the artifact holds machine code.
         cuda_archs: The GPUs to compile for. None is for the CPU, and an empty list leaves it to the back end.
-        on_gpu: Whether the compiler needs a GPU. The rule must then have GPU_EXEC_GROUPS and ON_GPU_ATTRS.
+        on_gpu: Whether the compiler needs a GPU. Only the built-in rules that have GPU_EXEC_GROUPS and ON_GPU_ATTRS can set it.
         settings: The rule's own attributes, which the back end gets as `request.settings`.
         compile_inputs: What the compiler reads besides the graph: any of "weights", "examples",
             "calibration" and "model", which is the user's code. A change to one compiles again.

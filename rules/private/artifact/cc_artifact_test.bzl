@@ -30,7 +30,7 @@ def cc_artifact_test(name, artifact, rtol = None, atol = None, min_cosine = None
 
     Args:
         name: The target's name.
-        artifact: Any artifact target.
+        artifact: Any artifact target with a C++ loader.
         rtol: As for `py_artifact_test`.
         atol: As for `py_artifact_test`.
         min_cosine: As for `py_artifact_test`.

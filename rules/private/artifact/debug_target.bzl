@@ -56,8 +56,8 @@ def debug_target(name, macro, common, bzl = "@rules_torch_export//rules:defs.bzl
     Args:
         name: The artifact's name.
         macro: The name of the artifact's macro.
-        common: That macro's common attributes.
+        common: The macro's `**kwargs`, such as `visibility` and `tags`.
         bzl: The file from which the repro's BUILD file loads the macro.
-        **attributes: The attributes that a repro needs, besides the back end's settings and the hardware. None drops a setting.
+        **attributes: More attributes for the repro's BUILD file. It has the back end's settings and the hardware already; pass None to leave one out.
     """
     _debug(name = name + ".debug", artifact = name, attributes = json.encode(attributes), macro = bzl + "%" + macro, **inherited(common, manual = True))

@@ -3,6 +3,7 @@
 _CHOICES = {"precision": ["bfloat16", "float16", "tf32"], "quantize": ["int8"]}
 
 def precision_attrs(*names):
+    """Returns the rule attributes `precision`, `quantize` or both, for `precision_settings` to check."""
     return {name: attr.string() for name in names}
 
 def precision_settings(ctx, has_tf32 = False):

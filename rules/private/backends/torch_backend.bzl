@@ -47,7 +47,7 @@ def torch_backend(name, library, module, py_runtime, suffixes, compile_mnemonic,
         library: The `py_library` that holds `module`. It depends on `@rules_torch_export//tools/torch_exporter/backends`.
         module: The Python package with the modules `compiling` and `linking`.
         py_runtime: The `py_library` that holds the Python loader.
-        suffixes: The suffixes of an artifact's files, starting with that of the standard file.
+        suffixes: The suffixes of an artifact's files, main file first.
         compile_mnemonic: The mnemonic of the compile action.
         name_in_manifests: The manifest's `backend`, which chooses the loader. By default `name`.
         cc_runtime: The `cc_library` that holds the C++ loader, if there is one.

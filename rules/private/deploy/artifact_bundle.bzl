@@ -78,12 +78,12 @@ artifact_bundle = rule(
     implementation = _artifact_bundle_impl,
     doc = """Writes `<name>.tar`, which is reproducible and fit for a container layer.
 
-The artifacts and their manifests lie in `artifacts/`. A binary lies in `bin/`, with its runfiles: its
+The artifacts and their manifests are in `artifacts/`. A binary is in `bin/`, with its runfiles: its
 data, and the shared libraries that it links.
 """,
     attrs = TAR_ATTRS | {
         "artifacts": attr.label_list(providers = [TorchArtifactInfo], doc = "Any artifact targets."),
         "binary": attr.label(executable = True, cfg = "target", doc = "A `cc_binary`."),
-        "package_dir": attr.string(doc = "The folder in the tar that holds all else. By default `opt/<name>`."),
+        "package_dir": attr.string(doc = "The tar's top-level folder. By default `opt/<name>`."),
     },
 )

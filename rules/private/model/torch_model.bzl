@@ -54,7 +54,7 @@ def torch_model(
         factory: The class or function in `main` that makes the `nn.Module`. The checkpoint is loaded into that module, and then `eval()` is called.
         main: The file to import. By default the only one in `srcs`, or else `<name>.py`.
         deps: Any `py_library` targets that the code imports. torch, numpy and safetensors are always there.
-        data: Files that the code reads. They lie where they would in a `py_binary`'s runfiles.
+        data: Files that the code reads. They are where they would be in a `py_binary`'s runfiles.
         factory_args: Keyword arguments for `factory`: numbers, strings, None, lists, tuples and dicts.
         inputs: The function in `main`, or method of the model, that makes example inputs; or a dict of them by method.
         dims: The sizes that may vary, each `(min, max)`, `(min, typical, max)` or one size. The default `typical` is the geometric mean.

@@ -2,7 +2,7 @@
 
 # These groups stay apart, so that each is fetched only when needed. Other packages join torch. A lock that has
 # a group's first package replaces the group, and must then have the others too.
-_BACK_ENDS = {
+_BACKENDS = {
     "executorch": ["executorch"],
     "tensorrt_rtx": ["torch_tensorrt_rtx", "tensorrt_rtx_cu13_bindings", "tensorrt_rtx_cu13_libs"],
     "tvm": ["apache_tvm", "apache_tvm_ffi"],
@@ -38,7 +38,7 @@ def parse_lock(text):
 
 def group_of(package, own):
     """Returns the group that installs a package of the consumer's parsed lock."""
-    groups = [group for group, names in _BACK_ENDS.items() if package in names and names[0] in own.packages]
+    groups = [group for group, names in _BACKENDS.items() if package in names and names[0] in own.packages]
     return groups[0] if groups else "torch"
 
 def _torch_release(lock):
@@ -60,7 +60,7 @@ def requirements_for(group, own, ours):
         if name not in own.packages:
             fail("The lock of `torch_export.sdk` lacks {}. It must be a requirements file in UTF-8, with {}.".format(name, ", ".join(_REQUIRED)))
     lines = [line for name, entries in own.packages.items() if group_of(name, own) == group for line in entries]
-    lacking = [name.replace("_", "-") for name in _BACK_ENDS.get(group, []) if name not in own.packages]
+    lacking = [name.replace("_", "-") for name in _BACKENDS.get(group, []) if name not in own.packages]
     if lines and lacking:
         return struct(requirements = None, problem = "Add {} to the lock of `torch_export.sdk`.".format(" and ".join(lacking)))
     if lines:
@@ -68,7 +68,7 @@ def requirements_for(group, own, ours):
     problem = None
     if group in _BUILT_FOR_ONE_TORCH and _torch_release(own) != _torch_release(ours):
         problem = "The SDK's {0} is built for torch {1}, but the lock of `torch_export.sdk` has torch {2}. Add the matching {0} to the lock.".format(
-            _BACK_ENDS[group][0].replace("_", "-"),
+            _BACKENDS[group][0].replace("_", "-"),
             _torch_release(ours),
             _torch_release(own),
         )

@@ -9,9 +9,9 @@ both use. Either may define `warm_up()`, which a worker calls once, for work tha
 
 A typical `compile` gets each method as an ExportedProgram from `lowering.method_export`, and passes
 it to a compiler. It raises ExportError for whatever it cannot compile correctly. `sanity_check`,
-`gpus` and `link_helpers` hold what back ends share. `package` is the simplest one to read first.
+`gpus` and `link_helpers` hold what back ends share. Read examples/backend first.
 
-Declare the package to Bazel with `torch_backend`, in rules/private/backends/torch_backend.bzl.
+Declare the package to Bazel with `torch_backend`, or here in rules/private/backends/table.bzl.
 `torch_artifacts.backends` describes the loader that runs its artifacts.
 """
 

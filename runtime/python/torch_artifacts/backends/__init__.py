@@ -11,7 +11,7 @@ supply, or else the module `<backend>` here. Most loaders subclass `BaseProgram`
             self.functions = my_runtime.open(code)
 
         def run(self, method, state, inputs):  # Returns the outputs, and then the new state.
-            return list(self.functions[method.name](*inputs, *state))
+            return list(self.functions[method.name](*state, *inputs))
 
     def load(manifest, folder, threads):  # `threads` is None for the back end's own default.
         return MyProgram(manifest, folder)

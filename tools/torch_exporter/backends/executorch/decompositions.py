@@ -1,4 +1,4 @@
-"""Decompositions for the operators that ExecuTorch's portable kernels miscompute or reject.
+"""Decompositions for the operators that ExecuTorch's kernels lack, miscompute or reject.
 
 Unlike `rewrites`, these also reach the operators that others decompose into. Each may call the
 operator that it replaces, and returns NotImplemented to keep it unchanged.
@@ -54,6 +54,8 @@ def _use_floor_modulo(module: Any) -> None:
 
 
 def _replaces(*operators: Any) -> Callable[[_F], _F]:
+    """Registers a decomposition of these overloads. It may call the one that it replaces."""
+
     def register(function: _F) -> _F:
         active: list[None] = []
 
