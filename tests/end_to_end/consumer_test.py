@@ -17,7 +17,7 @@ import pytest
 import torch
 from workspaces import CHECKOUT, Workspace
 
-TESTS = ["//models:scaler.test", "//models:py_test", "//models:cc_test"]
+TESTS = ["//models:scaler.test", "//models:py_test"]
 FOR_NEW_WEIGHTS = {"TorchCapture", "ArtifactLink", "TorchReference", "ArtifactValidate"}
 BOOKKEEPING = {"BazelWorkspaceStatusAction"}
 UPDATE = "bazel run //models:scaler.update"
@@ -97,6 +97,19 @@ def test_new_weights_only_link_and_fail_until_the_update(workspace):
     workspace.bazel("test", *TESTS)
 
 
+@pytest.mark.slow
+def test_a_cc_test_needs_no_toolchain_and_fails_like_the_others(workspace):
+    test = "test", "//models:cc_test", "--test_output=errors"
+    workspace.bazel(*test)
+    workspace.train(bias=3.01)
+    log = workspace.bazel(*test, succeeds=False)
+    assert "case 'stored/forward/smallest', call 1 (forward), output 'output'" in log
+    assert "(error 0.02, tolerance" in log and UPDATE in log
+    workspace.references.unlink()
+    log = workspace.bazel(*test, succeeds=False)
+    assert "does not exist yet" in log and UPDATE in log
+
+
 def test_absent_references_fail_with_the_command(workspace):
     workspace.references.unlink()
     assert all("does not exist yet" in log and UPDATE in log for log in workspace.failures())
@@ -142,6 +155,7 @@ def test_a_wrong_artifact_fails_its_build_and_debug_finds_the_operator(workspace
         shutil.rmtree(workspace.root / "wrong_repro", ignore_errors=True)
 
 
+@pytest.mark.slow
 def test_aotinductor_builds_and_validates(workspace):
     assert {"AotiCompile", "ArtifactValidate"} <= workspace.actions_run_by(
         "build", "//models:scaler_aoti"
@@ -235,6 +249,7 @@ signal.pause()""")
         time.sleep(0.1)
 
 
+@pytest.mark.slow
 def test_another_platform_skips_what_it_cannot_have(workspace):
     flag = "--platforms=@rules_torch_export//rules/platforms:linux_aarch64"
     for target, reason in [
@@ -256,6 +271,7 @@ def test_an_update_that_stops_half_way_keeps_the_references(workspace):
     )
 
 
+@pytest.mark.slow
 def test_a_service_imports_the_artifact(workspace):
     toolchains = [f"@rules_torch_export//rules/toolchains:sdk_{each}" for each in ("python", "cc")]
     workspace.bazel("test", "//models:service_test", f"--extra_toolchains={','.join(toolchains)}")
@@ -318,6 +334,7 @@ def test_only_actions_on_a_gpu_get_the_variables_that_expose_it(workspace, tmp_p
     assert "no-cache" in actions["AotiCompile"] and "CUDA_" not in actions["ArtifactLink"]
 
 
+@pytest.mark.slow
 def test_classic_tensorrt_takes_the_consumers_lock(workspace):
     command, module = ("build", "--config=gpu", "//gpu:classic"), workspace.root / "MODULE.bazel"
     assert "needs your own lock" in workspace.bazel(*command, succeeds=False)

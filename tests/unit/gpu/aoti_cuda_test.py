@@ -48,11 +48,13 @@ def decoder(tmp_path_factory):
     )
 
 
+@pytest.mark.slow
 def test_both_runtimes_share_state_between_methods(decoder):
     assert not decoder.failures()
     assert not decoder.failures_from_cc("aoti_cuda")
 
 
+@pytest.mark.slow
 def test_a_bad_index_is_an_input_error_that_leaves_the_state_as_it_was(decoder):
     artifact, eager = decoder.artifact.new_instance(), decoder.model.with_submodules({})
     for model in (artifact, eager):
@@ -63,6 +65,7 @@ def test_a_bad_index_is_an_input_error_that_leaves_the_state_as_it_was(decoder):
     assert "has_bad_index = " in decoder.manifest.stock_loader["decode"]
 
 
+@pytest.mark.slow
 def test_a_bad_index_is_an_input_error_in_cc(decoder):
     call = Call("decode", {"token": torch.tensor(50)}, [Expected.of("output", torch.zeros(50))])
     CaseFile([Case("bad", [call])]).write(decoder.folder / "bad")
@@ -70,6 +73,7 @@ def test_a_bad_index_is_an_input_error_in_cc(decoder):
     assert "InputError: decode: an index is out of range" in run_cases("aoti_cuda", *files)
 
 
+@pytest.mark.slow
 def test_kernels_of_an_earlier_method_are_forgotten(decoder):
     assert not CudaKernelParamCache.cache
 

@@ -106,6 +106,7 @@ def test_any_schedule_gives_the_right_result(tmp_path):
         assert not built.failures()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{"quantize": "int8"}, {"precision": "float16"}])
 def test_tuning_with_int8_or_half_weights(tmp_path, monkeypatch, no_comparison, settings):
     source = """
@@ -232,6 +233,7 @@ def test_a_schedule_that_changes_the_result_stops_tuning(tmp_path):
         benchmark.require_same_result(task, {}, lambda: run().numpy() * 1.001, run)
 
 
+@pytest.mark.slow
 def test_earlier_runs_do_not_use_up_a_small_space(tmp_path, no_comparison):
     built = module(tmp_path / "model", LINEAR.replace("Linear(8, 24)", "Linear(8, 2)"))
     first = tuner.trials_in(tune(built, tmp_path / "log.json", 50))
