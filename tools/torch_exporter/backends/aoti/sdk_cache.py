@@ -15,7 +15,8 @@ class SdkCache:
         """Keys each entry on the SDK folders in `sdks`, and on the `script` that fills it."""
         self._folder = folder
         files = [*(sdk.parent / "identity" for sdk in sdks), script] if folder else []
-        self._identity = [file.read_text(encoding="utf-8") for file in files]
+        # Outside Bazel there are no `identity` files, and the folder lasts for one command only.
+        self._identity = [file.read_text(encoding="utf-8") for file in files if file.exists()]
 
     def folder(self, key: Sequence[str], fill: Callable[[Path], None], fallback: Path) -> Path:
         """Returns the entry for `key`, filled if it is new. Without a cache, fills `fallback`."""
