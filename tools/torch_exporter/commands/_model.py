@@ -20,10 +20,11 @@ def add_model(parser: argparse.ArgumentParser, *, required: bool = True) -> None
     parser.add_argument("--files", type=Path, help="lines of 'path under a new root<TAB>file'")
 
 
-def add_case_arguments(parser: argparse.ArgumentParser) -> None:
+def add_case_arguments(parser: argparse.ArgumentParser, *, narrowing: bool = True) -> None:
     """Adds the arguments of a command that writes a file of cases."""
     add_model(parser)
-    add_narrowing(parser)
+    if narrowing:
+        add_narrowing(parser)
     add_paths(parser, signature="from capture", output="to write")
 
 

@@ -2,12 +2,15 @@
 
 import argparse
 
+from torch_exporter.capture.files import read_signature
 from torch_exporter.commands import _model
 from torch_exporter.references import files
 
-add_arguments = _model.add_case_arguments
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    _model.add_case_arguments(parser, narrowing=False)
 
 
 def run(options: argparse.Namespace) -> None:
     model = _model.load_model(options)
-    files.reference_cases(model, _model.signatures(options)[0]).write(options.output)
+    files.reference_cases(model, read_signature(options.signature)).write(options.output)
