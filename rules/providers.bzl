@@ -3,6 +3,7 @@
 TorchModelInfo = provider(
     doc = "A captured model, which any back end can compile.",
     fields = {
+        "assets": "list of File: what each artifact carries along, such as a tokenizer.",
         "calibration": "File: the calibration inputs for quantization.",
         "cases": "File: the stored cases and those computed in this build, for tests.",
         "dims": "dict of str to [min, typical, max]: the sizes that may vary.",
@@ -31,9 +32,10 @@ TorchArtifactInfo = provider(
         "cc_runtime": "CcInfo or None: the C++ runtime, built by the SDK's compiler.",
         "cc_test_runner": "Target or None: the program that checks an artifact from C++.",
         "device": "str: `cpu` or `cuda`.",
-        "files": "depset of File: the manifest and all that it lists. They are in one folder.",
+        "files": "depset of File: the manifest and all that it lists. They are in the manifest's folder, or below it.",
         "manifest": "File: `<name>.manifest.json`.",
         "model": "TorchModelInfo: what it was built from.",
+        "py_backend": "list of Target: the back end's compiler and all of its wheels, which profiling needs. Each has PyInfo.",
         "py_runtime": "list of Target: the Python runtime, and all else that loading needs. Each has PyInfo.",
         "py_test_runner": "Target: the Python library that checks an artifact. It has PyInfo.",
         "update_command": "str: the command that writes the model's references.",

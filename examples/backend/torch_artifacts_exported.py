@@ -1,28 +1,27 @@
 """The loader. `torch_artifacts.load` imports it for a manifest whose back end is "exported"."""
 
 import zipfile
-from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 
-from torch_artifacts.backends import BaseProgram
+from torch_artifacts.backends import LoadRequest
 from torch_artifacts.backends.libtorch import input_error, thread_count
-from torch_artifacts.manifest import Manifest
+from torch_artifacts.backends.torch_state import TorchProgram
 from torch_artifacts.signature import MethodSignature
+from torch_artifacts.tensor_file import TensorFile
 
 
-class ExportedProgram(BaseProgram):
-    def __init__(self, manifest: Manifest, folder: Path, threads: int | None) -> None:
-        with zipfile.ZipFile(folder / manifest.files[0].name) as archive:
-            state = safetensors.torch.load(archive.read("state.safetensors"))
+class ExportedProgram(TorchProgram):
+    def __init__(self, request: LoadRequest) -> None:
+        signature = request.manifest.signature
+        with zipfile.ZipFile(request.path("code")) as archive:
+            state = TensorFile.parse(archive.read("state.safetensors")).arrays
             self.modules = {
-                name: torch.export.load(archive.open(name)).module()
-                for name in manifest.signature.methods
+                name: torch.export.load(archive.open(name)).module() for name in signature.methods
             }
-        self.threads = threads
-        super().__init__(manifest.signature, state)
+        self.threads = request.threads
+        super().__init__(signature, state)
 
     def run(
         self, method: MethodSignature, state: list[Any], inputs: list[torch.Tensor]

@@ -2,15 +2,15 @@
 
 import sys
 
+import numpy
 import ranker_model
-import torch
 
 
 def answer(ranker: ranker_model.Model, request: str) -> str:
-    numbers = torch.tensor([float(word) for word in request.split()])
+    numbers = numpy.array([float(word) for word in request.split()], numpy.float32)
     if len(numbers) % 3:
         raise ValueError("give three numbers for each flat")
-    result = ranker.forward(numbers.view(len(numbers) // 3, 3))
+    result = ranker.forward(numbers.reshape(len(numbers) // 3, 3))
     best = int(result["best"])
     return f"{best} {result['scores'][best]:.3f}"
 

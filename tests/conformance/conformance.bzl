@@ -18,7 +18,7 @@ def conformance_suite(name, backend, operators = 3, random_models = 2, **kwargs)
         name = name + "_test",
         timeout = "long",
         # The operators come first, since they fork, and a back end's threads do not survive that.
-        srcs = [Label(":" + each + "_test.py") for each in ["operators", "numbers", "calls", "random_models"]],
+        srcs = [Label(":" + each + "_test.py") for each in ["operators", "numbers", "calls", "state", "random_models"]],
         backend = backend,
         env = {"OPERATORS": str(operators), "RANDOM_MODELS": str(random_models)},
         deps = [Label(":conformance")],

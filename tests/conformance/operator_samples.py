@@ -10,7 +10,7 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
-from torch_artifacts.signature import DTYPES
+from torch_artifacts.tensors import DTYPES
 
 # Their results are uninitialized memory.
 _UNDEFINED = ("empty", "new_empty", "resize_")

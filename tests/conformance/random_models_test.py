@@ -13,7 +13,7 @@ from random_models import random_model
 from scratch_artifacts import run_cases
 
 from torch_artifacts import InputError
-from torch_artifacts.signature import DTYPES
+from torch_artifacts.tensors import DTYPES
 from torch_artifacts.testing.cases import Call, Case, CaseFile, Expected
 
 SEEDS = random.Random(NAME).sample(range(24), int(os.environ["RANDOM_MODELS"]))

@@ -177,3 +177,17 @@ def test_the_wheel_verifies_an_artifact(released, repository, tmp_path, origin):
     assert "is intact, and loads on cpu" in run(command, "verify", artifact, cwd=tmp_path)
     program = f"import torch, torch_artifacts as t; print(t.load('{artifact}')(torch.eye(3)))"
     assert "'best': tensor(1)" in run(command.with_name("python"), "-c", program, cwd=tmp_path)
+
+
+@pytest.mark.slow
+def test_the_tvm_extra_brings_no_torch_and_replays_references(repository, tmp_path):
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path)
+    run(
+        "python3", "-m", "pip", "--python", tmp_path / "bin/python", "install", f"{repository}[tvm]"
+    )
+    assert not list(tmp_path.glob("lib/python*/site-packages/torch"))
+    arguments = "verify", "tvm.so", "--references", "memory.references.safetensors"
+    said = run(
+        tmp_path / "bin/torch-artifacts", *arguments, cwd=repository / "tests/unit/formats/v1"
+    )
+    assert "PASSED three" in said or "PASSED cases/three" in said

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 import torch_artifacts
-from torch_artifacts.arguments import flatten_result, in_layout
 from torch_artifacts.signature import PRECISIONS, dtype_name
+from torch_artifacts.tensors import flatten_result, in_layout
 from torch_artifacts.testing.compare import Tolerances
 from torch_exporter.model.eager import Eager
 from torch_exporter.model.spec import ModelSpec

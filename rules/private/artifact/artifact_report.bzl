@@ -44,7 +44,7 @@ def _artifact_report_impl(ctx):
     })
     return python_program(
         ctx,
-        libraries = [ctx.attr.program] + [library for info in infos for library in info.py_runtime],
+        libraries = [ctx.attr.program] + [library for info in infos for library in info.py_runtime + info.py_backend],
         arguments = ["-m", ctx.attr.module, settings],
         env = {"MPLBACKEND": "svg"},  # A notebook sets a matplotlib back end that the SDK lacks.
         files = [depset([settings, model.spec, model.signature] + [info.cases for info in infos]), model.sources] +

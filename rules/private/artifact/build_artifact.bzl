@@ -1,5 +1,6 @@
 """The attributes, actions and providers that all artifact rules share."""
 
+load("@bazel_skylib//lib:paths.bzl", "paths")
 load("//rules:providers.bzl", "TorchArtifactInfo", "TorchModelInfo")
 load("//rules/private:attributes.bzl", "decode_dict", "decode_dims", "display_label")
 load("//rules/private:exporter.bzl", "run_exporter")
@@ -67,15 +68,19 @@ def _compile(ctx, backend, args, compile_inputs, extra_inputs, output_groups, pl
 
 def _link(ctx, toolchain_type, code, suffixes):
     """Registers the link action. Returns the artifact's files, and its manifest."""
-    backend, weights = ctx.toolchains[toolchain_type], ctx.attr.model[TorchModelInfo].weights
+    backend, model = ctx.toolchains[toolchain_type], ctx.attr.model[TorchModelInfo]
     outputs = [ctx.actions.declare_file(ctx.label.name + suffix) for suffix in suffixes]
     manifest = ctx.actions.declare_file(ctx.label.name + ".manifest.json")
+    args = ["--backend", backend.module, "--code", code, "--weights", model.weights, "--manifest", manifest, "--outputs"] + outputs
+    for asset in model.assets:
+        outputs.append(ctx.actions.declare_file("{}.assets/{}".format(ctx.label.name, asset.basename)))
+        args += ["--asset", paths.relativize(outputs[-1].path, manifest.dirname), asset]
     run_exporter(
         ctx,
         exporter = backend.exporter,
         command = "link",
-        args = ["--backend", backend.module, "--code", code, "--weights", weights, "--manifest", manifest, "--outputs"] + outputs,
-        inputs = [code, weights],
+        args = args,
+        inputs = [code, model.weights] + model.assets,
         outputs = outputs + [manifest],
         mnemonic = "ArtifactLink",
         progress_message = "Linking weights into %{label}",
@@ -155,6 +160,7 @@ def build_artifact(ctx, *, toolchain_type, suffixes = None, cpu = None, cuda_arc
             files = files,
             manifest = manifest,
             model = model,
+            py_backend = [backend.library],
             py_runtime = [backend.py_runtime] + py_deps if backend.py_runtime else [],
             py_test_runner = backend.py_test_runner,
             update_command = model.update_command,

@@ -28,4 +28,4 @@ def builtin_backends():
     _backend("tensorrt", "TrtCompile", trt_files)
     _backend("tensorrt_classic", "TrtCompile", trt_files, package = "tensorrt", name_in_manifests = "tensorrt")
     _backend("tvm", "TvmCompile", tvm_files, needs_compiler = True, builds_for_aarch64 = True)
-    _backend("tvm_cuda", "TvmCompile", tvm_files, package = "tvm", runtime = "tvm", name_in_manifests = "tvm", needs_compiler = True)
+    _backend("tvm_cuda", "TvmCompile", tvm_files, package = "tvm", name_in_manifests = "tvm", needs_compiler = True)

@@ -40,7 +40,8 @@ def _artifact_bundle_impl(ctx):
         fail("With `binary`, `package_dir` cannot be the root: the tar's bin/ would replace a container's own")
     if not ctx.attr.artifacts and not ctx.attr.binary:
         fail("Give `artifacts`, `binary` or both")
-    wanted = [("artifacts/" + file.basename, file) for each in ctx.attr.artifacts for file in each[TorchArtifactInfo].files.to_list()]
+    artifacts = [each[TorchArtifactInfo] for each in ctx.attr.artifacts]
+    wanted = [("artifacts/" + paths.relativize(file.path, each.manifest.dirname), file) for each in artifacts for file in each.files.to_list()]
     contents = {}
     for path, file in wanted + (_binary_contents(ctx) if ctx.attr.binary else []):
         other = contents.setdefault(paths.normalize(paths.join(folder, path)), file)

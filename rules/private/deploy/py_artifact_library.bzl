@@ -36,8 +36,9 @@ _artifact_module = rule(
 def py_artifact_library(name, artifact, **kwargs):
     """Declares a `py_library` with the module `<name>`, whose `load()` gives the artifact with typed methods.
 
-    `load` takes the keywords of `torch_artifacts.load`. The library brings the artifact, its back
-    end's runtime and the SDK's torch, which needs a Python 3.11 toolchain.
+    `load` takes the keywords of `torch_artifacts.load`. The library brings the artifact and its back
+    end's runtime, which needs a Python 3.11 toolchain. That includes torch, except for TVM on a CPU
+    and ExecuTorch.
 
     Args:
         name: The name of the target and of the module.

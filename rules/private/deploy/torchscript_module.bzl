@@ -99,6 +99,7 @@ def _torchscript_module_impl(ctx):
             files = files,
             manifest = manifest,
             model = info,
+            py_backend = [],
             py_runtime = runtimes,
             py_test_runner = ctx.attr._py_test_runner,
             update_command = info.update_command,

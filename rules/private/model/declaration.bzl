@@ -103,8 +103,8 @@ def _write_spec(ctx, submodels):
 
 def outside_of(sdk_folders, files):
     """Returns the depset `files` without the SDK's folders, which reach an action as tools."""
-    in_folders = {file: True for folder in sdk_folders for file in folder.files.to_list()}
-    return depset([file for file in files.to_list() if file not in in_folders]) if in_folders else files
+    folders = [file.path + "/" for folder in sdk_folders for file in folder.files.to_list()]
+    return depset([file for file in files.to_list() if not (file.path + "/").startswith(tuple(folders))]) if folders else files
 
 def _sources(ctx, sdk_folders):
     libraries = [library_files(dep) for dep in ctx.attr.deps] + [target[DefaultInfo].default_runfiles.files for target in ctx.attr.data]
@@ -137,7 +137,7 @@ def describe_model(ctx, submodels = {}):
         spec = _write_spec(ctx, submodels),
     )
 
-def model_info(ctx, model, *, graph = None, weights = None, reduced_precision = None):
+def model_info(ctx, model, *, graph = None, weights = None, assets = [], reduced_precision = None):
     """Registers the actions that compute references and samples.
 
     Args:
@@ -145,12 +145,14 @@ def model_info(ctx, model, *, graph = None, weights = None, reduced_precision = 
         model: The result of `describe_model`.
         graph: As in TorchModelInfo.
         weights: As in TorchModelInfo.
+        assets: As in TorchModelInfo.
         reduced_precision: The coarsest `precision` or `quantize` of the artifacts that it holds.
 
     Returns:
         The TorchModelInfo.
     """
     return TorchModelInfo(
+        assets = assets,
         calibration = declare_cases(ctx, model, "calibration"),
         examples = declare_cases(ctx, model, "examples"),
         cases = declare_cases(ctx, model, "cases"),

@@ -4,6 +4,16 @@ load("//rules:providers.bzl", "TorchModelInfo")
 load(":actions.bzl", "run_model")
 load(":declaration.bzl", "MODEL_ATTRS", "declare_model", "describe_model", "model_info")
 
+def _assets(ctx):
+    by_name = {}
+    for file in ctx.files.assets:
+        other = by_name.setdefault(file.basename, file)
+        if other != file:
+            fail("`assets` has two files named {}: {} and {}. Rename one".format(file.basename, other.short_path, file.short_path))
+        if file.is_directory:
+            fail("`assets` must list files, but {} is a folder".format(file.short_path))
+    return by_name.values()
+
 def _torch_model_impl(ctx):
     model = describe_model(ctx)
     graph, weights = [ctx.actions.declare_file(ctx.label.name + suffix) for suffix in [".graph.json", ".captured.safetensors"]]
@@ -16,10 +26,14 @@ def _torch_model_impl(ctx):
         mnemonic = "TorchCapture",
         progress_message = "Capturing %{label}",
     )
-    info = model_info(ctx, model, graph = graph, weights = weights)
+    info = model_info(ctx, model, graph = graph, weights = weights, assets = _assets(ctx))
     return [DefaultInfo(files = depset([graph, weights, model.signature])), OutputGroupInfo(cases = depset([info.cases])), info]
 
-_torch_model = rule(implementation = _torch_model_impl, attrs = MODEL_ATTRS, provides = [TorchModelInfo])
+_torch_model = rule(
+    implementation = _torch_model_impl,
+    attrs = MODEL_ATTRS | {"assets": attr.label_list(allow_files = True)},
+    provides = [TorchModelInfo],
+)
 
 def torch_model(
         name,
@@ -41,6 +55,7 @@ def torch_model(
         rename_keys = {},
         ignore_keys = [],
         allow_narrowing = False,
+        assets = [],
         **kwargs):
     """Declares a PyTorch model, and captures it once for all back ends.
 
@@ -68,6 +83,7 @@ def torch_model(
         rename_keys: Replacements for dotted parts of the checkpoint's keys, applied in order, such as `{"attention.query": "q_proj"}`. `{"model": ""}` drops a part.
         ignore_keys: Patterns, such as `head.*`, of keys that may be missing, extra or of another shape. Keys that fit still load. Without `seed`, the exported methods must not use one that was left out.
         allow_narrowing: Whether the checkpoint's floats may be rounded to the model's narrower dtype. A value that would overflow still fails.
+        assets: Files that a service needs with the model, such as a tokenizer or labels. Each artifact holds copies in `<name>.assets/`, and [loading reads them](runtime.md#assets).
         **kwargs: Common attributes, such as `visibility` and `tags`.
     """
     declare_model(
@@ -91,5 +107,6 @@ def torch_model(
         rename_keys = rename_keys,
         ignore_keys = ignore_keys,
         allow_narrowing = allow_narrowing,
+        assets = assets,
         **kwargs
     )

@@ -16,7 +16,10 @@ def _sdk_folder_impl(ctx):
 
 sdk_folder = rule(
     implementation = _sdk_folder_impl,
-    attrs = {"srcs": attr.label_list(allow_files = True)},
+    attrs = {
+        "srcs": attr.label_list(allow_files = True),
+        "whole": attr.label(doc = "The folder that this is a part of, which actions take instead."),
+    },
     executable = True,
 )
 
@@ -27,7 +30,8 @@ def sdk_folders_of(targets):
 
 def _find_sdk_folders_impl(target, ctx):
     if ctx.rule.kind == "sdk_folder":
-        folder = struct(files = target[DefaultInfo].default_runfiles.files, tool = target[DefaultInfo].files_to_run)
+        whole = (ctx.rule.attr.whole or target)[DefaultInfo]
+        folder = struct(files = whole.default_runfiles.files, tool = whole.files_to_run)
         return SdkFoldersInfo(folders = depset([folder]))
     edges = [getattr(ctx.rule.attr, edge, None) for edge in _EDGES]
     return SdkFoldersInfo(folders = sdk_folders_of([target for edge in edges if type(edge) == "list" for target in edge]))

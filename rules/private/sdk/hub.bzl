@@ -16,7 +16,11 @@ def _sdk_hub_impl(rctx):
     for lock, group in rctx.attr.locks.items():
         for name in parse_lock(rctx.read(lock)).packages:
             groups.setdefault(name, group)
-    aliases = [_ALIAS.format(name = repr(name), actual = repr("@torch_sdk_wheels_{}//:wheels".format(group))) for name, group in groups.items()]
+    labels = {name: "@torch_sdk_wheels_{}//:wheels".format(group) for name, group in groups.items()}
+
+    # A service that needs no torch still needs NumPy, so that label brings nothing else.
+    labels["numpy"] = "@torch_sdk_wheels_torch//:numpy"
+    aliases = [_ALIAS.format(name = repr(name), actual = repr(label)) for name, label in labels.items()]
     rctx.file("BUILD.bazel", "\n".join(aliases))
 
 sdk_hub = repository_rule(

@@ -7,6 +7,18 @@ def wheels(name = "wheels", deps = []):
     sdk_folder(name = "folder", srcs = ["identity", "root"])
     py_library(name = name, data = [":folder"], imports = ["root"], deps = deps, visibility = ["//visibility:public"])
 
+def part_of_wheels(name, patterns, deps = []):
+    """Declares a library with only some files and folders of the wheels, for smaller runfiles.
+
+    Args:
+        name: The library's name.
+        patterns: Patterns for paths below `root`.
+        deps: As for `py_library`.
+    """
+    entries = native.glob(["root/" + each for each in patterns], exclude_directories = 0, allow_empty = True)
+    sdk_folder(name = name + "_files", srcs = ["identity"] + entries, whole = ":folder")
+    py_library(name = name, data = [name + "_files"], imports = ["root"], deps = deps, visibility = ["//visibility:public"])
+
 def wheel_version(package):
     (metadata,) = native.glob(["root/{}-*.dist-info/METADATA".format(package)])
     return metadata.removesuffix(".dist-info/METADATA").rpartition("-")[2]

@@ -6,30 +6,36 @@
 
 #include "torch_artifacts/arguments.h"
 #include "torch_artifacts/backend.h"
+#include "torch_artifacts/cpus.h"
+#include "torch_artifacts/files.h"
 #include "torch_artifacts/forking.h"
 #include "torch_artifacts/on_gpu.h"
 #include "torch_artifacts/preflight.h"
+#include "torch_artifacts/saved_state.h"
 #include "torch_artifacts/text.h"
 
 namespace torch_artifacts {
 
+// What all instances of an artifact share.
+struct Loaded {
+  Manifest manifest;
+  DLDevice device;
+  std::string cpu;
+  std::map<std::string, std::string> assets;
+  std::unique_ptr<const Program> program;
+};
+
 struct Instance {
-  Instance(std::shared_ptr<const Manifest> manifest, std::shared_ptr<const Program> program,
-           DLDevice device)
-      : device(device),
-        manifest(std::move(manifest)),
-        program(std::move(program)),
-        session(this->program->new_session()) {}
+  explicit Instance(std::shared_ptr<const Loaded> shared)
+      : loaded(std::move(shared)), session(loaded->program->new_session()) {}
 
   // Locks the state, if there is any. Calls without state need not wait for each other.
   std::unique_lock<std::mutex> lock_state() {
-    if (manifest->signature.state.empty()) return {};
+    if (loaded->manifest.signature.state.empty()) return {};
     return std::unique_lock(state_mutex);
   }
 
-  const DLDevice device;
-  const std::shared_ptr<const Manifest> manifest;
-  const std::shared_ptr<const Program> program;
+  const std::shared_ptr<const Loaded> loaded;
   const std::unique_ptr<Session> session;
   std::mutex state_mutex;
 };
@@ -53,12 +59,29 @@ Manifest read_manifest_of(const std::filesystem::path& path) {
   if (std::none_of(manifest.files.begin(), manifest.files.end(),
                    [&](const File& file) { return file.name == name; })) {
     throw LoadError(concat("The manifest of ", path.string(), " describes ",
-                           manifest.files.front().name, " instead."));
+                           manifest.file("code")->name, " instead."));
   }
   return manifest;
 }
 
+// Returns each asset by its path below its first folder, which is named after the artifact.
+std::map<std::string, std::string> read_assets(const Manifest& manifest,
+                                               const std::filesystem::path& folder) {
+  std::map<std::string, std::string> assets;
+  for (const File& file : manifest.files) {
+    if (file.role != "asset") continue;
+    assets[file.name.substr(file.name.find('/') + 1)] = read_file(folder / file.name);
+  }
+  return assets;
+}
+
 }  // namespace
+
+std::filesystem::path LoadRequest::path(const std::string& role) const {
+  const File* file = manifest.file(role, cpu);
+  if (!file) throw std::invalid_argument(concat("its manifest lists no file of ", role));
+  return folder / file->name;
+}
 
 bool register_backend(const std::string& name, ProgramLoader loader) {
   backends()[name] = loader;
@@ -71,22 +94,26 @@ Artifact load(const std::filesystem::path& path, const LoadOptions& options) {
   if (options.threads < 0) {
     throw LoadError(concat("threads must not be negative, got ", options.threads, "."));
   }
-  const auto manifest = std::make_shared<const Manifest>(read_manifest_of(path));
-  const auto backend = backends().find(manifest->backend);
+  const auto loaded = std::make_shared<Loaded>();
+  const Manifest& manifest = loaded->manifest = read_manifest_of(path);
+  const auto backend = backends().find(manifest.backend);
   if (backend == backends().end()) {
     throw LoadError(concat(
-        "The runtime of back end '", manifest->backend,
-        "' is not linked in. Depend on @rules_torch_export//runtime/cc:", manifest->backend, "."));
+        "The runtime of back end '", manifest.backend,
+        "' is not linked in. Depend on @rules_torch_export//runtime/cc:", manifest.backend, "."));
   }
-  const DLDevice device = check_hardware(manifest->target, options.device);
-  check_files(*manifest, path.parent_path(), options.verify);
+  const DLDevice device = loaded->device = check_hardware(manifest.target, options.device);
+  loaded->cpu = choose_cpu(manifest.target, options.cpu);
+  const LoadRequest request{manifest, path.parent_path(), options.threads, options.mmap,
+                            loaded->cpu};
+  check_files(manifest, request.folder, options.verify);
+  forget_available_cpus();
   try {
     const DelayFork delay;
-    const auto load = [&] {
-      return backend->second(*manifest, path.parent_path(), options.threads);
-    };
-    return Artifact(std::make_shared<Instance>(
-        manifest, device.device_type == kDLCUDA ? on_gpu(load, device.device_id) : load(), device));
+    const auto load = [&] { return backend->second(request); };
+    loaded->program = device.device_type == kDLCUDA ? on_gpu(load, device.device_id) : load();
+    loaded->assets = read_assets(manifest, request.folder);
+    return Artifact(std::make_shared<Instance>(loaded));
   } catch (const LoadError&) {
     throw;
   } catch (const std::exception& error) {
@@ -96,9 +123,15 @@ Artifact load(const std::filesystem::path& path, const LoadOptions& options) {
 
 Artifact::Artifact(std::shared_ptr<Instance> instance) : instance_(std::move(instance)) {}
 
-const Manifest& Artifact::manifest() const { return *instance_->manifest; }
+const Manifest& Artifact::manifest() const { return instance_->loaded->manifest; }
 
-DLDevice Artifact::device() const { return instance_->device; }
+DLDevice Artifact::device() const { return instance_->loaded->device; }
+
+const std::string& Artifact::cpu_level() const { return instance_->loaded->cpu; }
+
+const std::map<std::string, std::string>& Artifact::assets() const {
+  return instance_->loaded->assets;
+}
 
 std::vector<Tensor> Artifact::operator()(const std::vector<Tensor>& inputs) const {
   const std::vector<MethodSignature>& methods = manifest().signature.methods;
@@ -121,17 +154,33 @@ void Artifact::reset() const {
   instance_->session->reset();
 }
 
+std::string Artifact::save_state() const {
+  const State state = [&] {
+    const DelayFork delay;
+    const auto lock = instance_->lock_state();
+    return instance_->session->snapshot();
+  }();
+  return serialize_state(manifest(), state);
+}
+
+void Artifact::load_state(std::string_view saved) const {
+  const State state = parse_state(manifest(), saved);
+  const DelayFork delay;
+  const auto lock = instance_->lock_state();
+  instance_->session->restore(state);
+}
+
 Artifact Artifact::new_instance() const {
   const DelayFork delay;
-  return Artifact(
-      std::make_shared<Instance>(instance_->manifest, instance_->program, instance_->device));
+  return Artifact(std::make_shared<Instance>(instance_->loaded));
 }
 
 Method::Method(std::shared_ptr<Instance> instance, const MethodSignature& signature)
     : instance_(std::move(instance)), signature_(&signature) {}
 
 std::vector<Tensor> Method::operator()(const std::vector<Tensor>& inputs) const {
-  check_inputs(*signature_, instance_->manifest->signature.dims, inputs, instance_->device);
+  const Loaded& loaded = *instance_->loaded;
+  check_inputs(*signature_, loaded.manifest.signature.dims, inputs, loaded.device);
   std::vector<Tensor> laid_out;
   laid_out.reserve(inputs.size());
   for (size_t index = 0; index < inputs.size(); ++index) {

@@ -16,8 +16,12 @@ namespace torch_artifacts {
 
 struct LoadOptions {
   std::string device;  // Such as "cuda:1". A GPU artifact defaults to the current GPU.
-  int threads = 0;     // How many threads a call uses. 0 means the back end's own setting.
+  int threads = 0;     // How many threads a call uses. 0 means the CPUs that the process may use.
   bool verify = true;  // Whether to check each file's SHA-256. Sizes are always checked.
+  // Whether to map the weights, so that all processes which load them share one copy. The files
+  // must then not be overwritten while the artifact is loaded.
+  bool mmap = false;
+  std::string cpu;  // The CPU level to run. By default, the best that the artifact and CPU have.
 };
 
 struct Instance;
@@ -50,6 +54,12 @@ class Artifact {
   // Returns the device of its inputs and outputs.
   DLDevice device() const;
 
+  // Returns the CPU level of the code that it runs.
+  const std::string& cpu_level() const;
+
+  // Returns the content of each asset, by its file's name.
+  const std::map<std::string, std::string>& assets() const;
+
   // Calls `forward`, or the only method.
   std::vector<Tensor> operator()(const std::vector<Tensor>& inputs) const;
 
@@ -58,6 +68,12 @@ class Artifact {
 
   // Restores the initial state.
   void reset() const;
+
+  // Returns a copy of the state, which any artifact of the same model can load.
+  std::string save_state() const;
+
+  // Replaces the state with what `save_state` returned, or throws InputError.
+  void load_state(std::string_view saved) const;
 
   // Returns another instance that shares the code and weights, with its own initial state.
   Artifact new_instance() const;

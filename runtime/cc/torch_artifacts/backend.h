@@ -3,8 +3,8 @@
 // in, and runs on the calling thread's current GPU if it uses one.
 #pragma once
 
-#include <any>
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -13,6 +13,8 @@
 #include "torch_artifacts/tensor.h"
 
 namespace torch_artifacts {
+
+using State = std::map<std::string, Tensor>;  // By name in the signature. It is on the CPU.
 
 // One instance's state. If the model has state, the runtime makes one call at a time.
 class Session {
@@ -25,9 +27,9 @@ class Session {
                                   const std::vector<Tensor>& inputs) = 0;
   virtual void reset() = 0;
 
-  // Returns the state, in a form that later calls do not change.
-  virtual std::any snapshot() const = 0;
-  virtual void restore(const std::any& snapshot) = 0;
+  // These return a copy of the state, and replace the state with a copy of such a snapshot.
+  virtual State snapshot() const = 0;
+  virtual void restore(const State& snapshot) = 0;
 };
 
 // The loaded code and weights, which all instances share. It outlives its sessions.
@@ -37,10 +39,18 @@ class Program {
   virtual std::unique_ptr<Session> new_session() const = 0;
 };
 
-// `threads` is 0 for the back end's own setting.
-using ProgramLoader = std::unique_ptr<Program> (*)(const Manifest& manifest,
-                                                   const std::filesystem::path& folder,
-                                                   int threads);
+struct LoadRequest {
+  // Returns the path of the artifact's code, weights or state.
+  std::filesystem::path path(const std::string& role) const;
+
+  const Manifest& manifest;
+  std::filesystem::path folder;
+  int threads;      // 0 stands for `default_threads()`.
+  bool mmap;        // Whether the program may keep its files mapped.
+  std::string cpu;  // The CPU level whose code to load.
+};
+
+using ProgramLoader = std::unique_ptr<Program> (*)(const LoadRequest& request);
 
 class Artifact;
 

@@ -31,6 +31,13 @@ std::string dtype_name(DLDataType dtype) {
                 " lanes");
 }
 
+std::string safetensors_name(DLDataType dtype) {
+  for (const DtypeInfo& info : kDtypes) {
+    if (same_dtype(info.dtype, dtype)) return std::string(info.safetensors_name);
+  }
+  throw std::invalid_argument(concat("safetensors has no ", dtype_name(dtype)));
+}
+
 DLDataType parse_dtype(std::string_view name) {
   for (const DtypeInfo& info : kDtypes) {
     if (name == info.name || name == info.safetensors_name) return info.dtype;

@@ -48,6 +48,9 @@ constexpr bool same_dtype(DLDataType a, DLDataType b) {
 // Returns PyTorch's name for the type, such as "float32".
 std::string dtype_name(DLDataType dtype);
 
+// Returns the name in safetensors, such as "F32".
+std::string safetensors_name(DLDataType dtype);
+
 // Parses a type's name in PyTorch or in safetensors. Throws std::invalid_argument if it is unknown.
 DLDataType parse_dtype(std::string_view name);
 

@@ -4,10 +4,12 @@
 #include <cerrno>
 #include <cstring>
 #include <fstream>
+#include <set>
 
 #include "torch_artifacts/errors.h"
 #include "torch_artifacts/files.h"
 #include "torch_artifacts/json.h"
+#include "torch_artifacts/migration.h"
 #include "torch_artifacts/text.h"
 
 namespace torch_artifacts {
@@ -20,10 +22,12 @@ static void from_json(const json& node, Dim& dim) {
 }
 
 static void from_json(const json& node, Axis& axis) {
-  if (node.is_object()) {
-    axis = {node.at("dim"), node.at("scale"), node.at("offset")};
-  } else if (!node.is_null()) {
+  if (!node.is_object()) {
     axis.offset = node;
+  } else if (node.contains("dim")) {
+    axis = {node.at("dim"), node.at("scale"), node.at("offset")};
+  } else if (!node.at("max").is_null()) {
+    axis.max = node.at("max");
   }
 }
 
@@ -41,16 +45,32 @@ static void from_json(const json& node, MethodSignature& method) {
 }
 
 static void from_json(const json& node, File& file) {
-  file = {node.at("name"), node.at("size"), node.at("sha256")};
+  file = {node.at("name"), node.at("size"), node.at("sha256"), node.at("role"),
+          node.value("cpu", json()).is_null() ? "" : node.at("cpu")};
+}
+
+static void validate_files(const Manifest& manifest) {
+  // Each CPU level has one file of code, and all levels share the other files.
+  using Kind = std::pair<std::string, std::string>;
+  std::set<Kind> required = {{"code", ""}}, optional = {{"weights", ""}, {"state", ""}};
+  for (const auto& [cpu, features] : manifest.target.variants) required.emplace("code", cpu);
+  bool are_roles_valid = true;
+  for (const File& file : manifest.files) {
+    for (const char* step : {"//", "/./", "/../"}) {
+      if (concat("/", file.name, "/").find(step) == std::string::npos) continue;
+      throw std::invalid_argument("its files must be in its folder, or below that");
+    }
+    const Kind kind{file.role, file.cpu};
+    are_roles_valid &= kind == Kind("asset", "") || required.erase(kind) || optional.erase(kind);
+  }
+  if (!are_roles_valid || !required.empty()) {
+    throw std::invalid_argument("a file's role is missing, repeated or unknown");
+  }
 }
 
 // Throws unless the manifest has the properties that loading and the input checks rely on.
 static void validate(const Manifest& manifest) {
-  const auto elsewhere = [](const File& file) { return file.name.find('/') != std::string::npos; };
-  if (manifest.files.empty() ||
-      std::any_of(manifest.files.begin(), manifest.files.end(), elsewhere)) {
-    throw std::invalid_argument("its files must be in the same folder");
-  }
+  validate_files(manifest);
   for (const MethodSignature& method : manifest.signature.methods) {
     for (const TensorSpec& spec : method.inputs) {
       for (const Axis& axis : spec.shape) {
@@ -63,13 +83,30 @@ static void validate(const Manifest& manifest) {
   }
 }
 
+static std::string digest(const json& node) {
+  return sha256_of(node.dump(-1, ' ', /*ensure_ascii=*/true));
+}
+
 // Checks the SHA-256. Compiled code trusts the manifest: a wider dim would overrun its buffers.
 static void require_unchanged(json& root) {
   const std::string stated = root.at("sha256");
   root.erase("sha256");
-  if (stated != sha256_of(root.dump(-1, ' ', /*ensure_ascii=*/true))) {
+  if (stated != digest(root)) {
     throw std::invalid_argument("it was edited or damaged, as its SHA-256 shows");
   }
+}
+
+Shape TensorSpec::fixed_shape() const {
+  Shape lengths;
+  for (const Axis& axis : shape) lengths.push_back(axis.offset);
+  return lengths;
+}
+
+const File* Manifest::file(std::string_view role, std::string_view cpu) const {
+  for (const File& each : files) {
+    if (each.role == role && each.cpu == cpu) return &each;
+  }
+  return cpu.empty() ? nullptr : file(role);
 }
 
 Manifest Manifest::read(const std::filesystem::path& path) {
@@ -79,12 +116,14 @@ Manifest Manifest::read(const std::filesystem::path& path) {
   }
   try {
     json root = parse_json(read_file(path, kMaxManifestBytes));
-    if (root.at("format_version") != kManifestFormatVersion) {
-      throw LoadError(concat(path.string(), " has format version ",
-                             root.at("format_version").dump(), ", but this runtime reads version ",
-                             kManifestFormatVersion, ". Upgrade the runtime."));
+    const json version = root.at("format_version");
+    if (version != 1 && version != kManifestFormatVersion) {
+      throw LoadError(concat(path.string(), " has format version ", version.dump(),
+                             ", but this runtime reads versions 1 to ", kManifestFormatVersion,
+                             ". Upgrade the runtime."));
     }
     require_unchanged(root);
+    if (version == 1) migrate_from_version_1(root);
     const json& target = root.at("target");
     const json& signature = root.at("signature");
     const Manifest manifest{
@@ -92,9 +131,10 @@ Manifest Manifest::read(const std::filesystem::path& path) {
         root.at("versions"),
         {target.at("device"), target.at("architecture"), target.at("cpu"),
          target.at("cpu_features"), target.value("cuda_archs", std::vector<int>{}),
-         target.value("later_gpus", false)},
+         target.value("later_gpus", false), target.value("variants", json::object())},
         root.at("precision"),
         root.at("quantize").is_null() ? "" : root.at("quantize"),
+        digest(root.at("weights")),
         root.at("files"),
         {signature.at("dims"), signature.at("state"), signature.at("methods")},
         root.at("details").dump(),

@@ -12,7 +12,7 @@
 
 namespace torch_artifacts {
 
-inline constexpr int kManifestFormatVersion = 1;
+inline constexpr int kManifestFormatVersion = 2;
 inline constexpr std::string_view kManifestSuffix = ".manifest.json";
 
 // A size that may differ from call to call. Both bounds are inclusive.
@@ -27,9 +27,13 @@ struct Axis {
   std::string dim;
   int64_t scale = 0;
   int64_t offset = kUnknown;
+  int64_t max = kUnknown;  // An upper bound on an unknown length, if there is one.
 };
 
 struct TensorSpec {
+  // Returns the shape of a tensor that has no dims, as state does.
+  Shape fixed_shape() const;
+
   std::string name;
   DLDataType dtype;
   std::vector<Axis> shape;
@@ -57,24 +61,32 @@ struct Target {
   std::vector<std::string> cpu_features;  // Spelt as in /proc/cpuinfo.
   std::vector<int> cuda_archs;            // 86 for SM 8.6.
   bool later_gpus = false;  // Whether it also runs on any GPU newer than the oldest of those.
+  // Further CPU levels that it has code for, with the features that each needs.
+  std::map<std::string, std::vector<std::string>> variants;
 };
 
 struct File {
-  std::string name;
+  std::string name;  // Its path from the manifest's folder.
   uint64_t size;
   std::string sha256;
+  std::string role;  // "code", "weights", "state" or "asset".
+  std::string cpu;   // For a variant of the code, its level in `Target::variants`.
 };
 
 struct Manifest {
   // Throws LoadError.
   static Manifest read(const std::filesystem::path& path);
 
+  // Returns the code, weights or state file, preferring the variant for that CPU level, or null.
+  const File* file(std::string_view role, std::string_view cpu = "") const;
+
   std::string backend;
   std::map<std::string, std::string> versions;
   Target target;
-  std::string precision;    // The least precise float type that it computes in.
-  std::string quantize;     // Empty if it is not quantized.
-  std::vector<File> files;  // The artifact itself comes first.
+  std::string precision;       // The least precise float type that it computes in.
+  std::string quantize;        // Empty if it is not quantized.
+  std::string weights_digest;  // The SHA-256 of the record of where the weights came from.
+  std::vector<File> files;
   Signature signature;
   std::string details_json;  // Whatever else the back end's loader needs.
 };

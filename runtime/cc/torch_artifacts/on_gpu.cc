@@ -42,13 +42,13 @@ class GpuSession final : public Session {
     gpu_.enter([&] { session_->reset(); });
   }
 
-  std::any snapshot() const override {
-    std::any state;
+  State snapshot() const override {
+    State state;
     gpu_.enter([&] { state = session_->snapshot(); });
     return state;
   }
 
-  void restore(const std::any& snapshot) override {
+  void restore(const State& snapshot) override {
     gpu_.enter([&] { session_->restore(snapshot); });
   }
 

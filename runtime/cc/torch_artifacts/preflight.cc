@@ -31,6 +31,15 @@ std::set<std::string> cpu_features() {
   return {};
 }
 
+std::vector<std::string> missing_features(const std::vector<std::string>& features) {
+  const std::set<std::string> present = cpu_features();
+  std::vector<std::string> missing;
+  for (const std::string& feature : features) {
+    if (!present.count(feature)) missing.push_back(feature);
+  }
+  return missing;
+}
+
 std::pair<int, int> major_and_minor(const std::string& version) {
   return {std::stoi(version), std::stoi(version.substr(version.find('.') + 1))};
 }
@@ -100,16 +109,32 @@ DLDevice check_hardware(const Target& target, const std::string& device) {
     throw LoadError(
         concat("The artifact was built for ", target.architecture, ", not ", system.machine, "."));
   }
-  const std::set<std::string> present = cpu_features();
-  std::vector<std::string> missing;
-  for (const std::string& feature : target.cpu_features) {
-    if (!present.count(feature)) missing.push_back(feature);
-  }
-  if (!missing.empty()) {
+  if (const auto missing = missing_features(target.cpu_features); !missing.empty()) {
     throw LoadError(concat("The artifact was built for ", target.cpu, ", but this CPU lacks ",
                            join(missing), ". Build it with a lower `cpu`."));
   }
   return target.device == "cpu" ? kCpu : choose_gpu(target, index);
+}
+
+std::string choose_cpu(const Target& target, const std::string& asked) {
+  std::map<std::string, std::vector<std::string>> levels = target.variants;
+  levels[target.cpu] = target.cpu_features;
+  std::string best = target.cpu;
+  std::vector<std::string> names;
+  for (const auto& [level, features] : levels) {
+    names.push_back(level);
+    if (features.size() > levels.at(best).size() && missing_features(features).empty())
+      best = level;
+  }
+  if (asked.empty()) return best;
+  if (!levels.count(asked)) {
+    throw LoadError(concat("The artifact has code for ", join(names), ", not '", asked, "'."));
+  }
+  if (const auto missing = missing_features(levels.at(asked)); !missing.empty()) {
+    throw LoadError(
+        concat("This CPU cannot run ", asked, ": it lacks ", join(missing), ". Omit `cpu`."));
+  }
+  return asked;
 }
 
 void check_version(const Manifest& manifest, const std::string& library, const std::string& running,

@@ -1,6 +1,7 @@
 #include "torch_artifacts/recovery.h"
 
 #include <chrono>
+#include <optional>
 #include <utility>
 
 namespace torch_artifacts {
@@ -25,7 +26,7 @@ class RecoverableSession final : public Session {
     std::vector<Tensor> outputs = session_->run(method, inputs);
     time_ += std::chrono::steady_clock::now() - start;
     bytes_ += kTensorOverhead;
-    for (const Tensor& input : inputs) bytes_ += input.numel() * input.dtype().bits / 8;
+    for (const Tensor& input : inputs) bytes_ += input.size_in_bytes();
     bytes_ += kTensorOverhead * inputs.size();
     if (bytes_ > state_bytes_ || time_ > state_bytes_ * kTimePerByte) {
       start_from(session_->snapshot());
@@ -42,25 +43,25 @@ class RecoverableSession final : public Session {
 
   void reset() override {
     session_->reset();
-    start_from({});
+    start_from(std::nullopt);
   }
 
-  std::any snapshot() const override {
+  State snapshot() const override {
     if (has_failed_) {
-      snapshot_.has_value() ? session_->restore(snapshot_) : session_->reset();
+      snapshot_.has_value() ? session_->restore(*snapshot_) : session_->reset();
       for (const auto& [method, inputs] : log_) session_->run(*method, inputs);
     }
     return session_->snapshot();
   }
 
-  void restore(const std::any& snapshot) override {
+  void restore(const State& snapshot) override {
     session_->restore(snapshot);
     start_from(snapshot);
   }
 
  private:
-  // Starts an empty log at the snapshot. An empty std::any stands for the initial state.
-  void start_from(std::any snapshot) {
+  // Starts an empty log at the snapshot. Without one, it starts from the initial state.
+  void start_from(std::optional<State> snapshot) {
     snapshot_ = std::move(snapshot);
     log_.clear();
     bytes_ = 0;
@@ -70,7 +71,7 @@ class RecoverableSession final : public Session {
 
   const std::unique_ptr<Session> session_;
   const int64_t state_bytes_;
-  std::any snapshot_;
+  std::optional<State> snapshot_;
   std::vector<std::pair<const MethodSignature*, std::vector<Tensor>>> log_;
   int64_t bytes_ = 0;
   std::chrono::nanoseconds time_{};

@@ -1,4 +1,4 @@
-// Rolls back a failed call, for back ends that update their state in place.
+// Rolls back a failed call, for back ends that may fail after writing to their state.
 //
 // Copying a large KV cache before each call would cost more than a call that writes one row of it.
 // So a snapshot is taken only now and then, and the inputs of later calls are logged. The first

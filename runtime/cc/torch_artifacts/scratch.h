@@ -3,10 +3,10 @@
 
 #include <stdlib.h>
 
-#include <algorithm>
 #include <cerrno>
 #include <filesystem>
 #include <fstream>
+#include <stdexcept>
 #include <string>
 #include <system_error>
 
@@ -30,10 +30,13 @@ class Scratch {
 
   // Creates a file, passes its stream to `fill`, and returns its path.
   template <typename Fill>
-  std::string write(std::string name, const Fill& fill) const {
-    // Without slashes, no name can lead outside the folder.
-    std::replace(name.begin(), name.end(), '/', '_');
-    const std::string path = (folder_ / name).string();
+  std::string write(const std::string& name, const Fill& fill) const {
+    const std::filesystem::path below = std::filesystem::path(name).lexically_normal();
+    if (below.empty() || below.is_absolute() || *below.begin() == "..") {
+      throw std::invalid_argument("the file '" + name + "' is outside its artifact");
+    }
+    std::filesystem::create_directories((folder_ / below).parent_path());
+    const std::string path = (folder_ / below).string();
     std::ofstream file(path, std::ios::binary);
     fill(file);
     if (!file.flush()) throw std::system_error(errno, std::generic_category(), path);

@@ -9,6 +9,9 @@
 
 namespace torch_artifacts {
 
+// Returns a copy on the CPU in the spec's layout, with room after it, which XNNPACK's kernels read.
+Tensor copy_state_tensor(const TensorSpec& spec, const Tensor& tensor);
+
 // Implements instances, reset, snapshots and recovery from failed calls on top of `run`. `Value` is
 // the back end's tensor type. A subclass fills `initial_state_` in its constructor.
 template <typename Value>
@@ -16,35 +19,49 @@ class BaseProgram : public Program {
  public:
   std::unique_ptr<Session> new_session() const final {
     std::unique_ptr<Session> session = std::make_unique<StateSession>(*this);
-    if (!updates_in_place_) return session;
+    if (!needs_recovery_) return session;
     return recoverable(std::move(session), state_specs_);
   }
 
  protected:
-  using State = std::map<std::string, Value>;
+  // `needs_recovery` says whether `run` may fail after it has written to the state.
+  BaseProgram(const Signature& signature, bool needs_recovery)
+      : state_specs_(signature.state), needs_recovery_(needs_recovery) {}
 
-  BaseProgram(const Signature& signature, bool updates_in_place)
-      : state_specs_(signature.state), updates_in_place_(updates_in_place) {}
-
-  // Returns the outputs. `state` is in the order of `method.state`. It either replaces those
-  // elements with the new state, or writes to their memory if it updates in place.
+  // Returns the outputs. `state` is in the order of `method.state`. It either writes to an
+  // element's memory, or replaces the element with the new state.
   virtual std::vector<Tensor> run(const MethodSignature& method, std::vector<Value>& state,
                                   const std::vector<Tensor>& inputs) const = 0;
 
-  // Returns a copy that calls do not change, for a reset, a snapshot or a restore.
-  virtual State copy_state(const State& state) const = 0;
+  // These copy a state tensor from the CPU into the form that `run` takes, and back.
+  virtual Value copy_in(const TensorSpec& spec, const Tensor& tensor) const = 0;
+  virtual Tensor copy_out(const TensorSpec& spec, const Value& value) const = 0;
 
   State initial_state_;
 
  private:
   class StateSession final : public Session {
    public:
-    explicit StateSession(const BaseProgram& program)
-        : program_(program), state_(program.copy_state(program.initial_state_)) {}
+    explicit StateSession(const BaseProgram& program) : program_(program) { reset(); }
 
-    void reset() override { assign(program_.initial_state_); }
-    std::any snapshot() const override { return program_.copy_state(state_); }
-    void restore(const std::any& from) override { assign(std::any_cast<const State&>(from)); }
+    void reset() override { restore(program_.initial_state_); }
+
+    State snapshot() const override {
+      State copy;
+      for (const TensorSpec& spec : program_.state_specs_) {
+        copy.emplace(spec.name, program_.copy_out(spec, state_.at(spec.name)));
+      }
+      return copy;
+    }
+
+    void restore(const State& snapshot) override {
+      std::map<std::string, Value> copy;
+      for (const TensorSpec& spec : program_.state_specs_) {
+        copy.emplace(spec.name, program_.copy_in(spec, snapshot.at(spec.name)));
+      }
+      // A model without state is called without a lock, so its session must not be written to.
+      if (!copy.empty()) state_ = std::move(copy);
+    }
 
     std::vector<Tensor> run(const MethodSignature& method,
                             const std::vector<Tensor>& inputs) override {
@@ -57,17 +74,12 @@ class BaseProgram : public Program {
     }
 
    private:
-    void assign(const State& state) {
-      // A model without state is called without a lock, so its session must not be written to.
-      if (!state_.empty()) state_ = program_.copy_state(state);
-    }
-
     const BaseProgram& program_;
-    State state_;
+    std::map<std::string, Value> state_;
   };
 
   const std::vector<TensorSpec> state_specs_;
-  const bool updates_in_place_;
+  const bool needs_recovery_;
 };
 
 }  // namespace torch_artifacts

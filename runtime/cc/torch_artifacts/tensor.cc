@@ -115,7 +115,7 @@ Tensor Tensor::clone(Layout layout) const {
   result.strides_ = strides_for(shape_, layout);
   if (strides_ == result.strides_) return copied_to(device_);
   if (device_.device_type != kDLCPU) return to(kCpu).clone(layout).to(device_);
-  result.owner_ = allocate(kCpu, numel() * (dtype_.bits / 8));
+  result.owner_ = allocate(kCpu, size_in_bytes());
   result.data_ = result.owner_.get();
   copy_elements(*this, result, 0, static_cast<char*>(data_), static_cast<char*>(result.data_));
   return result;

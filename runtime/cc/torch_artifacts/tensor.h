@@ -44,6 +44,7 @@ class Tensor {
   const Shape& shape() const { return shape_; }
   const Shape& strides() const { return strides_; }
   int64_t numel() const;
+  int64_t size_in_bytes() const { return numel() * (dtype_.bits / 8); }
   void* raw_data() const { return data_; }
 
   // Returns a view that is valid for as long as this object is.

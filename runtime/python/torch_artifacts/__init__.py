@@ -4,6 +4,9 @@
 loader in backends/ open the artifact. A call (method.py) flattens its arguments into tensors,
 checks them against the signature (arguments.py), runs the back end, and rebuilds the result's
 pytree.
+
+torch is optional (optional_torch.py). arrays.py handles NumPy's arrays, and tensors.py and
+tensor_method.py handle torch's tensors.
 """
 
 from torch_artifacts.artifact import Artifact, load

@@ -1,14 +1,12 @@
 """Checks a call against a method's signature. Compiled code itself checks nothing."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
-
-import torch
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from torch_artifacts.errors import InputError
-from torch_artifacts.signature import DTYPES, Axis, Dim, MethodSignature, TensorSpec, dtype_name
+from torch_artifacts.signature import Axis, Dim, MethodSignature, TensorSpec
 
-_CPU = torch.device("cpu")
+_Tensor = TypeVar("_Tensor")
 
 
 def flatten_arguments(
@@ -34,30 +32,23 @@ def flatten_arguments(
     return leaves
 
 
-def flatten_result(method: MethodSignature, result: Any) -> list[torch.Tensor]:
-    leaves: list[Any] = []
-    method.result.flatten(result, "output", leaves)
-    return list(map(_as_tensor, leaves))
-
-
-def _as_tensor(leaf: Any) -> torch.Tensor:
-    """Returns the leaf as a tensor. A Python number keeps its full precision."""
-    if isinstance(leaf, torch.Tensor):
-        return leaf
-    return torch.tensor(leaf, dtype=torch.float64 if isinstance(leaf, float) else None)
-
-
-def check_tensors(
+def check_inputs(
     method: MethodSignature,
     dims: Mapping[str, Dim],
-    leaves: Sequence[Any],
-    device: torch.device = _CPU,
-) -> None:
-    """Raises InputError unless each leaf has its input's dtype, device and an allowed shape."""
+    inputs: Sequence[Any],
+    check_type: Callable[[TensorSpec, Any], _Tensor],
+) -> list[_Tensor]:
+    """Returns what `check_type` makes of each input. Raises InputError for a wrong shape.
+
+    `check_type` returns a tensor or an array, or raises InputError for a wrong dtype or device.
+    """
+    if len(inputs) != len(method.inputs):
+        raise InputError(f"it takes {len(method.inputs)} tensors, got {len(inputs)}")
+    checked: list[Any] = []
     sizes: dict[str, tuple[int, str]] = {}
-    for spec, tensor in zip(method.inputs, leaves, strict=True):
-        _check_type_and_device(spec, tensor, device)
-        shape = tensor.shape
+    for spec, value in zip(method.inputs, inputs, strict=True):
+        checked.append(check_type(spec, value))
+        shape = checked[-1].shape
         if len(shape) != len(spec.shape):
             raise _wrong_shape(spec, shape)
         for axis, length in zip(spec.shape, shape, strict=True):
@@ -80,36 +71,7 @@ def check_tensors(
                     f"dim '{axis.dim}' ({dim.min} to {dim.max}) is {first_size} in input "
                     f"'{first_input}' but {size} in input '{spec.name}'"
                 )
-
-
-def in_layout(spec: TensorSpec, tensor: torch.Tensor) -> torch.Tensor:
-    """Returns the tensor with exactly the spec's strides. It is copied only if necessary."""
-    if tensor.requires_grad or tensor.is_neg():
-        tensor = tensor.detach().resolve_neg()
-    shape = tensor.shape
-    strides = spec.strides(shape)
-    actual = tensor.stride()
-    if actual == strides:
-        return tensor
-    # Set the strides of axes of length 1 too, since convolutions infer the layout from them.
-    if all(length == 1 or a == b for length, a, b in zip(shape, actual, strides, strict=True)):
-        return tensor.as_strided(shape, strides)
-    copy = torch.empty_strided(shape, strides, dtype=tensor.dtype, device=tensor.device)
-    return copy.copy_(tensor)
-
-
-def _check_type_and_device(spec: TensorSpec, tensor: Any, device: torch.device) -> None:
-    if not isinstance(tensor, torch.Tensor):
-        problem = f"must be a torch.Tensor, got {type(tensor).__name__}"
-    elif tensor.dtype is not DTYPES[spec.dtype]:
-        problem = f"must be {spec.dtype}, got {dtype_name(tensor.dtype)}"
-    elif tensor.device != device:
-        problem = f"must be on {device}, got {tensor.device}"
-    elif tensor.layout is not torch.strided or tensor.is_nested:
-        problem = "must be a dense tensor, got a sparse or nested one"
-    else:
-        return
-    raise InputError(f"input '{spec.name}' {problem}")
+    return checked
 
 
 def _wrong_shape(spec: TensorSpec, shape: Sequence[int]) -> InputError:

@@ -48,11 +48,12 @@ def _summary(manifest: Manifest) -> Iterator[str]:
     versions = ", ".join(f"{name} {version}" for name, version in manifest.versions.items())
     yield f"back end   {manifest.backend} ({versions})"
     gpus = ", ".join(map(str, target.cuda_archs)) + (" and later" if target.later_gpus else "")
-    yield f"target     {target.device}, {gpus or target.cpu}"
+    levels = ", ".join([target.cpu, *target.variants])
+    yield f"target     {target.device}, {gpus or levels}"
     yield f"precision  {manifest.quantize or manifest.precision}"
     yield f"weights    from the {manifest.weights['source']}"
     for file in manifest.files:
-        yield f"file       {file.name}, {file.size:,} bytes"
+        yield f"file       {file.name}, {file.size:,} bytes, {file.role}"
     for name, dim in signature.dims.items():
         yield f"dim        {name}: {dim.min} to {dim.max}, typically {dim.typical}"
     yield from tensors("state", signature.state)

@@ -2,10 +2,9 @@
 
 import ctypes
 
-import torch
-
 from torch_artifacts.errors import LoadError
 from torch_artifacts.manifest import Target
+from torch_artifacts.optional_torch import HAS_TORCH
 
 _DRIVER = "libcuda.so.1"
 _MAJOR, _MINOR = 75, 76  # The driver's attribute ids for the compute capability.
@@ -43,10 +42,14 @@ def architectures() -> list[int]:
     ]
 
 
-def choose(target: Target, index: int | None) -> torch.device:
+def choose(target: Target, index: int | None) -> str:
     """Returns GPU `index`, or torch's current one. Raises LoadError if the target excludes it."""
     present = architectures()
+    if not HAS_TORCH:
+        raise LoadError("An artifact for a GPU needs torch, which is not installed. Install it.")
     if index is None:
+        import torch
+
         index = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
     if index >= len(present):
         raise LoadError(f"There is no cuda:{index}: this process sees {len(present)} GPUs.")
@@ -57,4 +60,4 @@ def choose(target: Target, index: int | None) -> torch.device:
             f"({', '.join(map(str, target.cuda_archs))}), but cuda:{index} is {arch}. "
             f"Build it with {arch} in `cuda_archs`."
         )
-    return torch.device("cuda", index)
+    return f"cuda:{index}"

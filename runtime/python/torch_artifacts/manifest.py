@@ -3,15 +3,15 @@
 import dataclasses
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from torch_artifacts import limits
+from torch_artifacts import limits, migration
 from torch_artifacts.errors import LoadError
 from torch_artifacts.signature import Signature
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SUFFIX = ".manifest.json"
 ANY = "any"  # The architecture and CPU of an artifact that holds no machine code.
 _TOO_LARGE = f"is larger than the limit of {limits.MANIFEST_BYTES >> 20} MiB"
@@ -31,19 +31,22 @@ def digest(content: Mapping[str, Any]) -> str:
     return hashlib.sha256(canonical.encode()).hexdigest()
 
 
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
 @dataclasses.dataclass(frozen=True)
 class File:
-    """A file in the manifest's folder."""
-
-    name: str
+    name: str  # Its path from the manifest's folder.
     size: int
     sha256: str
+    role: str  # "code", "weights", "state" or "asset".
+    cpu: str | None = None  # For a variant of the code, its level in `Target.variants`.
 
     @classmethod
-    def of(cls, path: Path) -> Self:
-        with path.open("rb") as stream:
-            digest = hashlib.file_digest(stream, "sha256").hexdigest()
-        return cls(path.name, path.stat().st_size, digest)
+    def of(cls, folder: Path, name: str, role: str, cpu: str | None = None) -> Self:
+        return cls(name, (folder / name).stat().st_size, sha256_of(folder / name), role, cpu)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +59,8 @@ class Target:
     cpu_features: list[str]
     cuda_archs: list[int] = dataclasses.field(default_factory=list)  # 86 for SM 8.6.
     later_gpus: bool = False  # Whether it also runs on any GPU newer than the oldest of those.
+    # Further CPU levels that it has code for, with the features that each needs.
+    variants: dict[str, list[str]] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,10 +71,19 @@ class Manifest:
     precision: str  # The least precise float type that it computes in.
     quantize: str | None
     weights: Mapping[str, Any]  # Where the weights came from.
-    files: tuple[File, ...]  # The artifact itself comes first.
+    files: tuple[File, ...]
     signature: Signature
     stock_loader: Mapping[str, str]  # For each method, how to call it without this package.
     details: Mapping[str, Any]  # Whatever else the back end's loader needs.
+
+    def file(self, role: str, cpu: str | None = None) -> File | None:
+        """Returns the code, weights or state file, preferring the variant for that CPU level."""
+        by_cpu = {file.cpu: file for file in self.files if file.role == role}
+        return by_cpu.get(cpu) or by_cpu.get(None)
+
+    def code(self) -> File:
+        """Returns the artifact's main file, which holds the code for its lowest CPU level."""
+        return next(file for file in self.files if (file.role, file.cpu) == ("code", None))
 
     def write(self, path: Path) -> None:
         content = {"format_version": FORMAT_VERSION, **vars(self)}
@@ -87,26 +101,38 @@ class Manifest:
             if path.stat().st_size > limits.MANIFEST_BYTES:
                 raise ValueError(f"it {_TOO_LARGE}")
             content = limits.parse_json(path.read_bytes())
-            if content["format_version"] != FORMAT_VERSION:
+            if content["format_version"] not in (1, FORMAT_VERSION):
                 raise LoadError(
                     f"{path} has format version {content['format_version']!r}, but this runtime "
-                    f"reads version {FORMAT_VERSION}. Upgrade the runtime."
+                    f"reads versions 1 to {FORMAT_VERSION}. Upgrade the runtime."
                 )
             if content.pop("sha256") != digest(content):
                 raise ValueError("it was edited or damaged, as its SHA-256 shows")
-            files = tuple(File(**file) for file in content["files"])
-            if not files or any("/" in file.name for file in files):
-                raise ValueError("its files must be in the same folder")
+            if content["format_version"] == 1:
+                migration.from_version_1(content)
             fields = {each.name: content[each.name] for each in dataclasses.fields(cls)}
             fields["target"] = Target(**content["target"])
             fields["signature"] = Signature.from_json(content["signature"])
-            fields["files"] = files
+            fields["files"] = tuple(File(**file) for file in content["files"])
+            _check_files(fields["files"], fields["target"])
             return cls(**fields)
         except OSError as error:
             raise LoadError(
                 f"Cannot read {path}: {error.strerror}. Keep the manifest beside its artifact."
             ) from error
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
             raise LoadError(
                 f"{path} is not a valid manifest ({error!r}). Copy it from the build again."
             ) from error
+
+
+def _check_files(files: Sequence[File], target: Target) -> None:
+    for file in files:
+        if not {"", ".", ".."}.isdisjoint(file.name.split("/")):
+            raise ValueError("its files must be in its folder, or below that")
+    # Each CPU level has one file of code, and all levels share the other files.
+    unique = [(file.role, file.cpu) for file in files if (file.role, file.cpu) != ("asset", None)]
+    code = {("code", cpu) for cpu in (None, *target.variants)}
+    others = set(unique) - {("weights", None), ("state", None)}
+    if others != code or len(set(unique)) != len(unique):
+        raise ValueError("a file's role is missing, repeated or unknown")

@@ -2,13 +2,12 @@
 
 import platform
 import re
+from collections.abc import Sequence
 from pathlib import Path
-
-import torch
 
 from torch_artifacts import gpu
 from torch_artifacts.errors import LoadError
-from torch_artifacts.manifest import ANY, File, Manifest, Target
+from torch_artifacts.manifest import ANY, Manifest, Target, sha256_of
 
 _COPY_AGAIN = "It is damaged, or from another build. Copy the artifact and its manifest together."
 
@@ -22,7 +21,7 @@ def check_files(manifest: Manifest, folder: Path, *, digests: bool) -> None:
                 raise LoadError(
                     f"{path} has {size} bytes, but its manifest says {file.size}. {_COPY_AGAIN}"
                 )
-            if digests and File.of(path) != file:
+            if digests and sha256_of(path) != file.sha256:
                 raise LoadError(f"{path} does not match its manifest's SHA-256. {_COPY_AGAIN}")
         except OSError as error:
             raise LoadError(
@@ -30,7 +29,7 @@ def check_files(manifest: Manifest, folder: Path, *, digests: bool) -> None:
             ) from error
 
 
-def check_hardware(target: Target, device: str | None) -> torch.device:
+def check_hardware(target: Target, device: str | None) -> str:
     """Checks that this machine can run the target, and returns the device to run on."""
     asked = re.fullmatch(r"(cpu)|(cuda)(?::([0-9]{1,2}))?", device or target.device)
     if not asked or (asked[1] or asked[2]) != target.device:
@@ -39,17 +38,33 @@ def check_hardware(target: Target, device: str | None) -> torch.device:
         raise LoadError(
             f"The artifact was built for {target.architecture}, not {platform.machine()}."
         )
-    flags = re.search(r"^flags\s*:(.*)$", Path("/proc/cpuinfo").read_text(), flags=re.MULTILINE)
-    present = flags[1].split() if flags else []
-    missing = [feature for feature in target.cpu_features if feature not in present]
-    if missing:
+    if missing := _missing_features(target.cpu_features):
         raise LoadError(
             f"The artifact was built for {target.cpu}, but this CPU lacks {', '.join(missing)}. "
             "Build it with a lower `cpu`."
         )
     if target.device == "cpu":
-        return torch.device("cpu")
+        return "cpu"
     return gpu.choose(target, int(asked[3]) if asked[3] else None)
+
+
+def choose_cpu(target: Target, asked: str | None) -> str:
+    """Returns the CPU level to run: `asked`, or else the most demanding that this CPU can."""
+    levels = {target.cpu: target.cpu_features, **target.variants}
+    if asked is None:
+        usable = [level for level in sorted(levels) if not _missing_features(levels[level])]
+        return max(usable, key=lambda level: len(levels[level]))
+    if asked not in levels:
+        raise LoadError(f"The artifact has code for {', '.join(sorted(levels))}, not '{asked}'.")
+    if missing := _missing_features(levels[asked]):
+        raise LoadError(f"This CPU cannot run {asked}: it lacks {', '.join(missing)}. Omit `cpu`.")
+    return asked
+
+
+def _missing_features(features: Sequence[str]) -> list[str]:
+    with open("/proc/cpuinfo") as lines:
+        present = next((line.split() for line in lines if line.startswith("flags")), [])
+    return [feature for feature in features if feature not in present]
 
 
 def check_version(

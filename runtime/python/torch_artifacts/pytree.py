@@ -6,8 +6,6 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
-import torch
-
 from torch_artifacts.errors import InputError
 
 _SEQUENCES = ("tuple", "list")
@@ -66,7 +64,7 @@ class TreeSpec:
             for item, label, child in zip(self.items, labels, children, strict=True):
                 item.flatten(child, f"{path}.{label}", leaves)
 
-    def build(self, next_tensor: Callable[[], torch.Tensor]) -> Any:
+    def build(self, next_tensor: Callable[[], Any]) -> Any:
         """Returns a pytree of this structure, whose leaves come from `next_tensor` in order."""
         if self.kind == "tensor":
             return next_tensor()

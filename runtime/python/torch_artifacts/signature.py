@@ -4,17 +4,15 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-import torch
-
 from torch_artifacts.pytree import TreeSpec
 
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
-_EXACT = ("bool", "uint8", "int8", "int16", "int32", "int64")
-DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in (*_EXACT, *_FLOATS)}
+DTYPE_NAMES = ("bool", "uint8", "int8", "int16", "int32", "int64", *_FLOATS)
 PRECISIONS = ("bfloat16", "float16", "tf32", "float32", "float64")  # Least precise first.
 
 
-def dtype_name(dtype: torch.dtype) -> str:
+def dtype_name(dtype: Any) -> str:
+    """Returns the name of a dtype of torch's or NumPy's, such as "float32"."""
     return str(dtype).removeprefix("torch.")
 
 
@@ -44,12 +42,22 @@ class Axis:
 
 
 @dataclasses.dataclass(frozen=True)
+class UnknownAxis:
+    """An output's axis whose length is known only after the call, such as that of `x[mask]`."""
+
+    max: int | None = None  # An upper bound, if one is known.
+
+    def __str__(self) -> str:
+        return "?" if self.max is None else f"<={self.max}"
+
+
+@dataclasses.dataclass(frozen=True)
 class TensorSpec:
-    """An input, output or state tensor. None in a shape is a length known only after the call."""
+    """An input, output or state tensor."""
 
     name: str
     dtype: str
-    shape: tuple[int | Axis | None, ...]
+    shape: tuple[int | Axis | UnknownAxis, ...]
     layout: str = "contiguous"  # Or "channels_last".
 
     def shape_at(self, sizes: Mapping[str, int]) -> list[int]:
@@ -57,7 +65,7 @@ class TensorSpec:
         return [
             axis.length(sizes[axis.dim]) if isinstance(axis, Axis) else axis
             for axis in self.shape
-            if axis is not None
+            if not isinstance(axis, UnknownAxis)
         ]
 
     def strides(self, shape: Sequence[int]) -> tuple[int, ...]:
@@ -73,14 +81,22 @@ class TensorSpec:
         return tuple(strides)
 
     def shape_text(self) -> str:
-        return f"({', '.join('?' if axis is None else str(axis) for axis in self.shape)})"
+        return f"({', '.join(map(str, self.shape))})"
 
     @classmethod
     def from_json(cls, spec: Mapping[str, Any]) -> Self:
-        if spec["dtype"] not in DTYPES or spec["layout"] not in ("contiguous", "channels_last"):
+        if spec["dtype"] not in DTYPE_NAMES or spec["layout"] not in (
+            "contiguous",
+            "channels_last",
+        ):
             raise ValueError(f"'{spec['name']}' has an unknown dtype or layout")
-        shape = tuple(Axis(**axis) if isinstance(axis, dict) else axis for axis in spec["shape"])
-        return cls(spec["name"], spec["dtype"], shape, spec["layout"])
+        return cls(spec["name"], spec["dtype"], tuple(map(_axis, spec["shape"])), spec["layout"])
+
+
+def _axis(axis: Any) -> int | Axis | UnknownAxis:
+    if not isinstance(axis, dict):
+        return int(axis)
+    return Axis(**axis) if "dim" in axis else UnknownAxis(**axis)
 
 
 @dataclasses.dataclass(frozen=True)

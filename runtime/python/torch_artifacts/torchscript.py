@@ -35,8 +35,11 @@ def artifact_of(handle: torch.Tensor) -> Any:
 def _open(names: list[str], files: list[torch.Tensor]) -> torch.Tensor:
     """Loads an artifact from its files' bytes, the manifest first, and returns a handle."""
     with tempfile.TemporaryDirectory(prefix="torch_artifacts_") as folder:
-        paths = [Path(folder, Path(name).name) for name in names]
+        paths = [Path(folder, name) for name in names]
         for path, content in zip(paths, files, strict=True):
+            if not path.resolve().is_relative_to(Path(folder).resolve()):
+                raise LoadError(f"The module holds a file, {path}, that is outside its artifact.")
+            path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content.cpu().numpy().data)
         return handle_for(load(paths[0]))
 

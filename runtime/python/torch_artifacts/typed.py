@@ -2,10 +2,23 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 
 from torch_artifacts.artifact import Artifact
 from torch_artifacts.errors import InputError
+from torch_artifacts.optional_torch import HAS_TORCH
+
+__all__ = ["Tensor", "calls"]
+
+# What a method takes and returns: a torch tensor, a NumPy array or any other DLPack tensor.
+if TYPE_CHECKING:
+    import torch
+
+    Tensor: TypeAlias = torch.Tensor | Any
+elif HAS_TORCH:
+    from torch import Tensor
+else:
+    from numpy import ndarray as Tensor
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

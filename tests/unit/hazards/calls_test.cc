@@ -47,9 +47,7 @@ class Calls : public ::testing::TestWithParam<std::string> {
     std::vector<Tensor> inputs;
     const Method method = artifact.method("count");
     for (const TensorSpec& spec : method.signature().inputs) {
-      Shape shape;
-      for (const Axis& axis : spec.shape) shape.push_back(axis.offset);
-      inputs.push_back(Tensor::view(zeros, spec.dtype, shape));
+      inputs.push_back(Tensor::view(zeros, spec.dtype, spec.fixed_shape()));
     }
     return *method(inputs).back().data<int64_t>();
   }
@@ -109,14 +107,60 @@ TEST_P(Calls, NewInstancesAndResetGiveTheInitialState) {
   for (int64_t expected : {8, 9, 10}) EXPECT_EQ(count(artifact_), expected);
 }
 
+TEST_P(Calls, SavedStateForksAnInstanceOnAnyBackend) {
+  count(artifact_);
+  const std::string saved = artifact_.save_state();
+  EXPECT_EQ(count(artifact_), 9);
+  for (const Artifact& fork :
+       {artifact_.new_instance(), artifact_, load("tests/unit/hazards/tvm.so", {"", 1})}) {
+    fork.load_state(saved);
+    EXPECT_EQ(fork.save_state(), saved);
+    EXPECT_EQ(count(fork), 9);
+  }
+}
+
+TEST_P(Calls, RefusesOtherBytesAsState) {
+  const std::string saved = artifact_.save_state();
+  const auto replaced = [&](const std::string& from, const std::string& to) {
+    return std::string(saved).replace(saved.find(from), from.size(), to);
+  };
+  count(artifact_);
+  const std::pair<std::string, std::string> refusals[] = {
+      {saved.substr(0, saved.size() - 1), "were cut short"},
+      {"", "not the bytes that save_state returned"},
+      {replaced("version\":\"1", "version\":\"2"), "format version 2. Upgrade"},
+      {replaced("tally", "tallz"), "'tally' is absent there, but int64 [16384] here"},
+      {replaced(artifact_.manifest().weights_digest, std::string(64, '0')), "other weights"},
+  };
+  for (const auto& [bytes, message] : refusals) {
+    try {
+      artifact_.load_state(bytes);
+      ADD_FAILURE() << "expected: " << message;
+    } catch (const InputError& error) {
+      EXPECT_NE(std::string(error.what()).find(message), std::string::npos) << error.what();
+    }
+  }
+  EXPECT_EQ(count(artifact_), 9);
+}
+
+TEST_P(Calls, LoadsWithItsFilesMapped) {
+  LoadOptions options{"", 1};
+  options.mmap = true;
+  const Artifact mapped = load("tests/unit/hazards/" + GetParam() + ".manifest.json", options);
+  check_forward(mapped, 3);
+  EXPECT_EQ(count(mapped), 8);
+}
+
 TEST_P(Calls, EightThreadsLoadAndCallAtOnce) {
   std::vector<std::thread> threads;
   for (int index = 1; index <= 8; ++index) {
     threads.emplace_back([&, index] {
       check_forward(fresh(), index);
+      const Artifact instance = artifact_.new_instance();
       for (int call = 0; call < 50; ++call) {
         check_forward(artifact_, index);
         count(artifact_);
+        EXPECT_EQ(count(instance), 8 + call);
       }
     });
   }
@@ -155,12 +199,32 @@ TEST_P(Calls, ALoadedArtifactDoesNotDependOnItsFiles) {
   const Artifact original = fresh();
   for (const File& file : original.manifest().files) names.push_back(file.name);
   for (const std::string& name : names) {
+    fs::create_directories((folder / name).parent_path());
     std::ofstream(folder / name) << std::ifstream("tests/unit/hazards/" + name).rdbuf();
   }
   const Artifact artifact = load(folder / names[0], {"", 1});
   for (const std::string& name : names) fs::resize_file(folder / name, 0);
   check_forward(artifact, 3);
   EXPECT_EQ(count(artifact.new_instance()), 8);
+  EXPECT_EQ(artifact.assets().at("labels.txt"), "first\nsecond\n");
+}
+
+// The sanitizers can see into this pool, since it is ours.
+TEST(TvmPool, ServesManyCallersWithAnyThreadCounts) {
+  std::vector<float> x(512);
+  std::iota(x.begin(), x.end(), 0);
+  const auto spread = [&](int threads) {
+    const Artifact artifact = load("tests/unit/hazards/tvm.so", {"", threads});
+    return artifact.method("spread")({Tensor::view(x.data(), {512})}).at(0).to_vector<float>();
+  };
+  const std::vector<float> expected = spread(1);
+  std::vector<std::thread> threads;
+  for (int count = 1; count <= 6; ++count) {
+    threads.emplace_back([&, count] {
+      for (int call = 0; call < 5; ++call) EXPECT_EQ(spread(count), expected);
+    });
+  }
+  for (std::thread& thread : threads) thread.join();
 }
 
 INSTANTIATE_TEST_SUITE_P(Backends, Calls, ::testing::Values("aoti", "executorch", "tvm"),

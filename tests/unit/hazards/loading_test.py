@@ -1,5 +1,6 @@
 """Tests loading moved, damaged and incompatible artifacts, from Python and from C++."""
 
+import concurrent.futures
 import dataclasses
 import gc
 import json
@@ -29,7 +30,8 @@ class ArtifactCopy:
         self.manifest, self.path = Manifest.read(source), folder / source.name
         self.files = [folder / file.name for file in self.manifest.files]
         for path in self.path, *self.files:
-            shutil.copyfile(source.parent / path.name, path)
+            path.parent.mkdir(exist_ok=True)
+            shutil.copyfile(source.parent / path.relative_to(folder), path)
 
     def cc_failures(self, **variables):
         """Returns the C++ test runner's output if it fails, or None if there is no C++ loader."""
@@ -70,6 +72,42 @@ def test_a_loaded_artifact_does_not_depend_on_its_files(copy):
         for each in (artifact, artifact.new_instance()):
             check_forward(each, *forward_inputs())
             assert each.spread(x).equal(expected)
+            assert each.assets == {"labels.txt": b"first\nsecond\n"}
+
+
+def test_overlapping_calls_do_not_depend_on_the_files_either(copy):
+    artifact, x = torch_artifacts.load(copy.path, threads=1), torch.rand(512)
+    expected = artifact.spread(x)
+    for file in copy.files:
+        file.write_bytes(bytes(file.stat().st_size))
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        instances = [artifact.new_instance() for _ in range(16)]
+        assert all(pool.map(lambda each: each.spread(x).equal(expected), instances))
+
+
+def test_a_mapped_artifact_outlives_its_deleted_files(copy):
+    artifact = torch_artifacts.load(copy.path, mmap=True)
+    shutil.rmtree(copy.path.parent)
+    check_forward(artifact, *forward_inputs())
+
+
+def test_files_are_found_by_role_and_not_by_order(copy):
+    dataclasses.replace(copy.manifest, files=copy.manifest.files[::-1]).write(copy.path)
+    copy.assert_loads()
+
+
+def test_files_must_have_valid_roles_and_stay_below_the_folder(copy):
+    (code, *others), replace = copy.manifest.files, dataclasses.replace
+    for files, message in [
+        (others, "role is missing, repeated or unknown"),
+        ([code, code, *others], "role is missing, repeated or unknown"),
+        ([code, replace(code, role="notes"), *others], "role is missing, repeated or unknown"),
+        ([code, replace(code, cpu="future"), *others], "role is missing, repeated or unknown"),
+        ([replace(code, name=f"../{code.name}"), *others], "must be in its folder"),
+        ([replace(code, name=str(copy.files[0])), *others], "must be in its folder"),
+    ]:
+        replace(copy.manifest, files=files).write(copy.path)
+        copy.assert_refused(message)
 
 
 def test_damaged_files(copy):
@@ -88,7 +126,7 @@ def test_damaged_manifests(copy):
     text = copy.path.read_text()
     for changed, message in [
         (text.replace('"max": 16', '"max": 64'), "it was edited or damaged"),
-        (text.replace('"format_version": 1', '"format_version": 2'), "Upgrade the runtime"),
+        (text.replace('"format_version": 2', '"format_version": 3'), "Upgrade the runtime"),
         (text[:100], "not a valid manifest"),
         ("[" * 10**6 + "]" * 10**6, "nested more than 100 levels"),
         ("[" * 101 + "]" * 101, "nested more than 100 levels"),
@@ -115,6 +153,7 @@ def test_artifacts_for_another_machine(copy):
 def test_bad_options(copy):
     for options, message in [
         ({"device": "cuda"}, "built for device 'cpu', not 'cuda'"),
+        ({"cpu": "future"}, "has code for .*, not 'future'"),
         ({"threads": 0}, "threads must be a positive integer"),
     ]:
         with pytest.raises(torch_artifacts.LoadError, match=message):

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+import numpy
 import pytest
-import torch
 
 from torch_artifacts import InputError, Manifest
 from torch_artifacts.backends import BaseProgram
@@ -14,14 +14,15 @@ class Counter(BaseProgram):
 
     def __init__(self, in_place):
         signature = Manifest.read(Path("tests/unit/aoti/counter_aoti.manifest.json")).signature
-        super().__init__(signature, {signature.state[0].name: torch.tensor(0)})
-        self.updates_in_place, self.fails = in_place, False
+        spec = signature.state[0]
+        super().__init__(signature, {spec.name: numpy.zeros(spec.shape, spec.dtype)})
+        self.needs_recovery, self.fails = in_place, False
 
     def run(self, method, state, inputs):
-        count = state[0].add_(1) if self.updates_in_place else state[0] + 1
+        count = numpy.add(state[0], 1, out=state[0] if self.needs_recovery else state[0].copy())
         if self.fails:
             raise InputError("a bad index")
-        return [count.clone()] if self.updates_in_place else [count.clone(), count]
+        return [count.copy()] if self.needs_recovery else [count.copy(), count]
 
 
 @pytest.fixture(params=[False, True], ids=["returned", "in place"])

@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from scratch_artifacts import Built
 
-from torch_artifacts.arguments import in_layout
-from torch_artifacts.backends import libtorch_gpu, tensorrt
+from torch_artifacts.backends import LoadRequest, libtorch_gpu, tensorrt
+from torch_artifacts.tensors import in_layout
 from torch_artifacts.testing.compare import Tolerances
 from torch_artifacts.testing.replay import replay
 from torch_exporter.backends.tensorrt import compiling, engines, scripting, torch_trt
@@ -76,7 +76,7 @@ def failures_on_cpu(built, cases=None):
     """Replays the cases on the simulated methods, with the runtime's own handling of state."""
     manifest, functions = built.manifest, _simulated_methods(built)
     on_cpu = dataclasses.replace(manifest, target=cpu_target(None))
-    session = libtorch_gpu.Program(on_cpu, built.folder, functions).new_session()
+    session = libtorch_gpu.Program(LoadRequest(on_cpu, built.folder), functions).new_session()
 
     def call(method, inputs):
         arguments = [each.clone() for each in map(in_layout, method.inputs, inputs)]

@@ -22,15 +22,15 @@ class NoOp : public Program, public Session {
     return {};
   }
   void reset() override {}
-  std::any snapshot() const override { return {}; }
-  void restore(const std::any&) override {}
+  State snapshot() const override { return {}; }
+  void restore(const State&) override {}
 };
 
 }  // namespace
 
 int main(int count, char** arguments) {
   if (count != 2) return std::fputs("Give the path of linear_aoti.pt2.\n", stderr), 2;
-  register_backend("aoti", [](const Manifest&, const std::filesystem::path&, int) {
+  register_backend("aoti", [](const LoadRequest&) {
     return std::unique_ptr<Program>(std::make_unique<NoOp>());
   });
   const Artifact artifact = load(arguments[1]);

@@ -18,6 +18,7 @@ Declare the package to Bazel with `torch_backend`, or here in rules/private/back
 import dataclasses
 import importlib
 import json
+import shutil
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, cast
@@ -88,6 +89,7 @@ class Linked:
     versions: Mapping[str, str]  # The libraries that made the artifact.
     stock_loader: Mapping[str, str]  # For each method, Python that calls it without our runtime.
     details: Mapping[str, Any]  # Any JSON that the back end's loader needs.
+    roles: Sequence[str] = ("code", "weights", "state")  # The role of each output, in order.
 
 
 class Compiling(Protocol):
@@ -123,18 +125,29 @@ def compile(backend: str, request: CompileRequest) -> None:
 
 
 def link(
-    backend: str, code: Path, weights: Weights, outputs: Sequence[Path], manifest: Path
+    backend: str,
+    code: Path,
+    weights: Weights,
+    outputs: Sequence[Path],
+    manifest: Path,
+    assets: Mapping[str, Path] | None = None,
 ) -> None:
+    """Writes the artifact. `assets` are files to copy, by their paths from the manifest."""
     record = json.loads((code / _BUILD_RECORD).read_bytes())
     signature = Signature.from_json(record["signature"])
     linking = cast(Linking, importlib.import_module(f"{backend}.linking"))
-    linked = linking.link(code, signature, weights, outputs)
+    linked = dict(vars(linking.link(code, signature, weights, outputs)))
+    roles = {path.name: role for path, role in zip(outputs, linked.pop("roles"), strict=False)}
+    for name, source in (assets or {}).items():
+        (manifest.parent / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, manifest.parent / name)
+        roles[name] = "asset"
     Manifest(
-        **vars(linked),
+        **linked,
         target=Target(**record["target"]),
         precision=record["precision"],
         quantize=record["quantize"],
         weights=weights.source,
-        files=tuple(map(File.of, outputs)),
+        files=tuple(File.of(manifest.parent, name, role) for name, role in roles.items()),
         signature=signature,
     ).write(manifest)

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-from torch_artifacts.arguments import in_layout
 from torch_artifacts.signature import TensorSpec
+from torch_artifacts.tensors import in_layout
 from torch_artifacts.testing.cases import Expected
 from torch_artifacts.testing.compare import Tolerances, mismatch
 from torch_exporter.backends import CompileRequest
@@ -31,7 +31,7 @@ def find_mismatch(
         specs = method_export.argument_specs(request.signature, call.method)
         tensors = [*(weights[name] for name in method.state), *call.inputs.values()]
         arguments = list(map(in_layout, specs, tensors))
-        results = run(call.method, arguments)
+        results = run(call.method, [each.clone() for each in arguments])  # It may write to state.
 
         as_traced = {
             name: request.graph.weights[name].empty().copy_(weights[name])

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from torch_artifacts.arguments import in_layout
-from torch_artifacts.signature import Signature, TensorSpec
+from torch_artifacts.signature import Signature, TensorSpec, UnknownAxis
+from torch_artifacts.tensors import in_layout
 from torch_artifacts.testing.cases import Expected
 from torch_artifacts.testing.compare import Tolerances, mismatch
 from torch_exporter.capture import guards
@@ -107,7 +107,7 @@ class _CheckingInterpreter(Interpreter):
 def _shape_mismatch(output: torch.Tensor, spec: TensorSpec, sizes: Mapping[str, int]) -> str | None:
     """Describes how eager's shape differs from the traced one, as after squeeze() at size 1."""
     axes = zip(output.shape, spec.shape, strict=False)
-    known = [length for length, axis in axes if axis is not None]
+    known = [length for length, axis in axes if not isinstance(axis, UnknownAxis)]
     if output.dim() == len(spec.shape) and known == spec.shape_at(sizes):
         return None
     return f"shape was traced as {spec.shape_text()}, expected {list(output.shape)}"

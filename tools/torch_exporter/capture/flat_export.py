@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from torch_artifacts.signature import DTYPES, Axis, Dim, TensorSpec
+from torch_artifacts.signature import Axis, Dim, TensorSpec
+from torch_artifacts.tensors import DTYPES
 from torch_exporter.capture import branch_constants, guards
 
 

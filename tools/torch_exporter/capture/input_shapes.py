@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from torch_artifacts.signature import DTYPES, Axis, Parameter, TensorSpec, dtype_name
+from torch_artifacts.signature import Axis, Parameter, TensorSpec, UnknownAxis, dtype_name
+from torch_artifacts.tensors import DTYPES
 from torch_exporter.errors import ExportError
 from torch_exporter.model.user_model import UserModel
 
@@ -59,7 +60,9 @@ def infer_inputs(
     return parameters, specs
 
 
-def spec_of(name: str, tensor: torch.Tensor, shape: tuple[int | Axis | None, ...]) -> TensorSpec:
+def spec_of(
+    name: str, tensor: torch.Tensor, shape: tuple[int | Axis | UnknownAxis, ...]
+) -> TensorSpec:
     """Returns the spec of a tensor, with its layout inferred from its strides."""
     if tensor.dtype not in DTYPES.values() or tensor.layout is not torch.strided:
         raise ExportError(

@@ -1,15 +1,17 @@
 """Traces one method into a functional graph, which takes its state and returns the new state."""
 
 import dataclasses
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import sympy
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from torch_artifacts.pytree import TreeSpec
-from torch_artifacts.signature import Axis, MethodSignature, TensorSpec
+from torch_artifacts.signature import Axis, MethodSignature, TensorSpec, UnknownAxis
 from torch_exporter.capture import assigned_buffers, custom_operators, early_decompositions, guards
 from torch_exporter.capture.flat_export import export_flat
 from torch_exporter.capture.graph import dynamic_axes
@@ -147,15 +149,15 @@ def output_specs(
             equation = length.node.expr - axis.scale * sympy.Symbol(axis.dim) - axis.offset
             (in_dims[symbol],) = sympy.solve(equation, symbol)
 
-    def axis_of(length: int | torch.SymInt) -> int | Axis | None:
+    def axis_of(length: int | torch.SymInt) -> int | Axis | UnknownAxis:
         if isinstance(length, int):
             return length
         if not length.node.expr.free_symbols <= in_dims.keys():
-            return None
+            return UnknownAxis(_upper_bound(length))
         offset, term = sympy.expand(length.node.expr.xreplace(in_dims)).as_coeff_Add()
         scale, dim = term.as_coeff_Mul()
         if not (dim.is_Symbol and scale.is_Integer and offset.is_Integer):
-            return int(offset) if term == 0 else None
+            return int(offset) if term == 0 else UnknownAxis(_upper_bound(length))
         return Axis(dim.name, int(scale), int(offset))
 
     results: Any = graph.output_node().args[0]
@@ -164,3 +166,16 @@ def output_specs(
         spec_of(name, value, tuple(map(axis_of, value.shape)))
         for name, value in zip(names, values, strict=True)
     )
+
+
+def _upper_bound(length: torch.SymInt) -> int | None:
+    """Returns the most that the length can be at any sizes and values, if tracing found a limit."""
+    node: Any = length.node
+    ranges = node.shape_env.var_to_range
+    # Tracing starts each dim at 2, but a call may give it 0 or 1.
+    from_zero = {
+        symbol: ValueRanges(min(ranges[symbol].lower, 0), ranges[symbol].upper)
+        for symbol in node.expr.free_symbols
+    }
+    upper = bound_sympy(node.expr, from_zero).upper
+    return int(upper) if isinstance(upper, sympy.Integer) and upper < sys.maxsize - 1 else None

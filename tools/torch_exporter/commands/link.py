@@ -5,13 +5,14 @@ from pathlib import Path
 
 from torch_exporter import backends
 from torch_exporter.capture.files import Weights
-from torch_exporter.commands import add_paths
+from torch_exporter.commands import add_named_files, add_paths
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backend", required=True, help="the back end's Python package")
     add_paths(parser, code="from compile", weights="from capture", manifest="to write")
     parser.add_argument("--outputs", type=Path, nargs="+", required=True, help="artifact first")
+    add_named_files(parser, "--asset", "a file to copy, named by its path from the manifest")
 
 
 def warm_up(options: argparse.Namespace) -> None:
@@ -20,4 +21,5 @@ def warm_up(options: argparse.Namespace) -> None:
 
 def run(options: argparse.Namespace) -> None:
     weights = Weights(options.weights)
-    backends.link(options.backend, options.code, weights, options.outputs, options.manifest)
+    outputs = options.outputs, options.manifest
+    backends.link(options.backend, options.code, weights, *outputs, dict(options.asset))

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from torch_artifacts import Artifact
-from torch_artifacts.arguments import in_layout
+from torch_artifacts.tensors import in_layout
 from torch_artifacts.testing.cases import Case
 from torch_artifacts.testing.compare import Tolerances
 from torch_artifacts.testing.replay import flat_caller, replay

@@ -3,6 +3,6 @@
 `method_export` wraps one method of the graph in a module and exports it again. Give it the
 interpreter of `rewriting` to replace the operators whose decompositions in torch differ from eager
 (`edge_cases`, `resizing`). `precision` and `index_checks` extend that interpreter, and `padding`
-edits the graph beforehand. After decomposing, call `symbols.require_every_size` to check that the
-result is valid for every size in `dims`. The other modules are helpers.
+and `state_writes` edit the graph beforehand. After decomposing, call `symbols.require_every_size`
+to check that the result is valid for every size in `dims`. The other modules are helpers.
 """

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
-from torch_artifacts.arguments import flatten_result
 from torch_artifacts.errors import InputError
 from torch_artifacts.signature import MethodSignature, Signature
+from torch_artifacts.tensors import flatten_result
 from torch_exporter.errors import ExportError, while_doing
 from torch_exporter.model.user_model import UserModel
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy
 import torch
 
-from torch_artifacts.manifest import File
+from torch_artifacts.manifest import sha256_of
 from torch_exporter.errors import ExportError, while_doing
 from torch_exporter.model import checkpoints, sources
 from torch_exporter.model.arguments import Arguments
@@ -56,7 +56,10 @@ class UserModel:
         if self.spec.seed is not None:
             source = {"source": "seed", "seed": self.spec.seed}
         if self.spec.weights:
-            files = [vars(File.of(path)) for path in self._checkpoint]
+            files = [
+                {"name": path.name, "size": path.stat().st_size, "sha256": sha256_of(path)}
+                for path in self._checkpoint
+            ]
             source |= {"source": "checkpoint", "files": files}
         return source
 

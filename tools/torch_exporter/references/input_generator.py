@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
-from torch_artifacts.arguments import check_tensors, flatten_arguments
+from torch_artifacts.arguments import flatten_arguments
 from torch_artifacts.errors import InputError
-from torch_artifacts.signature import DTYPES, MethodSignature, Signature
+from torch_artifacts.signature import MethodSignature, Signature
+from torch_artifacts.tensors import DTYPES, check_tensors
 from torch_exporter.errors import ExportError
 from torch_exporter.model.arguments import Arguments
 from torch_exporter.model.case_limits import CaseLimits

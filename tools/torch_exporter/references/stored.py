@@ -3,8 +3,8 @@
 import dataclasses
 from pathlib import Path
 
-from torch_artifacts.arguments import check_tensors
 from torch_artifacts.errors import InputError
+from torch_artifacts.tensors import check_tensors
 from torch_artifacts.testing.cases import Call, CaseFile, CasesError
 from torch_exporter.references import case_selection
 from torch_exporter.references.input_generator import InputGenerator, digest

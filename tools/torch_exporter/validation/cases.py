@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator
 
-from torch_artifacts.signature import Signature
+from torch_artifacts.signature import Signature, UnknownAxis
 from torch_artifacts.testing.cases import Call, Case, CaseFile, Expected
 from torch_artifacts.testing.replay import why_unsupported
 from torch_exporter.errors import ExportError
@@ -49,7 +49,8 @@ def make(
 
 def _runs_with_rounding(signature: Signature, reduced_precision: str | None) -> int:
     outputs = [spec for method in signature.methods.values() for spec in method.outputs]
-    if reduced_precision and any(None in x.shape or "float" not in x.dtype for x in outputs):
+    has_unknown_size = any(isinstance(axis, UnknownAxis) for x in outputs for axis in x.shape)
+    if reduced_precision and (has_unknown_size or any("float" not in x.dtype for x in outputs)):
         return _RUNS_FOR_DISCRETE_OUTPUTS
     # A quantized artifact's float outputs get no allowance for rounding.
     return 0 if reduced_precision == "int8" else _RUNS_WITH_ROUNDING

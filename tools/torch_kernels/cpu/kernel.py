@@ -1,4 +1,4 @@
-"""Kernels for a CPU: loops on TVM's thread pool, with SIMD vectors along the innermost axis."""
+"""Kernels for a CPU: loops on a thread pool, with SIMD vectors along the innermost axis."""
 
 import contextlib
 import dataclasses

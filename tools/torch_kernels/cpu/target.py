@@ -20,6 +20,9 @@ from torch_kernels.ir.values import channels_last
 from torch_kernels.quant.activations import WORD, quantize
 from torch_kernels.quant.policy import can_use_int8, in_precision
 
+# Each library holds a copy of the thread pool. Its header says why.
+_THREAD_POOL = Path(__file__).parents[3] / "runtime/cc/torch_artifacts/backends/tvm_pool.cc"
+
 
 class CpuTarget(Target):
     def __init__(self, cpu: Cpu) -> None:
@@ -71,7 +74,8 @@ class CpuTarget(Target):
         method.call(kernel, Value.allocate(torch.uint8, [1]), name="check", check=True)
 
     def export(self, module: Module, compiler: str, scratch: Path, library: Path) -> None:
-        module.export(self.tvm_target, compiler, scratch, library)
+        pool = [str(_THREAD_POOL), "-std=c++17", "-O2", "-fPIC", "-fno-exceptions", "-pthread"]
+        module.export(self.tvm_target, compiler, scratch, library, pool)
 
 
 def _convolution_schedule(method: Method, cpu: Cpu, convolution: Convolution) -> Schedule:

@@ -1,7 +1,7 @@
 """Collects one method's kernels, and decides which values are fused and which are stored."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -14,13 +14,14 @@ from torch_kernels.ir.kernel import Buffer, Kernel
 from torch_kernels.ir.schedules import Scheduler
 from torch_kernels.ir.sizes import Index, Ranges, Size, broadcast_shape, try_int
 from torch_kernels.ir.values import Compute, LoopNest, Value, Weight, broadcast_index, dense
+from torch_kernels.tied_weights import Panels
 from torch_kernels.weight_plan import Step, WeightPlan
 
 _MOST_RECOMPUTED_COST = 4  # A lazy value up to this cost is recomputed wherever it is read.
 _MOST_FUSED_COST = 100  # Fusion stops here, so that no expression grows without bound.
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Call:
     name: str
     function: Any  # The kernel, as a TIR function.
@@ -28,10 +29,17 @@ class Call:
     outputs: Sequence[Buffer]
     is_check: bool  # If so, it runs even if nothing reads its outputs.
     on_host: bool = False  # If so, it runs after all GPU calls, on copies of its inputs.
+    copy_of: Buffer | None = None  # The buffer that it copies whole, for a later call to update.
 
 
 class Method:
-    def __init__(self, ranges: Ranges, plan: WeightPlan, scheduler: Scheduler) -> None:
+    def __init__(
+        self,
+        ranges: Ranges,
+        plan: WeightPlan,
+        scheduler: Scheduler,
+        tied: Mapping[int, Panels] | None = None,
+    ) -> None:
         self.ranges, self.weight_plan, self.scheduler = ranges, plan, scheduler
         self.target, self.options = scheduler.target, scheduler.options
         self.calls: list[Call] = []
@@ -39,6 +47,8 @@ class Method:
         self.location = ""  # Where that operator is in the model, for messages.
         self.branch: Value | None = None  # Whether the current torch.cond branch is the one taken.
         self.quantized: dict[tuple[Value, int], Any] = {}  # A cache of quantized activations.
+        self.state: set[Buffer | None] = set()  # The state's buffers, and their updated copies.
+        self.tied = tied or {}  # Where lookups read a weight from, by its step.
         self._weights: dict[int, Weight] = {}
 
     def kernel(self) -> Kernel:
@@ -190,6 +200,16 @@ class Method:
         if producer and not value.buffer:
             # A loop nest is too expensive to run twice.
             value.buffer, value.address, value.cost = result.buffer, result.address, 0
+        return result
+
+    def copy_to_update(self, value: Value) -> Value:
+        """Returns a copy that the next kernel updates. in_place.py drops it if it is of state."""
+        order = self.order(value)
+        if value.buffer not in self.state or not value.is_whole_buffer(order):
+            return self.copy(value, range(value.rank))
+        result = self.copy(value, order)
+        self.calls[-1] = dataclasses.replace(self.calls[-1], copy_of=value.buffer)
+        self.state.add(result.buffer)
         return result
 
     def write(self, kernel: Kernel, value: Value, destination: Value) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,10 +34,13 @@ class Module:
         arguments: Sequence[Tensor],
         calls: Sequence[Call],
         results: Sequence[Tensor],
+        in_place: Mapping[Buffer, Buffer],
     ) -> list[Weight]:
-        """Adds a function. Returns the weights that it takes after `arguments`."""
+        """Adds a function. Returns the weights that it takes after `arguments`.
+
+        `in_place` maps each buffer that is really an argument's memory to that argument.
+        """
         builder = self._builder
-        calls = _live_calls(calls, [buffer for buffer, _ in results])
         used = [each for call in calls for each in call.inputs]
         weights = list(dict.fromkeys(each for each in used if isinstance(each, Weight)))
         lengths, symbols = _variables([shape for _, shape in arguments])
@@ -68,9 +71,14 @@ class Module:
         with builder.function(name, [*given, *flat.values()]):
             for (buffer, _), variable in zip(arguments, given, strict=True):
                 flat[buffer] = view(variable, [buffer.length], storage_dtype(buffer.dtype))
+            flat |= {buffer: flat[argument] for buffer, argument in in_place.items()}
             for call in (each for each in calls if not each.on_host):
                 kernel = builder.add_func(call.function, f"kernel_{call.name}")
                 inputs = [flat[x] if isinstance(x, Buffer) else size(x) for x in call.inputs]
+                if call.outputs[0] in flat:  # It updates a buffer that exists.
+                    (updated,) = call.outputs
+                    builder.emit(kernel(*inputs, flat[updated]))
+                    continue
                 types = list(map(allocation, call.outputs))
                 made = builder.emit(relax.call_tir(kernel, inputs, types))
                 for number, each in enumerate(call.outputs):
@@ -81,12 +89,11 @@ class Module:
                 kernel = builder.add_func(host_function, f"kernel_{call.name}")
                 copies = [builder.emit(_on_host(flat[x])) for x in call.inputs]
                 builder.emit(kernel(*copies))
-            # State that is only read comes back as it is. A view would keep each earlier one alive.
-            unchanged = {buffer: each for (buffer, _), each in zip(arguments, given, strict=True)}
+            # State in its old memory comes back as it is. A view would keep each earlier one alive.
+            same = {buffer: each for (buffer, _), each in zip(arguments, given, strict=True)}
+            same |= {buffer: same[argument] for buffer, argument in in_place.items()}
             views = [
-                unchanged[buffer]
-                if buffer in unchanged
-                else view(flat[buffer], shape, buffer.dtype)
+                same[buffer] if buffer in same else view(flat[buffer], shape, buffer.dtype)
                 for buffer, shape in results
             ]
             builder.emit_func_output(relax.Tuple(views))
@@ -96,8 +103,10 @@ class Module:
     def ir(self) -> Any:
         return self._builder.finalize()
 
-    def export(self, target: Any, compiler: str, scratch: Path, library: Path) -> None:
-        """Compiles for a TVM target, and links the objects into `library` with `compiler`."""
+    def export(
+        self, target: Any, compiler: str, scratch: Path, library: Path, more: Sequence[str] = ()
+    ) -> None:
+        """Compiles for a TVM target, and links `library`. `more` are arguments for `compiler`."""
         passes = relax.transform
         pipeline = [
             passes.ToNonDataflow(),
@@ -115,14 +124,14 @@ class Module:
         sequence = tvm.transform.Sequential(pipeline)
         built = relax.build(self.ir, target, relax_pipeline=sequence, tir_pipeline=_TIR_PIPELINE)
         (objects := scratch / "objects").mkdir(exist_ok=True)
-        link = functools.partial(_link, compiler)
+        link = functools.partial(_link, compiler, more)
         built.export_library(str(library), fcompile=link, workspace_dir=str(objects))
 
 
-def _link(compiler: str, output: str, objects: Sequence[str]) -> None:
+def _link(compiler: str, more: Sequence[str], output: str, objects: Sequence[str]) -> None:
     # libgcc converts float16 for CPUs that cannot. It is linked in, so that libc is enough.
     flags = ["-shared", "-static-libgcc", "-Wl,--as-needed,-z,noexecstack,--strip-debug"]
-    command = [compiler, *flags, *objects, "-lm", "-o", output]
+    command = [compiler, *flags, *objects, *more, "-lm", "-o", output]
     result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode:
         raise KernelError("linking TVM's code failed") from RuntimeError(result.stderr)
@@ -157,17 +166,6 @@ def _with_sizes_in_order(module: Any, _context: Any) -> Any:
 
 def _on_host(tensor: Any) -> Any:
     return relax.call_pure_packed("vm.builtin.to_device", tensor, _CPU, 0, ty_args=tensor.ty)
-
-
-def _live_calls(calls: Sequence[Call], results: Sequence[Buffer]) -> list[Call]:
-    """Returns the checks, and the calls that they or the results depend on."""
-    wanted: set[Any] = set(results)
-    kept = []
-    for call in reversed(calls):
-        if call.is_check or wanted.intersection(call.outputs):
-            wanted.update(call.inputs)
-            kept.append(call)
-    return kept[::-1]
 
 
 def _variables(shapes: Sequence[Sequence[Size]]) -> tuple[dict[Size, Any], dict[Size, Any]]:

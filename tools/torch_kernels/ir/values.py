@@ -91,6 +91,15 @@ class Value:
         triples = zip(self.shape, self.strides(), wanted, strict=True)
         return all(length == 1 or equal(mine, other) for length, mine, other in triples)
 
+    def is_whole_buffer(self, order: Sequence[int]) -> bool:
+        """Returns whether it is exactly its buffer's elements, with the axes in that order."""
+        return (
+            self.buffer is not None
+            and self.is_dense(order)
+            and equal(self.buffer.length, self.numel)
+            and self.address([0] * self.rank) == 0
+        )
+
     def load(self, kernel: Kernel, index: Index) -> Expr:
         if self.numel == 0:
             return kernel.number(0, self.dtype)  # Padding reads this, and discards it.

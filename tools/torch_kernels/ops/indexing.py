@@ -14,6 +14,7 @@ from torch_kernels.ir.values import broadcast_index
 from torch_kernels.ops.creation import full
 from torch_kernels.ops.registry import aten, axis_of, lowers
 from torch_kernels.ops.views import reshape
+from torch_kernels.tied_weights import Panels
 
 _Locate = Callable[[Kernel, Index], Index]  # Returns the index that is gathered or scattered to.
 _REDUCTIONS: dict[str, Combine] = {
@@ -68,7 +69,21 @@ def _advanced_index(
     return shape, locate, sliced_axes
 
 
+def _read_from_panels(method: Method, table: Value, panels: Panels) -> Value:
+    packed = method.weight(panels.step)
+    width = packed.shape[-1]
+
+    def element(kernel: Kernel, index: Index) -> Expr:
+        row, column = reversed(index) if panels.is_transposed else index
+        panel = kernel.as_index(kernel.number(column) / kernel.number(width))
+        return packed.load(kernel, [panel, row, column - panel * width])
+
+    return method.compute(table.shape, table.dtype, element)
+
+
 def _gathered(method: Method, x: Value, shape: Sequence[Size], locate: _Locate) -> Value:
+    if x.step is not None and x.step in method.tied:
+        x = _read_from_panels(method, x, method.tied[x.step])
     x = method.padded_if_empty(method.reusable(x))
     return method.compute(shape, x.dtype, lambda kernel, at: x.load(kernel, locate(kernel, at)), 5)
 
@@ -118,8 +133,7 @@ def _scattered(
     vectorize: bool = False,
 ) -> Value:
     """Returns a copy of `x` with the updates applied. See `Kernel.each_update` for their order."""
-    result, kernel = Value.allocate(x.dtype, x.shape), method.kernel()
-    method.write(kernel, x, result)
+    result, kernel = method.copy_to_update(x), method.kernel()
     for index in kernel.each_update(updates.shape, independent, vectorize, x.numel):
         target = locate(kernel, index)
         update = updates.load(kernel, index).to(x.dtype)

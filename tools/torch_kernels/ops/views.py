@@ -178,9 +178,8 @@ def _view_scatter(
     view: Callable[..., Value], method: Method, out: Result, x: Value, part: Value, *arguments: Any
 ) -> Value:
     """Returns a copy of `x`, with `part` written to the elements that a view's lowering selects."""
-    result, kernel = Value.allocate(out.dtype, out.shape), method.kernel()
+    result, kernel = method.copy_to_update(method.cast(x, out.dtype)), method.kernel()
     region = view(method, Result(part.shape, out.dtype), result, *arguments)
-    method.write(kernel, method.cast(x, out.dtype), result)
     method.write(kernel, method.cast(part, out.dtype), region)
     method.call(kernel, result)
     return result

@@ -17,6 +17,7 @@ from torch_kernels.cpu.target import CpuTarget
 from torch_kernels.dtypes import storage_dtype
 from torch_kernels.errors import KernelError
 from torch_kernels.ir import Buffer, Method, Value
+from torch_kernels.ir.in_place import live_calls
 from torch_kernels.ir.module import Module
 from torch_kernels.ir.schedules import Options, Schedule, Scheduler, Task, TensorInfo
 from torch_kernels.ir.sizes import Ranges, prod
@@ -60,7 +61,8 @@ class Benchmark:
         assert list(scheduler.tasks) == [task.name] and scheduler.tasks[task.name].allows(schedule)
         assert result.buffer
         module, ends = Module(), [(each, [each.length]) for each in [*inputs, result.buffer]]
-        used = module.add("task", ends[:-1], method.calls, ends[-1:])
+        calls = live_calls(method.calls, [result.buffer])
+        used = module.add("task", ends[:-1], calls, ends[-1:], in_place={})
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
         self.target.export(module, self._compiler, folder, folder / "task.so")
         library = tvm.runtime.load_module(str(folder / "task.so"))

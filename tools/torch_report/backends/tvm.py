@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torch_artifacts.backends import tvm
+from torch_artifacts.backends import LoadRequest, tvm
 from torch_report.runners import ArtifactRunner
 from torch_report.spans import CALL, Span
 
@@ -32,7 +32,9 @@ def profile(runner: ArtifactRunner, inputs: Sequence[torch.Tensor], calls: int) 
             spans.append(Span(kernel[1], elapsed, elapsed := elapsed + duration))
         start = time.perf_counter_ns()
 
-    program = tvm.load(runner.manifest, runner.folder, runner.job.threads, instrument)
+    program = tvm.Program(
+        LoadRequest(runner.manifest, runner.folder, runner.job.threads), instrument
+    )
     for count in (1, calls):  # A warm-up call fills the memory pool.
         spans.clear()
         for _ in range(count):

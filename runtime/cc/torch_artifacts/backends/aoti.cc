@@ -17,7 +17,6 @@
 #include "torch_artifacts/preflight.h"
 #include "torch_artifacts/safetensors.h"
 #include "torch_artifacts/scratch.h"
-#include "torch_artifacts/state.h"
 #include "torch_artifacts/text.h"
 
 namespace torch_artifacts {
@@ -69,17 +68,15 @@ std::string extract_library(const Scratch& scratch, const fs::path& package, con
   return concat(stable_path(scratch), "/", stem, ".so");
 }
 
-class AotiProgram final : public BaseProgram<at::Tensor> {
+class AotiProgram final : public AtenProgram {
  public:
-  AotiProgram(const Manifest& manifest, const fs::path& package, int threads)
-      : BaseProgram(manifest.signature, /*updates_in_place=*/true), threads_(threads) {
-    const json details = json::parse(manifest.details_json);
+  explicit AotiProgram(const LoadRequest& request)
+      : AtenProgram(request.manifest.signature, /*needs_recovery=*/true, at::kCPU),
+        threads_(request.threads) {
+    const json details = json::parse(request.manifest.details_json);
+    const fs::path package = request.path("code");
     if (!details.at("state").is_null()) {
-      const Safetensors stored = Safetensors::parse(read_entry(package, details.at("state")));
-      for (const TensorSpec& spec : manifest.signature.state) {
-        initial_state_[spec.name] =
-            to_aten(stored.tensors.at(spec.name).in_layout(spec.layout)).clone();
-      }
+      initial_state_ = Safetensors::parse(read_entry(package, details.at("state"))).tensors;
     }
     try {
       start_models(package, details);
@@ -91,8 +88,6 @@ class AotiProgram final : public BaseProgram<at::Tensor> {
   }
 
  private:
-  State copy_state(const State& state) const override { return clone_all(state); }
-
   std::vector<Tensor> run(const MethodSignature& method, std::vector<at::Tensor>& state,
                           const std::vector<Tensor>& inputs) const override {
     const std::vector<at::Tensor> arguments = aten_arguments(state, inputs);
@@ -137,10 +132,9 @@ class AotiProgram final : public BaseProgram<at::Tensor> {
   std::unique_ptr<AotiRunner> weights_owner_;
 };
 
-std::unique_ptr<Program> load_program(const Manifest& manifest, const fs::path& folder,
-                                      int threads) {
-  check_version(manifest, "torch", TORCH_VERSION);
-  return std::make_unique<AotiProgram>(manifest, folder / manifest.files.front().name, threads);
+std::unique_ptr<Program> load_program(const LoadRequest& request) {
+  check_version(request.manifest, "torch", TORCH_VERSION);
+  return std::make_unique<AotiProgram>(request);
 }
 
 const bool kRegistered = register_backend("aoti", load_program);

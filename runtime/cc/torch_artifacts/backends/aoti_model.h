@@ -10,10 +10,10 @@
 #include <memory>
 #include <nlohmann/json.hpp>
 #include <string>
-#include <thread>
 #include <unordered_map>
 #include <vector>
 
+#include "torch_artifacts/cpus.h"
 #include "torch_artifacts/tensor.h"
 
 namespace torch_artifacts {
@@ -54,8 +54,7 @@ class AotiModel {
  private:
   static std::unique_ptr<AotiRunner> borrowing_runner(const std::string& library,
                                                       const AotiConstants& constants) {
-    const size_t concurrent_calls = std::max(1u, std::thread::hardware_concurrency());
-    auto runner = std::make_unique<AotiRunner>(library, concurrent_calls);
+    auto runner = std::make_unique<AotiRunner>(library, /*num_models=*/available_cpus());
     AotiConstants borrowed;
     for (const auto& entry : runner->getConstantNamesToOriginalFQNs()) {
       borrowed.emplace(entry.first, constants.at(entry.first));

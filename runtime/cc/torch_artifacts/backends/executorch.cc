@@ -1,13 +1,13 @@
 // Runs ExecuTorch programs. A method takes its state before its inputs, and returns it last.
+// State that it updates in place comes back at the same address.
 
-#include <executorch/extension/module/module.h>
 #include <executorch/extension/tensor/tensor_ptr.h>
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
 #include <numeric>
 
-#include "torch_artifacts/backends/executorch_process.h"
+#include "torch_artifacts/backends/executorch_module.h"
 #include "torch_artifacts/preflight.h"
 #include "torch_artifacts/state.h"
 #include "torch_artifacts/text.h"
@@ -15,9 +15,7 @@
 namespace torch_artifacts {
 namespace {
 
-namespace fs = std::filesystem;
 using executorch::aten::ScalarType;
-using executorch::extension::Module;
 using executorch::extension::TensorPtr;
 using executorch::runtime::EValue;
 
@@ -42,8 +40,8 @@ TensorPtr to_executorch(const Tensor& tensor, Layout layout) {
                                                 scalar_type(tensor.dtype()));
 }
 
-// Returns a copy, since the next call overwrites the program's memory.
-Tensor from_executorch(const EValue& value, const TensorSpec& spec) {
+// Returns a view of a result, which the next call overwrites.
+Tensor view_of(const EValue& value, const TensorSpec& spec) {
   if (!value.isTensor() || value.toTensor().scalar_type() != scalar_type(spec.dtype)) {
     throw std::runtime_error(concat("'", spec.name, "' is not what the manifest says"));
   }
@@ -57,84 +55,90 @@ Tensor from_executorch(const EValue& value, const TensorSpec& spec) {
                       shape.data(),
                       strides.data(),
                       0};
-  return Tensor(view).clone(spec.layout);
+  return view;
 }
 
-std::vector<std::string> data_files(const Manifest& manifest, const fs::path& folder) {
-  std::vector<std::string> paths;
-  for (size_t index = 1; index < manifest.files.size(); ++index) {
-    paths.push_back((folder / manifest.files[index].name).string());
-  }
-  return paths;
+std::vector<std::string> methods_to_load(const Signature& signature,
+                                         const nlohmann::json& details) {
+  std::vector<std::string> names;
+  for (const MethodSignature& method : signature.methods) names.push_back(method.name);
+  if (!signature.state.empty()) names.push_back(details.at("initial_state"));
+  return names;
 }
 
 class ExecutorchProgram final : public BaseProgram<Tensor> {
  public:
-  ExecutorchProgram(const Manifest& manifest, const fs::path& folder, int threads)
-      : BaseProgram(manifest.signature, /*updates_in_place=*/false),
-        threads_(threads),
-        module_(std::make_unique<Module>((folder / manifest.files.front().name).string(),
-                                         data_files(manifest, folder))) {
-    {
-      const ExecutorchLock lock(threads);
-      for (const MethodSignature& method : manifest.signature.methods) {
-        lock.check(module_->load_method(method.name), method.name);
-      }
-    }
-    const std::vector<TensorSpec>& state = manifest.signature.state;
+  ExecutorchProgram(const LoadRequest& request, const nlohmann::json& details)
+      : BaseProgram(request.manifest.signature, details.at("needs_recovery")),
+        threads_(request.threads ? request.threads : default_threads()),
+        modules_(request, methods_to_load(request.manifest.signature, details), threads_) {
+    const std::vector<TensorSpec>& state = request.manifest.signature.state;
     if (state.empty()) return;
-    const auto getter = nlohmann::json::parse(manifest.details_json).at("initial_state");
-    const std::vector<Tensor> values = call(getter, {}, state);
-    for (size_t index = 0; index < state.size(); ++index) {
-      specs_by_name_.emplace(state[index].name, state[index]);
-      initial_state_.emplace(state[index].name, values[index]);
-    }
+    call(details.at("initial_state"), {}, [&](const std::vector<EValue>& values) {
+      for (const TensorSpec& spec : state) {
+        const Tensor value = view_of(values.at(initial_state_.size()), spec);
+        initial_state_.emplace(spec.name, copy_state_tensor(spec, value));
+        specs_by_name_.emplace(spec.name, spec);
+      }
+    });
   }
 
  private:
-  // Calls replace these tensors, and never write to them.
-  State copy_state(const State& state) const override { return state; }
+  Tensor copy_in(const TensorSpec& spec, const Tensor& tensor) const override {
+    return copy_state_tensor(spec, tensor);
+  }
+
+  Tensor copy_out(const TensorSpec& spec, const Tensor& value) const override {
+    return copy_state_tensor(spec, value);
+  }
 
   std::vector<Tensor> run(const MethodSignature& method, std::vector<Tensor>& state,
                           const std::vector<Tensor>& inputs) const override {
     std::vector<TensorPtr> arguments;
-    std::vector<TensorSpec> specs = method.outputs;
     for (size_t index = 0; index < state.size(); ++index) {
-      specs.push_back(specs_by_name_.at(method.state[index]));
-      arguments.push_back(to_executorch(state[index], specs.back().layout));
+      arguments.push_back(
+          to_executorch(state[index], specs_by_name_.at(method.state[index]).layout));
     }
     for (size_t index = 0; index < inputs.size(); ++index) {
       arguments.push_back(to_executorch(inputs[index], method.inputs[index].layout));
     }
-    std::vector<Tensor> results = call(method.name, arguments, specs);
-    const auto new_state = results.begin() + method.outputs.size();
-    std::move(new_state, results.end(), state.begin());
-    results.erase(new_state, results.end());
-    return results;
+    std::vector<Tensor> outputs, new_state;
+    call(method.name, arguments, [&](const std::vector<EValue>& values) {
+      size_t next = 0;
+      for (const TensorSpec& spec : method.outputs) {
+        outputs.push_back(view_of(values.at(next++), spec).clone(spec.layout));
+      }
+      for (const Tensor& old : state) {
+        const TensorSpec& spec = specs_by_name_.at(method.state[new_state.size()]);
+        const Tensor value = view_of(values.at(next++), spec).in_layout(spec.layout);
+        new_state.push_back(value.raw_data() == old.raw_data() ? old
+                                                               : copy_state_tensor(spec, value));
+      }
+    });
+    state = std::move(new_state);
+    return outputs;
   }
 
-  std::vector<Tensor> call(const std::string& method, const std::vector<TensorPtr>& arguments,
-                           const std::vector<TensorSpec>& specs) const {
-    const ExecutorchLock lock(threads_);
+  // Runs a method, and passes its results to `read` before another call can overwrite them.
+  void call(const std::string& method, const std::vector<TensorPtr>& arguments,
+            const std::function<void(const std::vector<EValue>&)>& read) const {
+    const ExecutorchScope scope(threads_);
+    const ExecutorchModules::Loan module = modules_.borrow(scope);
     const auto values =
-        module_->execute(method, std::vector<EValue>(arguments.begin(), arguments.end()));
-    lock.check_call(values.error(), method);
-    std::vector<Tensor> results;
-    for (const TensorSpec& spec : specs) {
-      results.push_back(from_executorch(values->at(results.size()), spec));
-    }
-    return results;
+        (*module)->execute(method, std::vector<EValue>(arguments.begin(), arguments.end()));
+    scope.check_call(values.error(), method);
+    read(*values);
   }
 
   std::map<std::string, TensorSpec> specs_by_name_;
   const int threads_;
-  const std::unique_ptr<Module> module_;
+  mutable ExecutorchModules modules_;
 };
 
-std::unique_ptr<Program> load_program(const Manifest& manifest, const fs::path& folder,
-                                      int threads) {
+std::unique_ptr<Program> load_program(const LoadRequest& request) {
+  const Manifest& manifest = request.manifest;
   check_version(manifest, "executorch", EXECUTORCH_WHEEL_VERSION, /*allow_newer=*/true);
-  return std::make_unique<ExecutorchProgram>(manifest, folder, threads);
+  return std::make_unique<ExecutorchProgram>(request, nlohmann::json::parse(manifest.details_json));
 }
 
 const bool kRegistered = register_backend("executorch", load_program);

@@ -6,14 +6,15 @@
 #include <ATen/ops/from_blob.h>
 #include <pthread.h>
 
-#include <map>
+#include <algorithm>
 #include <memory>
 #include <string>
 #include <string_view>
 #include <utility>
 
+#include "torch_artifacts/cpus.h"
 #include "torch_artifacts/errors.h"
-#include "torch_artifacts/tensor.h"
+#include "torch_artifacts/state.h"
 
 // From libgomp and libtorch_cpu, whose wheel has no headers for them.
 extern "C" void omp_set_num_threads(int threads) noexcept;
@@ -32,13 +33,6 @@ namespace torch_artifacts {
 // and both processes start new ones when they next need them.
 inline const int kOpenMpPausesAtFork =
     pthread_atfork([] { omp_pause_resource_all(/*omp_pause_hard*/ 2); }, nullptr, nullptr);
-
-using NamedTensors = std::map<std::string, at::Tensor>;
-
-inline NamedTensors clone_all(NamedTensors tensors) {
-  for (auto& [name, tensor] : tensors) tensor = tensor.clone();
-  return tensors;
-}
 
 // Throws InputError if the message is one with which ATen's or Inductor's kernels reject an input's
 // values. They have no exception type of their own. Keep libtorch.py in sync.
@@ -95,13 +89,47 @@ inline Tensor from_aten(at::Tensor tensor) {
       owner);
 }
 
+// Returns a copy of a state tensor in the spec's layout, which may be updated in place.
+inline at::Tensor copy_to_aten(const TensorSpec& spec, const Tensor& tensor, at::Device device) {
+  const c10::InferenceMode no_inference_mode(false);
+  const Tensor copy = copy_state_tensor(spec, tensor);
+  const auto options = at::TensorOptions(at::toScalarType(copy.dtype()));
+  return at::from_blob(
+             copy.raw_data(), copy.shape(), copy.strides(), [copy](void*) {}, options)
+      .to(device);
+}
+
+inline Tensor copy_from_aten(const at::Tensor& tensor) {
+  return from_aten(
+      tensor.detach().to(tensor.options().device(at::kCPU), /*non_blocking=*/false, /*copy=*/true));
+}
+
+// A program that keeps its state in ATen tensors on one device.
+class AtenProgram : public BaseProgram<at::Tensor> {
+ protected:
+  AtenProgram(const Signature& signature, bool needs_recovery, at::Device device)
+      : BaseProgram(signature, needs_recovery), device_(device) {}
+
+ private:
+  at::Tensor copy_in(const TensorSpec& spec, const Tensor& tensor) const final {
+    return copy_to_aten(spec, tensor, device_);
+  }
+  Tensor copy_out(const TensorSpec&, const at::Tensor& value) const final {
+    return copy_from_aten(value);
+  }
+
+  const at::Device device_;
+};
+
 // Sets this thread's thread count. at::set_num_threads would also drop oneDNN's cached kernels.
 class ThreadCountScope {
  public:
-  // 0 changes nothing.
+  // 0 is the default, which unlike libtorch's own follows the cgroup's quota.
   explicit ThreadCountScope(int threads) {
-    if (!threads) return;
-    before_ = at::get_num_threads();
+    const int current = at::get_num_threads();
+    if (!threads) threads = std::min(current, available_cpus());
+    if (threads == current) return;
+    before_ = current;
     mkl_before_ = MKL_Set_Num_Threads_Local(threads);
     omp_set_num_threads(threads);
   }

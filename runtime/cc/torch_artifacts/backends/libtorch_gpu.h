@@ -16,7 +16,6 @@
 #include "torch_artifacts/files.h"
 #include "torch_artifacts/gpu.h"
 #include "torch_artifacts/safetensors.h"
-#include "torch_artifacts/state.h"
 
 namespace torch_artifacts::libtorch_gpu {
 
@@ -36,26 +35,22 @@ inline at::Tensor in_layout(const at::Tensor& tensor, Layout layout) {
   return tensor.new_empty_strided(tensor.sizes(), strides).copy_(tensor);
 }
 
-class FunctionProgram final : public BaseProgram<at::Tensor> {
+class FunctionProgram final : public AtenProgram {
  public:
-  FunctionProgram(const Manifest& manifest, const std::filesystem::path& folder,
-                  Functions functions, bool updates_in_place)
-      : BaseProgram(manifest.signature, updates_in_place), functions_(std::move(functions)) {
-    const auto details = nlohmann::json::parse(manifest.details_json);
+  FunctionProgram(const LoadRequest& request, Functions functions, bool needs_recovery)
+      : AtenProgram(request.manifest.signature, needs_recovery, device_of(request.manifest)),
+        functions_(std::move(functions)) {
+    const auto details = nlohmann::json::parse(request.manifest.details_json);
     flags_bad_index_ = details.value("flags_bad_index", flags_bad_index_);
     uses_tf32_ = details.value("tf32", false);
     is_plain_engine_ = details.value("format", "") == "engine";
-    const auto stored = Safetensors::parse(read_file(folder / manifest.files.at(1).name)).tensors;
-    for (const TensorSpec& spec : manifest.signature.state) {
-      const at::Tensor on_host = to_aten(stored.at(spec.name)).clone();
-      initial_state_[spec.name] = in_layout(on_host.to(device_of(manifest)), spec.layout);
+    initial_state_ = Safetensors::read(request.path("state")).tensors;
+    for (const TensorSpec& spec : request.manifest.signature.state) {
       state_layouts_[spec.name] = spec.layout;
     }
   }
 
  private:
-  State copy_state(const State& state) const override { return clone_all(state); }
-
   std::vector<Tensor> run(const MethodSignature& method, std::vector<at::Tensor>& state,
                           const std::vector<Tensor>& inputs) const override {
     const at::NoGradGuard no_grad;

@@ -37,15 +37,15 @@ libtorch_gpu::Function script_function(const torch::jit::Module& method) {
   };
 }
 
-std::unique_ptr<Program> load_program(const Manifest& manifest, const std::filesystem::path& folder,
-                                      int /*threads*/) {
+std::unique_ptr<Program> load_program(const LoadRequest& request) {
+  const Manifest& manifest = request.manifest;
   if (!manifest.versions.count(TENSORRT_NAME)) {
     throw LoadError(concat("This program links ", TENSORRT_NAME,
                            ", but the artifact needs the other TensorRT. Depend on just one of "
                            "@rules_torch_export//runtime/cc:tensorrt and :tensorrt_classic."));
   }
   check_version(manifest, "torch_tensorrt", TORCH_TENSORRT_WHEEL_VERSION);
-  const std::filesystem::path path = folder / manifest.files.front().name;
+  const std::filesystem::path path = request.path("code");
   const auto details = nlohmann::json::parse(manifest.details_json);
   libtorch_gpu::Functions functions;
   if (details.at("format") == "torchscript") {
@@ -60,8 +60,8 @@ std::unique_ptr<Program> load_program(const Manifest& manifest, const std::files
       functions[method] = engine_function(fields);
     }
   }
-  return std::make_unique<libtorch_gpu::FunctionProgram>(manifest, folder, std::move(functions),
-                                                         /*updates_in_place=*/false);
+  return std::make_unique<libtorch_gpu::FunctionProgram>(request, std::move(functions),
+                                                         /*needs_recovery=*/false);
 }
 
 const bool kRegistered = register_backend("tensorrt", load_program);

@@ -10,6 +10,7 @@
 #include <mutex>
 #include <nlohmann/json.hpp>
 #include <optional>
+#include <set>
 #include <sstream>
 
 #include "torch_artifacts/backend.h"
@@ -113,39 +114,45 @@ std::pair<Module, std::string> locate(Module module, const std::string& path) {
 
 class ScriptSession final : public Session {
  public:
-  ScriptSession(Module module, const json& details, int threads)
+  ScriptSession(Module module, const json& details, const std::vector<TensorSpec>& state,
+                int threads)
       : module_(std::move(module)), details_(details), threads_(threads) {
-    for (const std::string path : details.at("buffers")) {
-      const auto [owner, name] = locate(module_, path);
-      initial_[path] = owner.attr(name).toTensor().clone();
+    const std::set<std::string> buffers = details.at("buffers");
+    for (const TensorSpec& spec : state) {
+      if (buffers.count(spec.name)) buffers_.push_back(spec);
     }
+    initial_ = copy_buffers();
     for (const std::string path : details.at("handles")) {
       const auto [owner, name] = locate(module_, path);
-      artifacts_.push_back(artifact_of(owner.attr(name).toModule().attr("handle").toTensor()));
+      artifacts_.emplace(path.substr(0, path.size() - name.size()),
+                         artifact_of(owner.attr(name).toModule().attr("handle").toTensor()));
     }
   }
 
   void reset() override {
     set_buffers(initial_);
-    for (const Artifact& artifact : artifacts_) artifact.reset();
+    for (const auto& [prefix, artifact] : artifacts_) artifact.reset();
   }
 
-  std::any snapshot() const override {
-    State state;
-    for (const auto& [path, initial] : initial_) {
-      const auto [owner, name] = locate(module_, path);
-      state.buffers[path] = owner.attr(name).toTensor().clone();
+  State snapshot() const override {
+    State state = copy_buffers();
+    for (const auto& [prefix, artifact] : artifacts_) {
+      for (const auto& [name, tensor] : session_of(artifact).snapshot()) {
+        state.emplace(prefix + name, tensor);
+      }
     }
-    for (const Artifact& each : artifacts_)
-      state.artifact_states.push_back(session_of(each).snapshot());
     return state;
   }
 
-  void restore(const std::any& snapshot) override {
-    const State& state = std::any_cast<const State&>(snapshot);
-    set_buffers(state.buffers);
-    auto next = state.artifact_states.begin();
-    for (const Artifact& each : artifacts_) session_of(each).restore(*next++);
+  void restore(const State& snapshot) override {
+    set_buffers(snapshot);
+    for (const auto& [prefix, artifact] : artifacts_) {
+      State inner;
+      for (const TensorSpec& spec : artifact.manifest().signature.state) {
+        inner.emplace(spec.name, snapshot.at(prefix + spec.name));
+      }
+      session_of(artifact).restore(inner);
+    }
   }
 
   std::vector<Tensor> run(const MethodSignature& signature,
@@ -184,24 +191,28 @@ class ScriptSession final : public Session {
   }
 
  private:
-  struct State {
-    NamedTensors buffers;
-    std::vector<std::any> artifact_states;
-  };
+  State copy_buffers() const {
+    State state;
+    for (const TensorSpec& spec : buffers_) {
+      const auto [owner, name] = locate(module_, spec.name);
+      state.emplace(spec.name, copy_from_aten(owner.attr(name).toTensor()));
+    }
+    return state;
+  }
 
-  void set_buffers(const NamedTensors& buffers) {
-    const c10::InferenceMode no_inference_mode(false);
-    for (const auto& [path, value] : buffers) {
-      auto [owner, name] = locate(module_, path);
-      owner.setattr(name, value.clone());
+  void set_buffers(const State& state) {
+    for (const TensorSpec& spec : buffers_) {
+      auto [owner, name] = locate(module_, spec.name);
+      owner.setattr(name, copy_to_aten(spec, state.at(spec.name), at::kCPU));
     }
   }
 
   Module module_;
   const json& details_;
   const int threads_;
-  NamedTensors initial_;
-  std::vector<Artifact> artifacts_;
+  std::vector<TensorSpec> buffers_;  // The module's own state.
+  State initial_;
+  std::map<std::string, Artifact> artifacts_;  // By the prefix that their state's names have here.
 };
 
 class ScriptProgram final : public Program {
@@ -221,9 +232,9 @@ class ScriptProgram final : public Program {
     const std::lock_guard lock(mutex_);
     const std::optional<Module> module =
         state_specs_.empty() ? unused_ : std::exchange(unused_, {});
-    return recoverable(
-        std::make_unique<ScriptSession>(module ? *module : read(), details_, threads_),
-        state_specs_);
+    return recoverable(std::make_unique<ScriptSession>(module ? *module : read(), details_,
+                                                       state_specs_, threads_),
+                       state_specs_);
   }
 
  private:
@@ -241,11 +252,11 @@ class ScriptProgram final : public Program {
   mutable std::optional<Module> unused_;
 };
 
-std::unique_ptr<Program> load_program(const Manifest& manifest, const std::filesystem::path& folder,
-                                      int threads) {
+std::unique_ptr<Program> load_program(const LoadRequest& request) {
+  const Manifest& manifest = request.manifest;
   check_version(manifest, "torch", TORCH_VERSION, /*allow_newer=*/true);
-  return std::make_unique<ScriptProgram>(manifest, read_file(folder / manifest.files.front().name),
-                                         threads);
+  return std::make_unique<ScriptProgram>(manifest, read_file(request.path("code")),
+                                         request.threads);
 }
 
 const bool kRegistered = register_backend("torchscript", load_program);

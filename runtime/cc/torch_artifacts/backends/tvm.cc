@@ -1,4 +1,5 @@
 // Runs TVM libraries. A function takes state, inputs and weights, and returns the state last.
+// State that it updates in place comes back as the same tensor.
 
 #include <tvm/ffi/container/tensor.h>
 
@@ -18,7 +19,6 @@ namespace torch_artifacts {
 namespace {
 
 namespace ffi = tvm::ffi;
-namespace fs = std::filesystem;
 
 constexpr int kPooledAllocator = 2;
 
@@ -57,18 +57,20 @@ struct VirtualMachine {
 
 class TvmProgram final : public BaseProgram<ffi::Tensor> {
  public:
-  TvmProgram(const Manifest& manifest, const fs::path& folder, int threads)
-      : BaseProgram(manifest.signature, /*updates_in_place=*/false),
-        device_(manifest.target.device == "cuda" ? DLDevice{kDLCUDA, gpu::current_device()} : kCpu),
-        threads_(threads ? threads : default_tvm_threads()),
-        library_(load_tvm_library(read_file(folder / manifest.files.at(0).name))) {
-    const auto tensors = Safetensors::parse(read_file(folder / manifest.files.at(1).name)).tensors;
-    for (const TensorSpec& spec : manifest.signature.state) {
+  TvmProgram(const LoadRequest& request, const nlohmann::json& details)
+      : BaseProgram(request.manifest.signature, details.at("needs_recovery")),
+        device_(request.manifest.target.device == "cuda" ? DLDevice{kDLCUDA, gpu::current_device()}
+                                                         : kCpu),
+        threads_(request.threads),
+        library_(load_tvm_library(read_file(request.path("code")))) {
+    const auto tensors = Safetensors::read(request.path("weights"), request.mmap).tensors;
+    for (const TensorSpec& spec : request.manifest.signature.state) {
+      const Tensor state = from_tvm(to_tvm(tensors.at(concat("state.", spec.name))), spec.layout);
+      // For a GPU, a view would keep the whole file of weights in the host's memory.
       initial_state_.emplace(spec.name,
-                             to_tvm(tensors.at(concat("state.", spec.name)).to(device_)));
+                             same_device(device_, kCpu) ? state : copy_state_tensor(spec, state));
     }
     std::map<std::string, ffi::Tensor> on_device;  // Methods share the weights.
-    const auto details = nlohmann::json::parse(manifest.details_json);
     for (const auto& [method, entry] : details.at("methods").items()) {
       Function& function = functions_[method];
       entry.at("function").get_to(function.name);
@@ -81,8 +83,13 @@ class TvmProgram final : public BaseProgram<ffi::Tensor> {
   }
 
  private:
-  // Calls replace these tensors, and never write to them.
-  State copy_state(const State& state) const override { return state; }
+  ffi::Tensor copy_in(const TensorSpec& spec, const Tensor& tensor) const override {
+    return to_tvm(copy_state_tensor(spec, tensor).to(device_), spec.layout);
+  }
+
+  Tensor copy_out(const TensorSpec& spec, const ffi::Tensor& value) const override {
+    return copy_state_tensor(spec, from_tvm(value, spec.layout));
+  }
 
   std::vector<Tensor> run(const MethodSignature& method, std::vector<ffi::Tensor>& state,
                           const std::vector<Tensor>& inputs) const override {
@@ -102,7 +109,7 @@ class TvmProgram final : public BaseProgram<ffi::Tensor> {
 
   ffi::Array<ffi::Tensor> call(const std::string& method,
                                const std::vector<ffi::Tensor>& tensors) const {
-    if (device_.device_type == kDLCPU) use_tvm_threads(threads_);
+    torch_artifacts_use_threads(threads_ ? threads_ : default_tvm_threads(), available_cpus());
     const std::vector<ffi::Tensor>& weights = functions_.at(method).weights;
     std::vector<ffi::AnyView> arguments(tensors.begin(), tensors.end());
     arguments.insert(arguments.end(), weights.begin(), weights.end());
@@ -158,11 +165,11 @@ class TvmProgram final : public BaseProgram<ffi::Tensor> {
   mutable std::vector<VirtualMachine> idle_;
 };
 
-std::unique_ptr<Program> load_program(const Manifest& manifest, const fs::path& folder,
-                                      int threads) {
+std::unique_ptr<Program> load_program(const LoadRequest& request) {
+  const Manifest& manifest = request.manifest;
   check_version(manifest, "tvm", TVM_WHEEL_VERSION);
   if (manifest.target.device == "cuda") load_tvm_cuda();
-  return std::make_unique<TvmProgram>(manifest, folder, threads);
+  return std::make_unique<TvmProgram>(request, nlohmann::json::parse(manifest.details_json));
 }
 
 const bool kRegistered = register_backend("tvm", load_program);

@@ -1,9 +1,7 @@
-// Manages what TVM keeps outside any one artifact: loaded libraries and thread pools.
+// Manages what TVM keeps outside any one artifact: its libraries, and their thread pool.
 #pragma once
 
 #include <dlfcn.h>
-#include <pthread.h>
-#include <sched.h>
 #include <sys/mman.h>
 #include <tvm/ffi/container/array.h>
 #include <tvm/ffi/extra/module.h>
@@ -15,10 +13,11 @@
 #include <fstream>
 #include <map>
 #include <mutex>
-#include <optional>
 #include <string>
 #include <system_error>
 
+#include "torch_artifacts/backends/tvm_pool.h"
+#include "torch_artifacts/cpus.h"
 #include "torch_artifacts/errors.h"
 #include "torch_artifacts/text.h"
 
@@ -38,7 +37,14 @@ inline tvm::ffi::Module load_tvm_library(const std::string& code) {
     throw std::system_error(errno, std::generic_category(), path);
   }
   const auto loader = tvm::ffi::Function::GetGlobalRequired("ffi.Module.load_from_file.so");
-  return loaded.emplace(code, loader(path, "so").cast<tvm::ffi::Module>()).first->second;
+  const auto module = loader(path, "so").cast<tvm::ffi::Module>();
+  // A library without parallel loops lacks this pointer.
+  void* symbols = dlopen(path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+  if (void* launch = symbols ? dlsym(symbols, "__TVMBackendParallelLaunch") : nullptr) {
+    *static_cast<decltype(&torch_artifacts_parallel_launch)*>(launch) =
+        torch_artifacts_parallel_launch;
+  }
+  return loaded.emplace(code, module).first->second;
 }
 
 // Loads TVM's CUDA runtime. Linking it would stop a program from starting without NVIDIA's driver.
@@ -49,38 +55,10 @@ inline void load_tvm_cuda() {
   }
 }
 
-// Returns the count in TVM's environment variables, or 0 for every CPU that this thread may use.
+// Returns the count in TVM's environment variable, or else the default of all back ends.
 inline int default_tvm_threads() {
-  for (const char* name : {"TVM_NUM_THREADS", "OMP_NUM_THREADS"}) {
-    if (const char* value = std::getenv(name)) return std::max(std::atoi(value), 1);
-  }
-  return 0;
-}
-
-inline thread_local std::optional<int> tvm_pool_size;
-inline thread_local bool tvm_pool_is_lost = false;
-
-// A forked child has the pool, but not its threads. This is registered at start-up, since doing so
-// in a call could deadlock with a fork that waits for that call.
-inline const int kTvmWatchesForks =
-    pthread_atfork(nullptr, nullptr, [] { tvm_pool_is_lost = tvm_pool_size.has_value(); });
-
-// Sizes this thread's pool. By default it takes half of the CPUs, and pins the thread to those.
-inline void use_tvm_threads(int count) {
-  constexpr int kThreadsShareCpus = -3;
-  if (tvm_pool_is_lost) count = 1;
-  if (count == tvm_pool_size) return;
-  cpu_set_t allowed;
-  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) {
-    throw std::system_error(errno, std::generic_category(), "sched_getaffinity");
-  }
-  tvm::ffi::Array<tvm::ffi::String> cpus;
-  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
-    if (CPU_ISSET(cpu, &allowed)) cpus.push_back(std::to_string(cpu));
-  }
-  tvm::ffi::Function::GetGlobalRequired("runtime.config_threadpool")(kThreadsShareCpus, count,
-                                                                     cpus);
-  tvm_pool_size = count;
+  const char* variable = std::getenv("TVM_NUM_THREADS");
+  return variable ? std::clamp(std::atoi(variable), 1, available_cpus()) : default_threads();
 }
 
 }  // namespace torch_artifacts

@@ -5,6 +5,7 @@ CPU, and gives each method its own copy of the weights.
 """
 
 import contextlib
+import ctypes
 import functools
 import hashlib
 import os
@@ -16,15 +17,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 
-from torch_artifacts import preflight
-from torch_artifacts.backends import BaseProgram
+from torch_artifacts import cpus, preflight
+from torch_artifacts.backends import LoadRequest
 from torch_artifacts.backends.libtorch import input_error, thread_count
+from torch_artifacts.backends.torch_state import TorchProgram
 from torch_artifacts.errors import LoadError
-from torch_artifacts.manifest import Manifest
 from torch_artifacts.signature import MethodSignature
+from torch_artifacts.tensor_file import TensorFile
 
 _Runner: Any = torch._C._aoti.AOTIModelContainerRunnerCpu
 _LOADING = threading.Lock()
@@ -62,24 +63,22 @@ class _MethodRunner:
         return outputs
 
 
-class _Program(BaseProgram):
-    updates_in_place = True
+class _Program(TorchProgram):
+    needs_recovery = True
 
-    def __init__(self, manifest: Manifest, folder: Path, threads: int | None) -> None:
-        super().__init__(manifest.signature, initial_state={})
-        self._threads = threads
-        details = manifest.details
-        path = folder / manifest.files[0].name
-        with zipfile.ZipFile(path) as package, _temporary_folder() as scratch:
+    def __init__(self, request: LoadRequest) -> None:
+        super().__init__(request.manifest.signature, initial_state={})
+        self._threads, details = request.threads, request.manifest.details
+        with zipfile.ZipFile(request.path("code")) as package, _temporary_folder() as scratch:
             if details["state"]:
-                self.initial_state = safetensors.torch.load(package.read(details["state"]["name"]))
+                self.initial_state = TensorFile.parse(package.read(details["state"]["name"])).arrays
             libraries = [_extract(package, each["entries"], scratch) for each in details["models"]]
             # The last library lists every constant.
             self._weights_owner = _Runner(libraries[-1], 1)
             blob = package.extract(details["weights"]["name"], scratch)
             self._weights_owner.update_constant_buffer_from_blob(blob)
             constants = self._weights_owner.extract_constants_map(False)
-            with thread_count(threads):
+            with thread_count(request.threads):
                 self._models = {
                     model["method"]: _MethodRunner(library, constants, model["packing"])
                     for model, library in zip(details["models"], libraries, strict=True)
@@ -90,24 +89,32 @@ class _Program(BaseProgram):
     ) -> list[torch.Tensor]:
         model = self._models[method.name]
         try:
-            if not self._threads:
-                return model.run(state + inputs)
             with thread_count(self._threads):
                 return model.run(state + inputs)
         except RuntimeError as error:
             raise input_error(method.name, error) or error from None
 
 
-def load(manifest: Manifest, folder: Path, threads: int | None) -> _Program:
-    preflight.check_version(manifest, "torch", torch.__version__)
-    return _Program(manifest, folder, threads)
+def load(request: LoadRequest) -> _Program:
+    preflight.check_version(request.manifest, "torch", torch.__version__)
+    return _Program(request)
 
 
 def _borrowing_runner(library: str, constants: Mapping[str, torch.Tensor]) -> Any:
-    runner = _Runner(library, 1)
+    runner = _Runner(library, cpus.available())  # That many calls can run at once.
+    _release_gil_in_calls(library)
     borrowed = {name: constants[name] for name in runner.get_constant_names_to_original_fqns()}
     runner.update_constant_buffer(borrowed, False, True, user_managed=True)
     return runner
+
+
+def _release_gil_in_calls(library: str) -> None:
+    """Sets the hooks that the library calls around a run, since torch's binding keeps the GIL."""
+    symbols = ctypes.CDLL(library)
+    if hasattr(symbols, "torch_artifacts_run_hooks"):  # An artifact of format 1 has none.
+        hooks = ctypes.pythonapi.PyEval_SaveThread, ctypes.pythonapi.PyEval_RestoreThread
+        addresses: Any = [ctypes.cast(hook, ctypes.c_void_p) for hook in hooks]
+        (ctypes.c_void_p * 2).in_dll(symbols, "torch_artifacts_run_hooks")[:] = addresses
 
 
 def _free(filters: Iterable[torch.Tensor], placeholder: torch.Tensor) -> None:

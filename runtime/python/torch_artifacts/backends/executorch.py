@@ -1,115 +1,148 @@
 """Runs ExecuTorch programs. A method takes its state before its inputs, and returns it last.
 
-This uses the native module behind `executorch.runtime`, which is private. The public one imports
-the whole compiler, and that takes many seconds.
+State that it updates in place comes back at the same address.
 """
 
 import contextlib
 import ctypes
-import functools
 import importlib.metadata
-import shutil
+import os
+import queue
 import threading
-from collections.abc import Iterator
-from pathlib import Path
+import weakref
+from collections.abc import Mapping
 from typing import Any
 
-import torch
-from executorch.extension.pybindings import _C as native
+from torch_artifacts import arrays, cpus, preflight
+from torch_artifacts.backends import BaseProgram, LoadRequest, executorch_abi
+from torch_artifacts.backends.executorch_module import (
+    ExecutorchError,
+    MethodSpecs,
+    Module,
+    address_of,
+)
+from torch_artifacts.errors import InputError, LoadError
+from torch_artifacts.signature import MethodSignature, TensorSpec
 
-from torch_artifacts import preflight
-from torch_artifacts.arguments import in_layout
-from torch_artifacts.backends.memory_file import memory_file
-from torch_artifacts.backends.state import BaseProgram, State
-from torch_artifacts.errors import InputError
-from torch_artifacts.manifest import Manifest
-from torch_artifacts.signature import MethodSignature
+_VERSION = importlib.metadata.version("executorch")
+_POOL_LOCK = threading.Lock()  # The process has one thread pool, which one call uses at a time.
 
-# The process has one thread pool, and a program's methods share their working memory.
-_LOCK = threading.Lock()
-_INVALID_ARGUMENT = "error 0x12"
+
+class _Modules:
+    """Lends each call a Module. With one thread for each call, it loads more as callers overlap."""
+
+    def __init__(
+        self, request: LoadRequest, methods: Mapping[str, MethodSpecs], threads: int
+    ) -> None:
+        self._methods, self._mapped = methods, request.mmap
+        # Open files stay readable if they are deleted or replaced, though not if overwritten.
+        roles = ["code", "weights"] if request.manifest.file("weights") else ["code"]
+        self._files = [os.open(request.path(role), os.O_RDONLY) for role in roles]
+        for descriptor in self._files:
+            weakref.finalize(self, os.close, descriptor).atexit = False
+        self._versions_at_first = self._versions()
+        self._spare = threading.Semaphore(cpus.available() - 1 if threads == 1 else 0)
+        self._idle: queue.SimpleQueue[Module] = queue.SimpleQueue()
+        self.give_back = self._idle.put
+        self.give_back(self._load())
+
+    def _versions(self) -> list[tuple[int, int]]:
+        return [(stat.st_size, stat.st_mtime_ns) for stat in map(os.fstat, self._files)]
+
+    def _load(self) -> Module:
+        program, data, *_ = *(f"/proc/self/fd/{each}" for each in self._files), ""
+        return Module(program, data, self._methods, mapped=self._mapped)
+
+    def take(self) -> Module:
+        """Returns a module, which the caller must `give_back`. Call it within a ThreadCount."""
+        try:
+            return self._idle.get_nowait()
+        except queue.Empty:
+            return self._load_another() or self._idle.get()
+
+    def _load_another(self) -> Module | None:
+        if self._spare.acquire(blocking=False) and self._versions() == self._versions_at_first:
+            with contextlib.suppress(ExecutorchError, OSError):  # One module is enough to go on.
+                module = self._load()
+                return module if self._versions() == self._versions_at_first else None
+        return None
 
 
 class _Program(BaseProgram):
-    def __init__(self, manifest: Manifest, folder: Path, threads: int | None, traced: bool) -> None:
-        super().__init__(manifest.signature, initial_state={})
-        self._threads = threads
-        # ExecuTorch mmaps its files and would see later changes to them, so it gets copies.
-        with _LOCK, contextlib.ExitStack() as files:
-            path, *data = (files.enter_context(_copied(folder / x.name)) for x in manifest.files)
-            self.stock = native._load_program(
-                path,
-                data_path=data[0] if data else None,
-                enable_etdump=traced,
-                program_verification=native.Verification.InternalConsistency,
-            )
-            self._methods = {x: self.stock.load_method(x) for x in manifest.signature.methods}
-            getter = manifest.details["initial_state"]
-            values = self.stock.load_method(getter)([]) if getter else []
-        self.initial_state = dict(zip(self.state_specs, values, strict=True))
+    def __init__(self, request: LoadRequest) -> None:
+        signature, details = request.manifest.signature, request.manifest.details
+        super().__init__(signature, initial_state={})
+        self.needs_recovery, getter = details["needs_recovery"], details["initial_state"]
+        self._threads = request.threads or cpus.default_threads()
+        methods = {getter: MethodSpecs([], signature.state)} if getter else {}
+        for name, method in signature.methods.items():
+            state = [self.state_specs[each] for each in method.state]
+            methods[name] = MethodSpecs([*state, *method.inputs], [*method.outputs, *state])
+        with ThreadCount(self._threads):
+            self._modules = _Modules(request, methods, self._threads)
+            module = self._modules.take()
+            values = module.methods[getter]([]) if getter else []
+            copies = map(arrays.copy, signature.state, values)
+            self.initial_state = dict(zip(self.state_specs, copies, strict=True))
+            self._modules.give_back(module)
 
-    def copy_state(self, state: State) -> dict[str, Any]:
-        return dict(state)  # Calls replace these tensors, and never write to them.
-
-    def run(
-        self, method: MethodSignature, state: list[torch.Tensor], inputs: list[torch.Tensor]
-    ) -> list[torch.Tensor]:
-        if state:
-            specs = [self.state_specs[name] for name in method.state]
-            inputs = [*map(in_layout, specs, state), *inputs]
-        try:
-            with _LOCK:
-                if not self._threads:
-                    return list(self._methods[method.name](inputs))
-                with _thread_count(self._threads):
-                    return list(self._methods[method.name](inputs))
-        except RuntimeError as error:
-            if not str(error).endswith(_INVALID_ARGUMENT):
-                raise
-            # Shapes and dtypes were checked, and these are the only values that kernels reject.
-            raise InputError(
-                f"{method.name}: an index is out of range, or an integer is divided by zero"
-            ) from None
+    def run(self, method: MethodSignature, state: list[Any], inputs: list[Any]) -> list[Any]:
+        with ThreadCount(self._threads):
+            module = self._modules.take()
+            try:
+                views = module.methods[method.name](state + inputs)
+                results = list(map(_copy_output, method.outputs, views))
+                for name, old, new in zip(method.state, state, views[len(results) :], strict=True):
+                    is_in_place = address_of(new) == address_of(old)
+                    results.append(old if is_in_place else arrays.copy(self.state_specs[name], new))
+                return results
+            except ExecutorchError as error:
+                if error.code != executorch_abi.INVALID_ARGUMENT:
+                    raise
+                # Shapes and dtypes were checked, and these are the only values that kernels reject.
+                raise InputError(
+                    f"{method.name}: an index is out of range, or an integer is divided by zero"
+                ) from None
+            finally:
+                self._modules.give_back(module)
 
 
-def load(
-    manifest: Manifest, folder: Path, threads: int | None, *, traced: bool = False
-) -> _Program:
-    """Returns the program. With `traced`, ExecuTorch records the time of each operator."""
-    running = importlib.metadata.version("executorch")
-    preflight.check_version(manifest, "executorch", running, allow_newer=True)
-    _library("kernels_quantized")
-    return _Program(manifest, folder, threads, traced)
+def _copy_output(spec: TensorSpec, view: arrays.Array) -> arrays.Array:
+    return arrays.in_logical_order(spec, arrays.in_memory_order(spec, view).copy())
 
 
-@contextlib.contextmanager
-def _copied(path: Path) -> Iterator[str]:
-    """Yields the path of a copy in memory, which lasts for as long as anything has it open."""
-    with path.open("rb") as original, open(memory_file(path.suffix), "wb") as copy:
-        shutil.copyfileobj(original, copy)
-        copy.flush()
-        yield f"/proc/self/fd/{copy.fileno()}"
+def load(request: LoadRequest) -> _Program:
+    preflight.check_version(request.manifest, "executorch", _VERSION, allow_newer=True)
+    if ".".join(_VERSION.split(".")[:2]) not in executorch_abi.RELEASES:
+        raise LoadError(
+            f"This runtime works with executorch {' and '.join(executorch_abi.RELEASES)}, but this "
+            f"process has {_VERSION}. Install one of those, or upgrade the runtime."
+        )
+    return _Program(request)
 
 
-@contextlib.contextmanager
-def _thread_count(threads: int) -> Iterator[None]:
-    """Resizes the thread pool temporarily.
+class ThreadCount:
+    """A context in which ExecuTorch uses that many threads, for what this thread loads or calls.
 
-    ExecuTorch's own setter would free the pool that every loaded program still points to.
+    One thread bypasses the pool. Otherwise this holds the pool and resizes it, since ExecuTorch's
+    own setter would free the one that every loaded program still points to.
     """
-    library = _library("threadpool")
-    get_pool = library._ZN10executorch9extension10threadpool15get_pthreadpoolEv
-    get_pool.restype = ctypes.c_void_p
-    pool = ctypes.c_void_p(get_pool())
-    before = library.pthreadpool_get_threads_count(pool)
-    library.pthreadpool_set_threads_count(pool, ctypes.c_size_t(threads))
-    try:
-        yield
-    finally:
-        library.pthreadpool_set_threads_count(pool, ctypes.c_size_t(before))
 
+    def __init__(self, threads: int) -> None:
+        self._library, self._threads = executorch_abi.functions(), threads
 
-@functools.cache
-def _library(name: str) -> ctypes.CDLL:
-    folder = Path(native.__file__).parents[2] / "lib"
-    return ctypes.CDLL(str(folder / f"libexecutorch_{name}.so"))
+    def __enter__(self) -> None:
+        if self._threads == 1:
+            self._library.bypass_pool(True)
+            return
+        self._pool = self._library.pool()
+        _POOL_LOCK.acquire()
+        self._before = self._library.pool_size(self._pool)
+        self._library.resize_pool(self._pool, ctypes.c_size_t(self._threads))
+
+    def __exit__(self, *_exception: object) -> None:
+        if self._threads == 1:
+            self._library.bypass_pool(False)
+            return
+        self._library.resize_pool(self._pool, ctypes.c_size_t(self._before))
+        _POOL_LOCK.release()

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 import torch
 
+from torch_artifacts import cpus
 from torch_artifacts.errors import InputError
 
 _NO_CHANGE = contextlib.nullcontext()
@@ -36,11 +37,12 @@ def input_error(method: str, error: Exception) -> InputError | None:
 def thread_count(threads: int | None) -> contextlib.AbstractContextManager[None]:
     """Returns a context manager that sets torch's thread count for the calling thread only.
 
-    torch.set_num_threads would also drop oneDNN's cached kernels.
+    None is the default, which unlike torch's own follows the cgroup's quota. torch.set_num_threads
+    would also drop oneDNN's cached kernels.
     """
-    if not threads or threads == torch.get_num_threads():
-        return _NO_CHANGE
-    return _use_threads(threads)
+    current = torch.get_num_threads()
+    threads = threads or min(current, cpus.available())
+    return _NO_CHANGE if threads == current else _use_threads(threads)
 
 
 @contextlib.contextmanager

@@ -2,36 +2,31 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from pathlib import Path
 
-import safetensors.torch
 import torch
 
-from torch_artifacts.arguments import in_layout
-from torch_artifacts.backends import BaseProgram, tf32
+from torch_artifacts.backends import LoadRequest, tf32
 from torch_artifacts.backends.libtorch import input_error
+from torch_artifacts.backends.torch_state import TorchProgram
 from torch_artifacts.errors import InputError
-from torch_artifacts.manifest import Manifest
 from torch_artifacts.signature import MethodSignature
+from torch_artifacts.tensor_file import TensorFile
+from torch_artifacts.tensors import in_layout
 
 # A compiled method. It takes state and then inputs, and returns what BaseProgram.run does. If the
 # manifest lists it in `flags_bad_index`, a last result says whether an index was out of range.
 Function = Callable[[list[torch.Tensor]], list[torch.Tensor]]
 
 
-class Program(BaseProgram):
-    def __init__(self, manifest: Manifest, folder: Path, functions: Mapping[str, Function]) -> None:
-        self._functions, details = functions, manifest.details
+class Program(TorchProgram):
+    def __init__(self, request: LoadRequest, functions: Mapping[str, Function]) -> None:
+        self._functions, details = functions, request.manifest.details
         self._flags_bad_index = details.get("flags_bad_index", ())
         self._uses_tf32 = details.get("tf32", False)
         # An engine without TorchScript runs none of torch's kernels, so it skips the TF32 switches.
         self._is_plain_engine = details.get("format") == "engine"
-        stored = safetensors.torch.load_file(folder / manifest.files[1].name)
-        initial_state = {
-            spec.name: in_layout(spec, stored[spec.name].to(manifest.target.device, copy=True))
-            for spec in manifest.signature.state
-        }
-        super().__init__(manifest.signature, initial_state)
+        self.device = request.manifest.target.device
+        super().__init__(request.manifest.signature, TensorFile.read(request.path("state")).arrays)
 
     def run(
         self, method: MethodSignature, state: list[torch.Tensor], inputs: list[torch.Tensor]

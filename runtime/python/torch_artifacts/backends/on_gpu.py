@@ -12,8 +12,10 @@ _ALIGNMENT = 256  # In bytes, as TensorRT requires. Triton's kernels need only 1
 
 
 class OnGpu:
-    def __init__(self, load: Callable[[], Program], device: torch.device) -> None:
-        self._device = device
+    uses_torch = True
+
+    def __init__(self, load: Callable[[], Program], device: str) -> None:
+        self._device = torch.device(device)
         self._lock = threading.Lock()  # An engine holds the addresses of one call at a time.
         with self.scope():
             self._program = load()

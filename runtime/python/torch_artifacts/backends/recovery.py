@@ -1,18 +1,18 @@
-"""Rolls back a failed call, for back ends that update their state in place.
+"""Rolls back a failed call, for back ends that may fail after writing to their state.
 
 Copying a large KV cache before each call would cost more than a call that writes one row of it. So
 a snapshot is taken only now and then, and the inputs of later calls are logged. The first call
 after a failure restores the snapshot and replays the log.
 """
 
-import math
 import time
 from typing import Any
 
-import torch
+import numpy
 
-from torch_artifacts.backends.interface import Session
-from torch_artifacts.signature import DTYPES, Signature
+from torch_artifacts import arrays
+from torch_artifacts.backends.interface import Session, State
+from torch_artifacts.signature import Signature
 
 # How long calls may run between two snapshots, for each byte of state. Snapshots then take about 2%
 # of the time. Keep runtime/cc/torch_artifacts/recovery.cc in sync.
@@ -28,19 +28,17 @@ def recoverable(session: Session, signature: Signature) -> Session:
 class _Recoverable:
     def __init__(self, session: Session, signature: Signature) -> None:
         self._session = session
-        self._state_bytes = sum(
-            math.prod(spec.shape_at({})) * DTYPES[spec.dtype].itemsize for spec in signature.state
-        )
+        self._state_bytes = sum(map(arrays.size_in_bytes, signature.state))
         self._start_from(None)
 
-    def _start_from(self, snapshot: Any) -> None:
+    def _start_from(self, snapshot: State | None) -> None:
         """Starts an empty log at the snapshot. None stands for the initial state."""
         self._snapshot = snapshot
-        self._log: list[tuple[str, list[torch.Tensor]]] = []
+        self._log: list[tuple[str, list[Any]]] = []
         self._bytes, self._seconds = 0, 0.0
         self._has_failed = False
 
-    def run(self, method: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    def run(self, method: str, inputs: list[Any]) -> list[Any]:
         if self._has_failed:
             # Take a new snapshot, so that a run of bad requests does not replay the same log.
             self._start_from(self.snapshot())
@@ -52,7 +50,7 @@ class _Recoverable:
         if self._bytes > self._state_bytes or self._seconds > self._state_bytes * _SECONDS_PER_BYTE:
             self._start_from(self._session.snapshot())
         else:
-            self._log.append((method, [each.clone() for each in inputs]))
+            self._log.append((method, list(map(_copy, inputs))))
         self._has_failed = False
         return outputs
 
@@ -60,10 +58,9 @@ class _Recoverable:
         self._session.reset()
         self._start_from(None)
 
-    def snapshot(self) -> Any:
+    def snapshot(self) -> State:
         if self._has_failed:
-            with torch.inference_mode(False):
-                self._recover()
+            self._recover()
         return self._session.snapshot()
 
     def _recover(self) -> None:
@@ -74,6 +71,11 @@ class _Recoverable:
         for method, inputs in self._log:
             self._session.run(method, inputs)
 
-    def restore(self, snapshot: Any) -> None:
+    def restore(self, snapshot: State) -> None:
         self._session.restore(snapshot)
         self._start_from(snapshot)
+
+
+def _copy(value: Any) -> Any:
+    """Returns a copy of an array or a tensor, in the same layout."""
+    return value.copy(order="K") if isinstance(value, numpy.ndarray) else value.clone()

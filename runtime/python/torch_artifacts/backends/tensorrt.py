@@ -13,9 +13,8 @@ from typing import Any
 import torch
 
 from torch_artifacts import preflight
-from torch_artifacts.backends import libtorch_gpu
+from torch_artifacts.backends import LoadRequest, libtorch_gpu
 from torch_artifacts.errors import LoadError
-from torch_artifacts.manifest import Manifest
 
 # Maps an edition's name in manifests to its package of libraries and its torch_tensorrt wheel.
 _EDITIONS = {
@@ -25,10 +24,11 @@ _EDITIONS = {
 _LIBRARIES = ("libtensorrt_rtx.so.*", "libnvinfer.so.*", "libnvinfer_plugin.so.*")
 
 
-def load(manifest: Manifest, folder: Path, threads: int | None) -> libtorch_gpu.Program:
+def load(request: LoadRequest) -> libtorch_gpu.Program:
+    manifest = request.manifest
     (edition,) = _EDITIONS.keys() & manifest.versions.keys()
     preflight.check_version(manifest, "torch_tensorrt", load_runtime(edition))
-    path, methods = folder / manifest.files[0].name, manifest.details["methods"]
+    path, methods = request.path("code"), manifest.details["methods"]
     if manifest.details["format"] == "torchscript":
         module = torch.jit.load(path, map_location=f"cuda:{torch.cuda.current_device()}")
         functions = {name: scripted(getattr(module, x["module"])) for name, x in methods.items()}
@@ -38,7 +38,7 @@ def load(manifest: Manifest, folder: Path, threads: int | None) -> libtorch_gpu.
         fields[manifest.details["plan_field"]] = path.read_bytes()
         engine = torch.classes.tensorrt.Engine(fields)
         functions = {name: lambda inputs: torch.ops.tensorrt.execute_engine(inputs, engine)}
-    return libtorch_gpu.Program(manifest, folder, functions)
+    return libtorch_gpu.Program(request, functions)
 
 
 def scripted(method: Any) -> libtorch_gpu.Function:

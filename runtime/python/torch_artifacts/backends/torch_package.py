@@ -10,6 +10,7 @@ import itertools
 import linecache
 import weakref
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,38 +18,41 @@ import torch
 import torch.package
 
 from torch_artifacts import containers, preflight
-from torch_artifacts.arguments import flatten_result, in_layout
-from torch_artifacts.backends import Session
+from torch_artifacts.backends import LoadRequest, Session
 from torch_artifacts.backends.libtorch import input_error, thread_count
 from torch_artifacts.backends.recovery import recoverable
-from torch_artifacts.backends.state import ModuleSession, State
-from torch_artifacts.manifest import Manifest
+from torch_artifacts.backends.torch_state import ModuleSession
+from torch_artifacts.tensors import flatten_result, in_layout
 
 
 class _Program:
-    def __init__(self, manifest: Manifest, folder: Path, threads: int | None) -> None:
-        self.signature = manifest.signature
-        self.threads = threads
+    uses_torch = True
+
+    def __init__(self, request: LoadRequest) -> None:
+        manifest, path = request.manifest, request.path("code")
+        self.signature, self.threads = manifest.signature, request.threads
+        self._needs_recovery = manifest.details["needs_recovery"]
         self.is_preserved = manifest.details["preserve_structure"]
-        importer = torch.package.PackageImporter(str(folder / manifest.files[0].name))
+        importer = torch.package.PackageImporter(str(path))
         weakref.finalize(self, _forget_source, importer.id())
         self._initial: torch.nn.Module = importer.load_pickle("model", "model.pkl")
         # Inputs are put into copies of these, so that the model receives its own container classes.
         self.examples = importer.load_pickle("model", "example_inputs.pkl")
         # A method may import a module later, when the archive's file may have changed.
-        importer.zip_reader = _sources_in_memory(folder / manifest.files[0].name)
+        importer.zip_reader = _sources_in_memory(path)
         tensors = dict(
             itertools.chain(self._initial.named_parameters(), self._initial.named_buffers())
         )
-        self.state_names = manifest.details["state"]
-        state = {id(tensors[name]) for name in self.state_names}
+        names = (spec.name for spec in self.signature.state)
+        self.state_paths = dict(zip(names, manifest.details["state"], strict=True))
+        state = {id(tensors[path]) for path in self.state_paths.values()}
         modules = self._initial.modules()
         self.has_attention = any(isinstance(each, torch.nn.MultiheadAttention) for each in modules)
         self._shared = {id(each): each for each in tensors.values() if id(each) not in state}
 
     def new_session(self) -> Session:
-        # A flattened model assigns its new state last, when nothing can fail any more.
-        return recoverable(_Session(self), self.signature) if self.is_preserved else _Session(self)
+        session = _Session(self)
+        return recoverable(session, self.signature) if self._needs_recovery else session
 
     def new_module(self) -> torch.nn.Module:
         if not self.signature.state:
@@ -58,10 +62,11 @@ class _Program:
 
 class _Session(ModuleSession):
     def __init__(self, program: _Program) -> None:
-        self._program, self.paths = program, program.state_names
+        self._program, self.signature = program, program.signature
+        self.paths, self.artifacts = program.state_paths, {}
         self.reset()
 
-    def set_tensors(self, tensors: State) -> None:
+    def set_tensors(self, tensors: Mapping[str, torch.Tensor]) -> None:
         # A new module also resets plain attributes. Copying into it keeps tied buffers tied.
         self.module = self._program.new_module()
         for path, value in tensors.items():
@@ -97,9 +102,9 @@ class _Session(ModuleSession):
             ]
 
 
-def load(manifest: Manifest, folder: Path, threads: int | None) -> _Program:
-    preflight.check_version(manifest, "torch", torch.__version__, allow_newer=True)
-    return _Program(manifest, folder, threads)
+def load(request: LoadRequest) -> _Program:
+    preflight.check_version(request.manifest, "torch", torch.__version__, allow_newer=True)
+    return _Program(request)
 
 
 def _sources_in_memory(path: Path) -> Any:

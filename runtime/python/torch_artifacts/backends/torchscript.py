@@ -1,23 +1,25 @@
 """Runs the TorchScript of a torchscript_module, and through it the artifacts that it holds."""
 
 import io
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from torch_artifacts import preflight
-from torch_artifacts.arguments import flatten_result
-from torch_artifacts.backends import Session
+from torch_artifacts.backends import LoadRequest, Session
 from torch_artifacts.backends.libtorch import input_error, thread_count
 from torch_artifacts.backends.recovery import recoverable
-from torch_artifacts.backends.state import ModuleSession, State
+from torch_artifacts.backends.torch_state import ModuleSession
 from torch_artifacts.errors import InputError
 from torch_artifacts.manifest import Manifest
+from torch_artifacts.tensors import flatten_result
 from torch_artifacts.torchscript import INPUT_ERROR, artifact_of
 
 
 class _Program:
+    uses_torch = True
+
     def __init__(self, manifest: Manifest, content: bytes, threads: int | None) -> None:
         self.manifest, self.threads = manifest, threads
         self._unused = [_read(content)]
@@ -41,15 +43,18 @@ class ScriptSession(ModuleSession):
 
     def __init__(self, manifest: Manifest, module: Any, threads: int | None) -> None:
         self._manifest, self._threads = manifest, threads
-        self.module, self.paths = module, manifest.details["buffers"]
-        self._initial = self.copy_tensors()
-        handles = manifest.details["handles"]
-        self.artifacts = [artifact_of(self.attribute(path).handle) for path in handles]
+        self.module, self.signature = module, manifest.signature
+        self.paths = {path: path for path in manifest.details["buffers"]}
+        self._initial = {path: self.attribute(path).detach().clone() for path in self.paths}
+        self.artifacts = {
+            f"{path.rpartition('.')[0]}.": artifact_of(self.attribute(path).handle)
+            for path in manifest.details["handles"]
+        }
 
-    def set_tensors(self, tensors: State) -> None:
+    def set_tensors(self, tensors: Mapping[str, torch.Tensor]) -> None:
         for path, initial in self._initial.items():
             owner, _, name = path.rpartition(".")
-            setattr(self.attribute(owner), name, tensors.get(path, initial).clone())
+            setattr(self.attribute(owner), name, tensors[path] if tensors else initial.clone())
 
     def run(self, method: str, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         signature, next_input = self._manifest.signature.methods[method], iter(inputs).__next__
@@ -75,9 +80,9 @@ class ScriptSession(ModuleSession):
         return [each.clone(memory_format=torch.contiguous_format) for each in outputs]
 
 
-def load(manifest: Manifest, folder: Path, threads: int | None) -> _Program:
-    preflight.check_version(manifest, "torch", torch.__version__, allow_newer=True)
-    return _Program(manifest, (folder / manifest.files[0].name).read_bytes(), threads)
+def load(request: LoadRequest) -> _Program:
+    preflight.check_version(request.manifest, "torch", torch.__version__, allow_newer=True)
+    return _Program(request.manifest, request.path("code").read_bytes(), request.threads)
 
 
 def _read(content: bytes) -> Any:

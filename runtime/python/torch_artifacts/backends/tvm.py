@@ -1,74 +1,64 @@
 """Runs TVM libraries. A function takes state, inputs and weights, and returns the state last.
 
-It loads TVM's runtime alone. Importing `tvm` would bring in the compiler.
+State that it updates in place comes back as the same tensor. tvm_cuda.py extends this to GPUs.
 """
 
-import functools
-import importlib.metadata
-import os
-import threading
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-import torch
-import tvm_ffi
+import numpy
 
-from torch_artifacts import preflight
-from torch_artifacts.backends.memory_file import memory_file
-from torch_artifacts.backends.state import BaseProgram, State
+from torch_artifacts import arrays, cpus, preflight
+from torch_artifacts.backends import BaseProgram, LoadRequest, tvm_process
+from torch_artifacts.backends.tvm_process import tvm_ffi
 from torch_artifacts.errors import InputError
-from torch_artifacts.manifest import Manifest
 from torch_artifacts.signature import MethodSignature, TensorSpec
+from torch_artifacts.tensor_file import TensorFile
 
 Instrument = Callable[..., None]  # The virtual machine calls it before and after each step.
-_CPU, _CUDA, _POOLED_ALLOCATOR, _THREADS_SHARE_CPUS = 1, 2, 2, -3
-_this_thread = threading.local()
+POOLED_ALLOCATOR = 2
+_CPU = 1
 
 
-class _Program(BaseProgram):
-    def __init__(
-        self, manifest: Manifest, folder: Path, threads: int | None, instrument: Instrument | None
-    ) -> None:
-        self._instrument, self._threads = instrument, threads
-        library, weights = (folder / file.name for file in manifest.files)
-        self._device = manifest.target.device
-        self._library = _load_library(library.read_bytes())
-        # Copies are aligned for SIMD loads, and do not change when the file does.
-        tensors = {
-            name: tvm_ffi.from_dlpack(tensor.to(self._device, copy=True))
-            for name, tensor in safetensors.torch.load_file(weights).items()
+class Program(BaseProgram):
+    def __init__(self, request: LoadRequest, instrument: Instrument | None = None) -> None:
+        manifest = request.manifest
+        self._instrument, self._threads = instrument, request.threads
+        self.needs_recovery = manifest.details["needs_recovery"]
+        preflight.check_version(manifest, "tvm", tvm_process.load_runtime())
+        self._library = tvm_process.load_library(request.path("code").read_bytes())
+        self._view = tvm_ffi.get_global_func("runtime.TVMTensorCreateView")
+        stored = TensorFile.read(request.path("weights"), mapped=request.mmap).arrays
+        state = {
+            spec.name: arrays.in_logical_order(spec, stored[f"state.{spec.name}"])
+            for spec in manifest.signature.state
         }
-        state = {spec.name: tensors[f"state.{spec.name}"] for spec in manifest.signature.state}
         super().__init__(manifest.signature, state)
         methods = manifest.details["methods"]
         self._functions = {name: each["function"] for name, each in methods.items()}
-        self._weights = {
-            name: [tensors[x] for x in each["weights"]] for name, each in methods.items()
-        }
+        used = {name for each in methods.values() for name in each["weights"]}
+        weights = {name: self.on_device(arrays.writable(stored[name])) for name in used}
+        self._weights = {name: [weights[x] for x in methods[name]["weights"]] for name in methods}
         self._idle_vms = [self._new_vm()]
+
+    def on_device(self, weight: arrays.Array) -> Any:
+        return tvm_ffi.from_dlpack(weight)
+
+    def devices(self) -> list[int]:
+        """Returns the type, index and allocator of each device of a virtual machine."""
+        return [_CPU, 0, POOLED_ALLOCATOR]
 
     def _new_vm(self) -> dict[str, Any]:
         """Returns the methods of a new virtual machine, which can run one call at a time."""
-        vm = self._library["vm_load_executable"]()
-        devices = [_CPU, 0, _POOLED_ALLOCATOR]
-        if self._device == "cuda":
-            devices = [_CUDA, torch.cuda.current_device(), _POOLED_ALLOCATOR, *devices]
-        vm["vm_initialization"](*devices)
+        vm = self._library.module["vm_load_executable"]()
+        vm["vm_initialization"](*self.devices())
         if self._instrument:
             vm["set_instrument"](self._instrument)
         return {name: vm[function] for name, function in self._functions.items()}
 
-    def copy_state(self, state: State) -> dict[str, Any]:
-        return dict(state)  # Calls replace these tensors, and never write to them.
-
-    def run(
-        self, method: MethodSignature, state: list[Any], inputs: list[torch.Tensor]
-    ) -> list[Any]:
-        if self._device == "cpu":
-            use_threads(self._threads or torch.get_num_threads())
-        arguments = [*state, *map(_to_tvm, method.inputs, inputs), *self._weights[method.name]]
+    def run(self, method: MethodSignature, state: list[Any], inputs: list[Any]) -> list[Any]:
+        self._library.use_threads(self._threads or cpus.default_threads())
+        arguments = [*state, *map(self.to_tvm, method.inputs, inputs), *self._weights[method.name]]
         try:
             vm = self._idle_vms.pop()
         except IndexError:
@@ -78,64 +68,33 @@ class _Program(BaseProgram):
         except ValueError as error:  # The checks in the compiled code raise this type.
             raise InputError(f"{method.name}: {error}") from None
         self._idle_vms.append(vm)
-        return [*map(_from_tvm, method.outputs, results), *results[len(method.outputs) :]]
+        return [*map(self.from_tvm, method.outputs, results), *results[len(method.outputs) :]]
+
+    def to_tvm(self, spec: TensorSpec, value: Any) -> Any:
+        """Returns a view of a tensor or an array, whose axes are in their order in memory."""
+        if not isinstance(value, numpy.ndarray):
+            is_channels_last = spec.layout == "channels_last"
+            return tvm_ffi.from_dlpack(value.movedim(1, -1) if is_channels_last else value)
+        tensor = tvm_ffi.from_dlpack(arrays.in_memory_order(spec, value))
+        return self._as_dtype(tensor, "bfloat16") if spec.dtype == "bfloat16" else tensor
+
+    def from_tvm(self, spec: TensorSpec, tensor: Any) -> Any:
+        bits = self._as_dtype(tensor, "uint16") if spec.dtype == "bfloat16" else tensor
+        return arrays.in_logical_order(spec, arrays.writable(numpy.from_dlpack(bits)))
+
+    def _as_dtype(self, tensor: Any, dtype: str) -> Any:
+        return self._view(tensor, tvm_ffi.Shape(tensor.shape), tvm_ffi.dtype(dtype), 0)
+
+    def copy_in(self, spec: TensorSpec, array: arrays.Array) -> Any:
+        return self.to_tvm(spec, arrays.copy(spec, array))
+
+    def copy_out(self, spec: TensorSpec, value: Any) -> arrays.Array:
+        return arrays.copy(spec, self.from_tvm(spec, value))
 
 
-def load(
-    manifest: Manifest, folder: Path, threads: int | None, instrument: Instrument | None = None
-) -> _Program:
-    preflight.check_version(manifest, "tvm", _load_runtime())
-    if manifest.target.device == "cuda":
-        tvm_ffi.libinfo.load_lib_ctypes("apache-tvm", "tvm_runtime_cuda", "RTLD_GLOBAL")
-    return _Program(manifest, folder, threads, instrument)
+def load(request: LoadRequest) -> Program:
+    if request.manifest.target.device == "cpu":
+        return Program(request)
+    from torch_artifacts.backends.tvm_cuda import CudaProgram  # It imports torch.
 
-
-def _to_tvm(spec: TensorSpec, tensor: torch.Tensor) -> Any:
-    """Returns a view for TVM, whose tensors are row-major: channels_last moves the channel axis."""
-    return tvm_ffi.from_dlpack(tensor.movedim(1, -1) if spec.layout == "channels_last" else tensor)
-
-
-def _from_tvm(spec: TensorSpec, tensor: Any) -> torch.Tensor:
-    result = torch.from_dlpack(tensor)
-    if result.is_cuda:
-        # TVM's pool would reuse the memory while the caller's streams still read it.
-        result = result.clone()
-    return result.movedim(-1, 1) if spec.layout == "channels_last" else result
-
-
-@functools.cache
-def _load_runtime() -> str:
-    """Loads TVM's runtime library, and returns its version."""
-    tvm_ffi.libinfo.load_lib_ctypes("apache-tvm", "tvm_runtime", "RTLD_GLOBAL")
-    # A forked child inherits the thread pool, but not its threads.
-    os.register_at_fork(after_in_child=_forget_pool)
-    return importlib.metadata.version("apache-tvm")
-
-
-@functools.cache
-def _load_library(code: bytes) -> Any:
-    """Loads a library from a memory file that is never closed.
-
-    If a path were used twice, dlopen would return the code that it held the first time.
-    """
-    descriptor = memory_file("tvm_module")
-    with open(descriptor, "wb", closefd=False) as file:
-        file.write(code)
-    loader = tvm_ffi.get_global_func("ffi.Module.load_from_file.so")
-    return loader(f"/proc/self/fd/{descriptor}", "so")
-
-
-def use_threads(count: int) -> None:
-    """Sets the size of this thread's TVM thread pool.
-
-    By default the pool takes half of the CPUs, and pins the calling thread to those.
-    """
-    count = 1 if getattr(_this_thread, "lost_pool", False) else count
-    if getattr(_this_thread, "count", None) != count:
-        cpus = [str(cpu) for cpu in sorted(os.sched_getaffinity(0))]
-        tvm_ffi.get_global_func("runtime.config_threadpool")(_THREADS_SHARE_CPUS, count, cpus)
-        _this_thread.count = count
-
-
-def _forget_pool() -> None:
-    _this_thread.lost_pool = hasattr(_this_thread, "count")
+    return CudaProgram(request)

@@ -1,17 +1,26 @@
-"""Test cases: calls and their expected outputs. docs/reference/formats.md describes the file."""
+"""Test cases: calls and their expected outputs. docs/reference/formats.md describes the file.
+
+Without torch, cases can be read but not made, and their tensors are NumPy arrays.
+"""
+
+from __future__ import annotations
 
 import dataclasses
 import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import safetensors
-import safetensors.torch
-import torch
 
-from torch_artifacts import limits
+from torch_artifacts import arrays, limits
+from torch_artifacts.optional_torch import HAS_TORCH
+from torch_artifacts.signature import dtype_name
+
+if TYPE_CHECKING or HAS_TORCH:
+    import safetensors.torch
+    import torch
 
 FORMAT_VERSION = 1
 _METADATA_KEY = "rules_torch_export"
@@ -104,7 +113,9 @@ class CaseFile:
                 raise ValueError(
                     f"it is larger than the limit of {limits.CASE_FILE_BYTES >> 20} MiB"
                 )
-            with safetensors.safe_open(path, "pt") as file:
+            if not HAS_TORCH:
+                arrays.public_dtype("bfloat16")  # This teaches NumPy the name of that dtype.
+            with safetensors.safe_open(path, "pt" if HAS_TORCH else "np") as file:
                 content = limits.parse_json((file.metadata() or {})[_METADATA_KEY])
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
             if content["format_version"] != FORMAT_VERSION:
@@ -153,7 +164,7 @@ def _fits_its_shape(output: Expected) -> bool:
     if indices is None:
         return output.values.shape == (numel,)
     return (
-        indices.dtype == torch.int64
-        and indices.shape == output.values.shape == (indices.numel(),) != (0,)
+        dtype_name(indices.dtype) == "int64"
+        and indices.shape == output.values.shape == (math.prod(indices.shape),) != (0,)
         and 0 <= int(indices.min()) <= int(indices.max()) < numel
     )

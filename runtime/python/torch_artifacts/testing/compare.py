@@ -2,9 +2,11 @@
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
-import torch
+import numpy
 
+from torch_artifacts.arrays import Array
 from torch_artifacts.signature import Signature, dtype_name
 from torch_artifacts.testing.cases import Expected
 
@@ -46,18 +48,20 @@ class Tolerances:
         )
 
 
-def mismatch(actual: torch.Tensor, expected: Expected, tolerances: Tolerances) -> str | None:
+@numpy.errstate(all="ignore")
+def mismatch(actual: Any, expected: Expected, tolerances: Tolerances) -> str | None:
     """Returns what is wrong with the output, or None if it is within tolerance."""
     if actual.dtype != expected.values.dtype:
         return f"dtype is {dtype_name(actual.dtype)}, expected {dtype_name(expected.values.dtype)}"
     if list(actual.shape) != expected.shape:
         return f"shape is {list(actual.shape)}, expected {expected.shape}"
-    got, want = at_stored_positions(actual, expected), expected.values
+    got, want = _as_array(at_stored_positions(actual, expected)), _as_array(expected.values)
+    is_float = want.dtype == numpy.float64
 
-    def report(wrong: torch.Tensor, worst: torch.Tensor) -> str:
-        flat = worst if expected.indices is None else expected.indices[worst]
-        position = [int(index) for index in torch.unravel_index(flat, expected.shape or [1])]
-        format_spec = ".9g" if want.is_floating_point() else "d"
+    def report(wrong: Array, worst: int) -> str:
+        flat = worst if expected.indices is None else int(expected.indices[worst])
+        position = [int(index) for index in numpy.unravel_index(flat, expected.shape or [1])]
+        format_spec = ".9g" if is_float else "d"
         return (
             f"{int(wrong.sum())} of {len(want)} elements differ; the worst, at "
             f"{position[: len(expected.shape)]}, is {got[worst].item():{format_spec}}, "
@@ -65,13 +69,13 @@ def mismatch(actual: torch.Tensor, expected: Expected, tolerances: Tolerances) -
         )
 
     # Integers, booleans, NaN and infinity have no tolerance.
-    approximate = got.isfinite() & want.isfinite() & want.is_floating_point()
-    wrong = ~approximate & (got != want) & ~(got.isnan() & want.isnan())
+    approximate = numpy.isfinite(got) & numpy.isfinite(want) & is_float
+    wrong = ~approximate & (got != want) & ~(numpy.isnan(got) & numpy.isnan(want))
     if wrong.any():
-        return report(wrong, wrong.nonzero()[0, 0]) + " (must match exactly)"
+        return report(wrong, int(wrong.argmax())) + " (must match exactly)"
     if not approximate.any():
         return None
-    got64, want64 = (torch.where(approximate, each.double(), 0) for each in (got, want))
+    got64, want64 = (numpy.where(approximate, each, 0) for each in (got, want))
 
     rtol, atol, min_cosine = (
         _for_output(each, expected.name)
@@ -85,67 +89,79 @@ def mismatch(actual: torch.Tensor, expected: Expected, tolerances: Tolerances) -
     default = DEFAULT_RTOL[tolerances.precision]
     rtol = default if rtol is None else rtol
     atol = default * _atol_scale(want64) if atol is None else atol
-    error = (got64 - want64).abs()
-    allowed = atol + rtol * want64.abs()
+    error = abs(got64 - want64)
+    allowed = atol + rtol * abs(want64)
     wrong = error > allowed
     if not wrong.any():
         return None
-    worst = (error - allowed).argmax()
+    worst = int((error - allowed).argmax())
     return (
         f"{report(wrong, worst)} (error {error[worst]:.3g}, tolerance {allowed[worst]:.3g} "
         f"from rtol {rtol:.3g} and atol {atol:.3g})"
     )
 
 
-def distance(actual: torch.Tensor, expected: Expected) -> tuple[float, float] | None:
+@numpy.errstate(all="ignore")
+def distance(actual: Any, expected: Expected) -> tuple[float, float] | None:
     """Returns the largest error and the cosine, or None if a shape, NaN or infinity differs."""
     if list(actual.shape) != expected.shape:
         return None
-    got, want = at_stored_positions(actual, expected).double(), expected.values.double()
-    finite = got.isfinite() & want.isfinite()
-    if not got[~finite].allclose(want[~finite], equal_nan=True):
+    pair = at_stored_positions(actual, expected), expected.values
+    got, want = (_as_array(each).astype(numpy.float64) for each in pair)
+    finite = numpy.isfinite(got) & numpy.isfinite(want)
+    if not numpy.array_equal(got[~finite], want[~finite], equal_nan=True):
         return None
     got, want = got[finite], want[finite]
-    return float((got - want).abs().max()) if len(got) else 0.0, _cosine(got, want)
+    return float(abs(got - want).max()) if len(got) else 0.0, _cosine(got, want)
 
 
-def at_stored_positions(actual: torch.Tensor, expected: Expected) -> torch.Tensor:
+def at_stored_positions(actual: Any, expected: Expected) -> Any:
     """Returns the elements that correspond to `expected.values`."""
-    flat = actual.detach().reshape(-1)
+    flat = actual.reshape(-1)
     return flat if expected.indices is None else flat[expected.indices]
+
+
+def _as_array(values: Any) -> Array:
+    """Returns a torch tensor or an array as an array, in float64 if it holds floats."""
+    is_float = "float" in dtype_name(values.dtype)
+    if isinstance(values, numpy.ndarray):
+        return values.astype(numpy.float64) if is_float else values
+    array: Array = (values.double() if is_float else values).numpy(force=True)
+    return array
 
 
 def _for_output(setting: _Setting, name: str) -> float | None:
     return setting.get(name) if isinstance(setting, Mapping) else setting
 
 
-def _atol_scale(values: torch.Tensor) -> float:
+def _atol_scale(values: Array) -> float:
     """Returns a factor that shrinks atol for small outputs, where a fixed one accepts anything.
 
     It is at most 1, or a mask of -1e9 would excuse errors in the other elements.
     """
-    magnitudes = values[values != 0].abs()
-    return min(1.0, float(magnitudes.median())) if len(magnitudes) else 1.0
+    magnitudes = abs(values[values != 0])
+    middle = (len(magnitudes) - 1) // 2
+    return min(1.0, float(numpy.partition(magnitudes, middle)[middle])) if middle >= 0 else 1.0
 
 
-def _quantization_problem(got: torch.Tensor, want: torch.Tensor) -> str | None:
+def _quantization_problem(got: Array, want: Array) -> str | None:
     if problem := _cosine_problem(got, want, QUANTIZED_MIN_COSINE):
         return problem
     is_few = len(want) < _MIN_SAMPLE_SIZE
-    error, rms = (float(each.square().mean().sqrt()) for each in (got - want, want))
+    error, rms = (float(numpy.square(each).mean()) ** 0.5 for each in (got - want, want))
     if error > _QUANTIZED_MAX_RMS_RATIO * max(rms, is_few):
         return f"errors are about {error:.3g}, on values of about {rms:.3g}"
-    error, std = (float(each.std(correction=0)) for each in (got - want, want))
+    error, std = (float(each.std()) for each in (got - want, want))
     if not is_few and want.min() < want.max() and error > _QUANTIZED_MAX_STD_RATIO * std:
         return f"errors vary by {error:.3g} and the values by {std:.3g}, so their order is lost"
     return None
 
 
-def _cosine_problem(got: torch.Tensor, want: torch.Tensor, minimum: float) -> str | None:
+def _cosine_problem(got: Array, want: Array, minimum: float) -> str | None:
     cosine = _cosine(got, want)
     return None if cosine >= minimum else f"cosine is {cosine:.9g}, below {minimum:.9g}"
 
 
-def _cosine(first: torch.Tensor, second: torch.Tensor) -> float:
-    norms = float(first.norm() * second.norm())
-    return float(first.dot(second)) / norms if norms else float(first.equal(second))
+def _cosine(first: Array, second: Array) -> float:
+    norms = float(numpy.linalg.norm(first) * numpy.linalg.norm(second))
+    return float(first.dot(second)) / norms if norms else float((first == second).all())

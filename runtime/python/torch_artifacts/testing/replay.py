@@ -1,18 +1,26 @@
 """Makes a case's calls on an artifact, or on anything else that has its signature."""
 
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
-import torch
+import numpy
 
-from torch_artifacts.arguments import check_tensors, flatten_result, in_layout
+from torch_artifacts import arrays
+from torch_artifacts.arguments import check_inputs
 from torch_artifacts.artifact import Artifact
 from torch_artifacts.errors import InputError
-from torch_artifacts.signature import MethodSignature, Signature
+from torch_artifacts.optional_torch import HAS_TORCH
+from torch_artifacts.signature import MethodSignature, Signature, TensorSpec
 from torch_artifacts.testing.cases import Case
 from torch_artifacts.testing.compare import Tolerances, mismatch
 
-# Calls a method on flat inputs, and returns flat outputs.
-FlatCaller = Callable[[MethodSignature, Sequence[torch.Tensor]], Sequence[torch.Tensor]]
+if TYPE_CHECKING or HAS_TORCH:
+    from torch_artifacts.tensors import checked, flatten_result, in_layout
+else:
+    from torch_artifacts.arrays import checked
+
+# Calls a method on flat inputs, and returns flat outputs: torch tensors, or arrays without torch.
+FlatCaller = Callable[[MethodSignature, Sequence[Any]], Sequence[Any]]
 
 
 def replay(
@@ -35,7 +43,7 @@ def replay(
         outputs = call(method, [step.inputs[spec.name] for spec in method.inputs])
         for spec, actual, expected in zip(method.outputs, outputs, step.outputs, strict=True):
             problem = mismatch(actual, expected, tolerances)
-            if not problem and layouts and in_layout(spec, actual).data_ptr() != actual.data_ptr():
+            if not problem and layouts and not _has_layout(spec, actual):
                 problem = f"layout is not {spec.layout}"
             if problem:
                 failures.append(
@@ -45,6 +53,12 @@ def replay(
     return failures
 
 
+def _has_layout(spec: TensorSpec, output: Any) -> bool:
+    if isinstance(output, numpy.ndarray):
+        return bool(arrays.in_memory_order(spec, output).flags.c_contiguous)
+    return bool(in_layout(spec, output).data_ptr() == output.data_ptr())
+
+
 def why_unsupported(case: Case, signature: Signature) -> str | None:
     """Returns why the signature does not accept the case, or None if it does."""
     for call in case.calls:
@@ -52,8 +66,9 @@ def why_unsupported(case: Case, signature: Signature) -> str | None:
             return f"it has no method '{call.method}'"
         if call.inputs is None:
             return "the inputs are too large to be stored, and only the model's code makes them"
+        method, inputs = signature.methods[call.method], [*call.inputs.values()]
         try:
-            check_tensors(signature.methods[call.method], signature.dims, [*call.inputs.values()])
+            check_inputs(method, signature.dims, inputs, checked)
         except InputError as error:
             return str(error)
     return None
@@ -62,7 +77,9 @@ def why_unsupported(case: Case, signature: Signature) -> str | None:
 def flat_caller(artifact: Artifact) -> FlatCaller:
     """Returns a caller that uses the artifact's public interface, so pytrees are tested too."""
 
-    def call(method: MethodSignature, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def call(method: MethodSignature, inputs: Sequence[Any]) -> list[Any]:
+        if not HAS_TORCH:
+            return artifact.method(method.name).call_flat(inputs)
         next_input = (each.to(artifact.device) for each in inputs).__next__
         kwargs = {each.name: each.tree.build(next_input) for each in method.parameters}
         return [x.cpu() for x in flatten_result(method, artifact.method(method.name)(**kwargs))]

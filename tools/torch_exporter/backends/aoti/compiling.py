@@ -7,10 +7,12 @@ from typing import Any
 
 from torch_exporter.backends import CompileRequest
 from torch_exporter.backends.aoti import common, convolutions, cpp_build, inductor, linking
+from torch_exporter.backends.aoti.state_in_place import put_rows
 from torch_exporter.errors import ExportError, while_doing
 from torch_exporter.hardware import cpu_level
 from torch_exporter.lowering import method_export, precision, symbols
 from torch_exporter.lowering.padding import pad_before_convolutions
+from torch_exporter.lowering.state_writes import as_row_scatters
 
 warm_up = inductor.warm_up
 
@@ -29,6 +31,7 @@ def compile(request: CompileRequest) -> None:
     matmul_weights = precision.matmul_weights(graph, half)
     if not freeze:  # Freezing picks layouts by itself.
         specs |= convolutions.prepare(graph, specs)
+    as_row_scatters(graph, put_rows)
     weights = {name: spec.empty() for name, spec in specs.items()}
     for name, tensor in weights.items():
         if frozen_weights:

@@ -36,6 +36,21 @@ extern "C" const char* torch_exception_get_what_without_backtrace();
 """
 # The caller gets the error too, and this copy would put a stack trace in a service's log.
 _PRINTS_ERROR = """std::cerr << "Error: " << e.what() << '\\n';"""
+# torch's Python binding keeps the GIL during a run. Our loader sets these hooks to release it.
+_RUN_HOOKS = """\
+extern "C" {
+struct RunHooks {
+  void* (*before)();
+  void (*after)(void*);
+} torch_artifacts_run_hooks;
+}
+struct WithRunHooks {
+  const RunHooks hooks = torch_artifacts_run_hooks;
+  void* const saved = hooks.before ? hooks.before() : nullptr;
+  ~WithRunHooks() { if (hooks.before) hooks.after(saved); }
+};
+"""
+_START_OF_RUN = re.compile(r"AOTIRuntimeError AOTInductorModelContainerRun\([^{]*\{")
 _KERNEL_HEADERS = "#include <torch/csrc/inductor/cpp_prefix.h>\n"
 _MODEL_BASE = "torch/csrc/inductor/aoti_runtime/model_base.h"
 _DEVICE_PARSER = re.compile(r"(?s)  std::regex re\(.*?\n}\n")
@@ -55,7 +70,9 @@ def build_library(
     gcc = _Gcc(compiler, Path(compiler).resolve().parents[1], work, sdk_cache)
     interface, end, wrapper = source.wrapper.partition(_END_OF_INTERFACE)
     assert end, "Inductor's wrapper no longer starts with the C interface"
-    interface = interface.replace(_PRINTS_ERROR, "")
+    interface, count = _START_OF_RUN.subn(r"\g<0> const WithRunHooks with_hooks;", interface)
+    assert count == 1, "Inductor's C interface no longer has one function that runs the model"
+    interface = _RUN_HOOKS + interface.replace(_PRINTS_ERROR, "")
     kernels = source.kernels.replace(_KERNEL_HEADERS, "") + _BLOB_SIZE.format(size=blob_size)
     kernel_headers = _KERNEL_HEADERS if source.kernels.strip() else ""
     with concurrent.futures.ThreadPoolExecutor(3) as pool:

@@ -28,7 +28,8 @@ def link(code: Path, signature: Signature, weights: Weights, outputs: Sequence[P
         loader = f"torch._inductor.package.load_package(path, {models[name]!r})"
         note = f"  # It updates `state`, which starts as {state_file.name}." if method.state else ""
         calls[name] = f"{results} = {loader}({arguments}){note}"
-    return Linked("aoti_cuda", {"torch": str(torch.__version__)}, calls, details)
+    versions = {"torch": str(torch.__version__)}
+    return Linked("aoti_cuda", versions, calls, details, roles=("code", "state"))
 
 
 def model_name(index: int) -> str:

@@ -12,11 +12,19 @@ import torch
 from executorch.runtime import Runtime
 
 from torch_exporter.backends import CompileRequest
-from torch_exporter.backends.executorch import lowering, quantization, rewrites, tracing, xnnpack
+from torch_exporter.backends.executorch import (
+    lowering,
+    quantization,
+    rewrites,
+    state_in_place,
+    tracing,
+    xnnpack,
+)
 from torch_exporter.backends.executorch.linking import DETAILS, PROGRAM, WEIGHTS
 from torch_exporter.backends.sanity_check import find_mismatch
 from torch_exporter.errors import ExportError, while_doing
 from torch_exporter.lowering import method_export
+from torch_exporter.lowering.state_writes import as_row_scatters
 
 _NOISE = ("[cpuinfo_utils", "with type id", "Traceback", "  ", "Process Fork")
 _MAX_LINES = 8
@@ -28,6 +36,7 @@ def compile(request: CompileRequest) -> None:
     checkpoint = request.require_weights()
     request.require_known_options(lowering.OPTIONS)
     weights = {name: checkpoint[name] for name in graph.weights}
+    as_row_scatters(graph, state_in_place.put_rows, always=True)
     upcast = tracing.upcast_weights(graph, weights)
     table = rewrites.WITH_XNNPACK if settings.get("xnnpack", True) else rewrites.PORTABLE
     quantized = quantization.to_int8(request, upcast) if settings.get("quantize") else {}
@@ -44,12 +53,11 @@ def compile(request: CompileRequest) -> None:
         initial_state += "_"
     state = [weights[spec.name] for spec in signature.state]
     constant_methods = {initial_state: state} if initial_state else {}
-    operators = lowering.write_program(request, exported, constant_methods)
+    details = lowering.write_program(request, exported, constant_methods)
     data = request.code / WEIGHTS if settings.get("separate_weights") else None
     if data and not data.exists():
         raise ExportError("`separate_weights` is set, but the model has no weights.")
-    details = {"initial_state": initial_state, "operators": operators}
-    (request.code / DETAILS).write_text(json.dumps(details))
+    (request.code / DETAILS).write_text(json.dumps({"initial_state": initial_state, **details}))
     _run_examples(request, data, weights)
 
 

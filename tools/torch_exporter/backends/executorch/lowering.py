@@ -14,9 +14,10 @@ from executorch.exir.dialects._ops import ops as exir_ops
 from executorch.exir.lowered_backend_module import LoweredBackendModule
 
 from torch_exporter.backends import CompileRequest
-from torch_exporter.backends.executorch import kernels
+from torch_exporter.backends.executorch import kernels, tied_weights
 from torch_exporter.backends.executorch.decompositions import decompose
 from torch_exporter.backends.executorch.linking import PROGRAM, WEIGHTS
+from torch_exporter.backends.executorch.state_in_place import PlanWithStateInPlace
 from torch_exporter.backends.executorch.xnnpack import partitioner
 from torch_exporter.capture import guards
 from torch_exporter.capture.branch_constants import add_constant
@@ -39,7 +40,7 @@ def write_program(
     programs: dict[str, torch.export.ExportedProgram],
     constant_methods: dict[str, Any],
 ) -> dict[str, Any]:
-    """Writes the `.pte`. Returns each method's counts of delegated and portable operators."""
+    """Writes the `.pte`. Returns the manifest's details, such as counts of operators."""
     signature, xnnpack = request.signature, request.settings.get("xnnpack", True)
     separate_weights = request.settings.get("separate_weights", False)
     for number, program in enumerate(programs.values()):
@@ -52,6 +53,7 @@ def write_program(
     os.environ.setdefault("LD_LIBRARY_PATH", f"{sys.base_prefix}/lib")
     hint = " with XNNPACK, which `xnnpack = False` leaves out," if xnnpack else ""
     partitioners = [partitioner()] if xnnpack else []
+    planners = {x: PlanWithStateInPlace(len(signature.methods[x].state)) for x in programs}
     try:
         with while_doing(f"lowering to ExecuTorch{hint}"), guards.suppressed_in_convolutions():
             edge = exir.to_edge_transform_and_lower(
@@ -68,9 +70,11 @@ def write_program(
             for module in modules.values():
                 _copy_branch_results(module)
             external = (lambda _: WEIGHTS) if separate_weights else False
-            lowered = edge.to_executorch(
-                exir.ExecutorchBackendConfig(external_constants=external, **request.options)
+            config = exir.ExecutorchBackendConfig(
+                external_constants=external, memory_planning_pass=planners, **request.options
             )
+            with tied_weights.stored_once():
+                lowered = edge.to_executorch(config)
     except ExportError:
         for name, program in programs.items():
             kernels.diagnose(name, program)
@@ -88,7 +92,8 @@ def write_program(
     with (request.debug_files / "program.txt").open("w", encoding="utf-8") as text:
         text.writelines(graphs)
         lowered.dump_executorch_program(out=text)
-    return operators
+    writes_in_place = any(each.writes_in_place for each in planners.values())
+    return {"operators": operators, "needs_recovery": writes_in_place}
 
 
 def _count_operators(module: torch.fx.GraphModule) -> dict[str, dict[str, int]]:

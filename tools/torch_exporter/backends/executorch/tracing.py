@@ -17,6 +17,7 @@ from torch_exporter.capture.graph import Graph
 from torch_exporter.errors import ExportError
 from torch_exporter.lowering.constants import constant_folding
 from torch_exporter.lowering.rewriting import Rewrite, RewritingInterpreter
+from torch_exporter.lowering.state_writes import scatter_rows
 from torch_exporter.lowering.strides import reads_hidden_strides
 
 _aten = torch.ops.aten
@@ -47,6 +48,8 @@ class _RowMajor(RewritingInterpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target is _aten._assert_tensor_metadata.default:
             return None
+        if target is scatter_rows:  # It keeps the state's dtype, and computes nothing.
+            return super().call_function(target, args, kwargs)
         if target is _aten.clone.default:
             # Nothing is changed in place here, and XNNPACK fails to return a value beside its copy.
             target = _aten.contiguous.default

@@ -20,7 +20,9 @@ def partitioner() -> XnnpackPartitioner:
 
 def _restricted(config: Any) -> type:
     def check_constraints(self: Any, node: torch.fx.Node, program: Any) -> bool:
-        return not _is_unsafe(node) and config.check_constraints(self, node, program)
+        if _is_unsafe(node) or _may_view_state(node, program):
+            return False
+        return bool(config.check_constraints(self, node, program))
 
     return type(config.__name__, (config,), {"check_constraints": check_constraints})
 
@@ -61,6 +63,15 @@ def _is_unsafe(node: Any) -> bool:
             *_, transposed, _, groups = before.args
             return _is_unsafe(before) or bool(transposed and groups > 1)
     return False
+
+
+def _may_view_state(node: Any, program: Any) -> bool:
+    """Whether it is a view of an input or a scatter's result. That is free, but XNNPACK copies."""
+    if _name(node) != "aten::view_copy":
+        return False
+    source = node.args[0]
+    is_input = source.name in program.graph_signature.user_inputs
+    return is_input or _name(source) == "aten::index_put" or _may_view_state(source, program)
 
 
 def _has_several_dynamic_axes(node: Any) -> bool:

@@ -6,7 +6,8 @@ import json
 from torch_artifacts.testing.cases import CaseFile
 from torch_exporter.backends import CompileRequest
 from torch_exporter.backends.package import optimizations, original_classes, repro, source
-from torch_exporter.backends.package.linking import EXAMPLES, PRESERVED, SOURCE, TENSORS
+from torch_exporter.backends.package.linking import DETAILS, EXAMPLES, PRESERVED, SOURCE
+from torch_exporter.backends.package.state_in_place import write_in_place
 from torch_exporter.capture.custom_operators import used_in
 from torch_exporter.lowering.padding import pad_before_convolutions
 
@@ -26,7 +27,8 @@ def compile(request: CompileRequest) -> None:
     pad_before_convolutions(graph)
     specs = {**graph.weights, **optimizations.use_channels_last(graph)}
     optimizations.use_in_place_operators(graph)
-    flattened = source.flatten(graph, signature, {name: name for name in signature.methods})
+    mutated = {name: write_in_place(graph.methods[name]) for name in signature.methods}
+    flattened = source.flatten(graph, signature, {name: name for name in mutated}, mutated)
     (request.code / SOURCE).write_text(flattened.text, encoding="utf-8")
     (request.debug_files / SOURCE).write_text(flattened.text, encoding="utf-8")
     tensors = {
@@ -36,5 +38,6 @@ def compile(request: CompileRequest) -> None:
         }
         for kind, names in (("weights", flattened.weights), ("state", flattened.state))
     }
-    (request.code / TENSORS).write_text(json.dumps(tensors))
+    details = {"tensors": tensors, "needs_recovery": any(mutated.values())}
+    (request.code / DETAILS).write_text(json.dumps(details))
     CaseFile(list(request.examples)).write(request.code / EXAMPLES)

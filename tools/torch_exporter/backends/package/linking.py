@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
-from torch_artifacts.arguments import in_layout
 from torch_artifacts.signature import MethodSignature, Signature
+from torch_artifacts.tensors import in_layout
 from torch_artifacts.testing.cases import CaseFile
 from torch_exporter.backends import Linked
 from torch_exporter.backends.package.streaming import StreamingExporter
@@ -18,7 +18,7 @@ from torch_exporter.capture.files import Weights
 
 # The files that compiling leaves for linking.
 SOURCE = "flattened.py"
-TENSORS = "tensors.json"  # The weight or state behind each attribute of the module.
+DETAILS = "details.json"  # It has the weight or state behind each attribute of the module.
 EXAMPLES = "examples.safetensors"
 PRESERVED = "preserved.pt"  # With `preserve_structure`, the only file: the finished archive.
 
@@ -30,11 +30,12 @@ def link(code: Path, signature: Signature, weights: Weights, outputs: Sequence[P
     preserved = (code / PRESERVED).exists()
     if preserved:
         shutil.copyfile(code / PRESERVED, outputs[0])
-        state = [spec.name for spec in signature.state]
+        state, needs_recovery = [spec.name for spec in signature.state], True
     else:
         state = _write_flattened(code, signature, weights, outputs[0])
+        needs_recovery = json.loads((code / DETAILS).read_bytes())["needs_recovery"]
     calls = {name: _stock_call(each, preserved) for name, each in signature.methods.items()}
-    details = {"preserve_structure": preserved, "state": state}
+    details = {"preserve_structure": preserved, "state": state, "needs_recovery": needs_recovery}
     return Linked("torch_package", {"torch": str(torch.__version__)}, calls, details)
 
 
@@ -54,7 +55,7 @@ def _write_flattened(code: Path, signature: Signature, weights: Weights, output:
     with output.open("wb") as stream, StreamingExporter(stream, weights) as exporter:
         tensors = {
             kind: {key: exporter.placeholder(**each) for key, each in attributes.items()}
-            for kind, attributes in json.loads((code / TENSORS).read_bytes()).items()
+            for kind, attributes in json.loads((code / DETAILS).read_bytes())["tensors"].items()
         }
         exporter.save_source_string(_MODULE, text)
         exporter.save_pickle("model", "model.pkl", module.Model(**tensors).eval())

@@ -12,7 +12,7 @@ from types import ModuleType
 import torch
 import torch.package
 
-from torch_artifacts.arguments import in_layout
+from torch_artifacts.tensors import in_layout
 from torch_exporter.backends import CompileRequest
 from torch_exporter.errors import ExportError, while_doing
 from torch_exporter.model.user_model import UserModel

@@ -44,7 +44,7 @@ if __name__ == "__main__":
 
 def script(graph: Graph, signature: Signature) -> str:
     names = {name: f"method{n}" if n else "forward" for n, name in enumerate(signature.methods)}
-    flattened = source.flatten(graph, signature, names)
+    flattened = source.flatten(graph, signature, names, mutated={})
     sizes = {name: dim.typical for name, dim in signature.dims.items()}
 
     def spec(dtype: str, shape: list[int], strides: list[int] | tuple[int, ...]) -> str:

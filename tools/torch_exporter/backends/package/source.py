@@ -30,15 +30,25 @@ class Flattened:
     state: Mapping[str, str]
 
 
-def flatten(graph: Graph, signature: Signature, method_names: Mapping[str, str]) -> Flattened:
-    """Returns a module's source. Each method takes flat tensors, and returns one or a tuple."""
+def flatten(
+    graph: Graph,
+    signature: Signature,
+    method_names: Mapping[str, str],
+    mutated: Mapping[str, Sequence[str]],
+) -> Flattened:
+    """Returns a module's source. Each method takes flat tensors, and returns one or a tuple.
+
+    `mutated` lists the state that each method's graph updates in place.
+    """
     state = {spec.name: f"s{index}" for index, spec in enumerate(signature.state)}
     read = (name for method in signature.methods for name in graph.methods[method].reads if name)
     used = dict.fromkeys(name for name in read if name not in state)
     weights = {name: f"w{index}" for index, name in enumerate(used)}
     functions: list[str] = []
     methods = [
-        _method(graph, method, method_names[name], weights | state, functions)
+        _method(
+            graph, method, method_names[name], weights | state, functions, mutated.get(name, ())
+        )
         for name, method in signature.methods.items()
     ]
     return Flattened(
@@ -53,6 +63,7 @@ def _method(
     name: str,
     attributes: Mapping[str, str],
     functions: list[str],
+    mutated: Sequence[str],
 ) -> str:
     method_graph = graph.methods[method.name]
     inputs = [f"x{index}" for index in range(len(method.inputs))]
@@ -68,6 +79,7 @@ def _method(
     lines += [
         f"self.{attributes[each]} = torch.empty_like(self.{attributes[each]}).copy_(results[{n}])"
         for n, each in enumerate(method_graph.writes)
+        if each not in mutated
     ]
     lines.append(f"return {', '.join(outputs)}")
     body = "".join(f"        {line}\n" for line in lines)

@@ -34,4 +34,4 @@ def link(code: Path, signature: Signature, weights: Weights, outputs: Sequence[P
                 f"  # Its tensors are row-major. It takes {arguments}, and gives {results}."
             )
     versions = compiled["versions"] | {"torch": str(torch.__version__)}
-    return Linked("tensorrt", versions, calls, compiled["details"])
+    return Linked("tensorrt", versions, calls, compiled["details"], roles=("code", "state"))

@@ -31,7 +31,7 @@ def compile(request: CompileRequest) -> Gpus | None:
     tuned = log.schedules() if log else {}
     target, gpus = _target(request, cpu_target_named(request.cpu))
     scheduler = Scheduler(target, options, tuned)
-    module, plan, methods = translate_methods(request.graph, request.signature, scheduler)
+    module, plan, details = translate_methods(request.graph, request.signature, scheduler)
     if not request.is_for_debugging:
         _require_an_effect(options, plan)
     if log and not request.is_for_debugging:
@@ -40,10 +40,10 @@ def compile(request: CompileRequest) -> Gpus | None:
         target.export(module, request.compiler, request.scratch, request.code / LIBRARY)
     (request.debug_files / "module.py").write_text(module.ir.script(), encoding="utf-8")
 
-    used = {int(step) for method in methods.values() for step in method["weights"]}
+    used = {int(step) for method in details["methods"].values() for step in method["weights"]}
     (request.code / WEIGHT_PLAN).write_text(json.dumps(plan.to_json(used)))
     schedules = {"default": len(scheduler.tasks) - len(tuned), "tuned": len(tuned)}
-    (request.code / DETAILS).write_text(json.dumps({"methods": methods, "schedules": schedules}))
+    (request.code / DETAILS).write_text(json.dumps(details | {"schedules": schedules}))
     return gpus
 
 

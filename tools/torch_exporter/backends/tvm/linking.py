@@ -2,16 +2,16 @@
 
 import importlib.metadata
 import json
+import math
 import shutil
-import struct
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 
-from torch_artifacts.signature import MethodSignature, Signature
+from torch_artifacts.signature import MethodSignature, Signature, dtype_name
+from torch_artifacts.tensor_file import ALIGNMENT, header
 from torch_exporter.backends import Linked
 from torch_exporter.backends.tvm import as_export_errors
 from torch_exporter.capture.files import Weights
@@ -21,7 +21,6 @@ from torch_kernels.weight_plan import evaluate
 
 # The files that compiling leaves for linking.
 LIBRARY, WEIGHT_PLAN, DETAILS = "library.so", "weight_plan.json", "details.json"
-_ALIGNMENT = 8
 
 
 @as_export_errors()
@@ -76,20 +75,12 @@ def _write_safetensors(
 
     It streams the tensors, since the safetensors library would need them all in memory at once.
     """
-    # The widest dtypes come first, so that each tensor is aligned.
-    names = sorted(examples, key=lambda name: (-examples[name].itemsize, name))
-    entries, offset = {}, 0
-    for name in names:
-        example = examples[name]
-        entries[name] = {
-            "dtype": _dtype_code(example.dtype),
-            "shape": list(example.shape),
-            "data_offsets": [offset, offset := offset + example.nbytes],
-        }
-    header = json.dumps(entries).encode()
-    header += b" " * (-len(header) % _ALIGNMENT)
+    # The format allows no gaps, so tensors that keep the next one on a cache line come first.
+    sizes = {name: math.gcd(example.nbytes, ALIGNMENT) for name, example in examples.items()}
+    names = sorted(examples, key=lambda name: (-sizes[name], name))
+    entries = {name: (dtype_name(examples[name].dtype), examples[name].shape) for name in names}
     with path.open("wb") as stream:
-        stream.write(struct.pack("<Q", len(header)) + header)
+        stream.write(header(entries))
         for name in names:
             tensor = make(name)
             if (tensor.dtype, tensor.shape) != (examples[name].dtype, examples[name].shape):
@@ -97,8 +88,3 @@ def _write_safetensors(
             flat = tensor.contiguous().as_strided([tensor.numel()], [1])
             stream.write(flat.view(torch.uint8).numpy().data)
             del tensor, flat
-
-
-def _dtype_code(dtype: torch.dtype) -> str:
-    empty = safetensors.torch.save({"": torch.empty(0, dtype=dtype)})
-    return str(safetensors.deserialize(empty)[0][1]["dtype"])

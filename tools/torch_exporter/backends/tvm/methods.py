@@ -1,80 +1,110 @@
 """Translates every method of a model into one module, with its arguments and results."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
-from torch_artifacts.signature import DTYPES, Signature, TensorSpec
+from torch_artifacts.signature import Signature, TensorSpec
+from torch_artifacts.tensors import DTYPES
 from torch_exporter.backends.tvm import as_export_errors, decomposition, translation
 from torch_exporter.capture.graph import Graph
 from torch_exporter.errors import while_doing
 from torch_exporter.lowering import method_export, symbols
+from torch_exporter.lowering.state_writes import as_row_scatters
 from torch_kernels import packing
 from torch_kernels.ir import Buffer, Method, Value
-from torch_kernels.ir.method import Call
+from torch_kernels.ir.in_place import InPlace, update_in_place
 from torch_kernels.ir.module import Module, Tensor
 from torch_kernels.ir.schedules import Scheduler
-from torch_kernels.ir.sizes import Ranges, equal
+from torch_kernels.ir.sizes import Ranges
 from torch_kernels.ir.values import Weight, channels_last
+from torch_kernels.tied_weights import Panels, find_panels
 from torch_kernels.weight_plan import Step, WeightPlan
 
 
 def translate_methods(
     graph: Graph, signature: Signature, scheduler: Scheduler
 ) -> tuple[Module, WeightPlan, dict[str, Any]]:
-    """Returns the module, the weight plan, and the manifest's details of each method.
+    """Returns the module, the weight plan, and the manifest's details of the methods.
 
     A method's function takes state, inputs and weights, and returns outputs and state.
     """
-    module, plan, details = Module(), WeightPlan(), {}
+    as_row_scatters(graph)
+    programs, plan = {}, WeightPlan()
     for name in signature.methods:
         with while_doing(f"preparing '{name}' for TVM"):
-            program = decomposition.decomposed(graph, signature, name)
+            programs[name] = decomposition.decomposed(graph, signature, name)
+
+    def lower_all(tied: Mapping[int, Panels]) -> dict[str, _Lowered]:
+        scheduler.tasks.clear()
+        lowered = {}
+        for name, program in programs.items():
+            specs = method_export.argument_specs(signature, name)
+            ranges = symbols.ranges(program.graph_module, specs, signature.dims)
+            method = Method(Ranges(ranges), plan, scheduler, tied)
+            with while_doing(f"translating '{name}' for TVM"), as_export_errors():
+                lowered[name] = _lower(method, graph, signature, name, program)
+        return lowered
+
+    # Only lowering shows which weights are packed, and by then the lookups have been written.
+    lowered = lower_all({})
+    inputs = (x for each in lowered.values() for call in each.kernels.calls for x in call.inputs)
+    if tied := find_panels(plan, {x.step for x in inputs if isinstance(x, Weight)}):
+        lowered = lower_all(tied)
+
+    module, methods = Module(), {}
+    for name, each in lowered.items():
         # The prefix avoids the names of kernels, and of the virtual machine's functions.
-        function = f"method_{name}"
+        function, kernels = f"method_{name}", each.kernels
         with while_doing(f"translating '{name}' for TVM"), as_export_errors():
-            lowered = _lower(graph, signature, name, program, plan, scheduler)
-            weights = module.add(function, *lowered)
-        details[name] = {"function": function, "weights": [str(each.step) for each in weights]}
-    return module, plan, details
+            used = module.add(
+                function, each.arguments, kernels.calls, each.results, kernels.buffers
+            )
+        methods[name] = {"function": function, "weights": [str(weight.step) for weight in used]}
+    needs_recovery = any(each.kernels.may_fail_after_writing for each in lowered.values())
+    return module, plan, {"methods": methods, "needs_recovery": needs_recovery}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Lowered:
+    arguments: list[Tensor]
+    kernels: InPlace
+    results: list[Tensor]
 
 
 def _lower(
-    graph: Graph,
-    signature: Signature,
-    name: str,
-    program: ExportedProgram,
-    plan: WeightPlan,
-    scheduler: Scheduler,
-) -> tuple[list[Tensor], list[Call], list[Tensor]]:
-    """Returns a method's arguments, its kernel calls and its results."""
-    declared = signature.methods[name]
+    method: Method, graph: Graph, signature: Signature, name: str, program: ExportedProgram
+) -> _Lowered:
     specs = method_export.argument_specs(signature, name)
     placeholders = program.graph.find_nodes(op="placeholder")
     examples = [node.meta["val"] for node in placeholders[len(placeholders) - len(specs) :]]
-    shapes = [translation.result_of(each).shape for each in examples]
-    ranges = symbols.ranges(program.graph_module, specs, signature.dims)
-    method = Method(Ranges(ranges), plan, scheduler)
     given = [
-        Value.allocate(DTYPES[spec.dtype], shape, _order(spec))
-        for spec, shape in zip(specs, shapes, strict=True)
+        Value.allocate(DTYPES[spec.dtype], translation.result_of(example).shape, _order(spec))
+        for spec, example in zip(specs, examples, strict=True)
     ]
-    arguments = [*_weights(method, graph, program), *given]
-    results = translation.translate(method, program.graph_module, arguments)
+    arguments = list(map(_at_boundary, given, specs))
+    state = given[: len(signature.methods[name].state)]
+    method.state.update(each.buffer for each in state)
+    weights = _weights(method, graph, program)
+    values = translation.translate(method, program.graph_module, [*weights, *given])
 
-    state = list(zip(specs, given[: len(declared.state)], strict=False))
-    taken = {each.buffer for each in given}
-    returned: list[Tensor] = []
-    outputs = [(spec, None) for spec in declared.outputs]
-    for value, (spec, before) in zip(results, outputs + state, strict=True):
-        if value is not before:
-            value = _unaliased(method, value, _order(spec), taken)
-        taken.add(value.buffer)
-        returned.append(_at_boundary(value, spec))
-    return list(map(_at_boundary, given, specs)), method.calls, returned
+    # New state goes first, so that an output which is the same tensor is the one to be copied.
+    result_specs, taken = method_export.result_specs(signature, name), {x.buffer for x in given}
+    before = [*[None] * (len(values) - len(state)), *state]
+    for index in reversed(range(len(values))):
+        if values[index] is not before[index]:
+            values[index] = _unaliased(method, values[index], _order(result_specs[index]), taken)
+        taken.add(values[index].buffer)
+    results = list(map(_at_boundary, values, result_specs))
+    buffers = [buffer for buffer, _ in results]
+    new_state = {
+        old.buffer: new for old, new in zip(before, buffers, strict=True) if old and old.buffer
+    }
+    return _Lowered(arguments, update_in_place(method.calls, buffers, new_state), results)
 
 
 def _weights(method: Method, graph: Graph, program: ExportedProgram) -> list[Value | None]:
@@ -111,14 +141,5 @@ def _unaliased(
     method: Method, value: Value, order: Sequence[int], taken: set[Buffer | None]
 ) -> Value:
     """Returns the value in a buffer that nothing else uses, since the caller may write to it."""
-    buffer = value.buffer
-    if (
-        buffer
-        and buffer not in taken
-        and not isinstance(buffer, Weight)
-        and value.is_dense(order)
-        and equal(buffer.length, value.numel)
-        and value.address([0] * value.rank) == 0
-    ):
-        return value
-    return method.copy(value, order)
+    is_free = value.buffer not in taken and not isinstance(value.buffer, Weight)
+    return value if is_free and value.is_whole_buffer(order) else method.copy(value, order)

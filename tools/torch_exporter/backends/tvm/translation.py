@@ -9,17 +9,27 @@ import torch
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
-from torch_artifacts.signature import DTYPES
+from torch_artifacts.tensors import DTYPES
 from torch_exporter.errors import ExportError
 from torch_exporter.lowering.provenance import origin_of
 from torch_exporter.lowering.strides import reads_hidden_strides
 from torch_kernels.errors import Unsupported
 from torch_kernels.ir import Expr, Method, Result, Size, Value
 from torch_kernels.ir.sizes import is_static, try_int
-from torch_kernels.ops.registry import lower_operator
+from torch_kernels.ops.registry import aten, lower_operator
 from torch_kernels.ops.views import reshape
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_SCATTERS = (
+    aten.diagonal_scatter.default,
+    aten.index_put.default,
+    aten.scatter.src,
+    aten.scatter.value,
+    aten.scatter_add.default,
+    aten.scatter_reduce.two,
+    aten.select_scatter.default,
+    aten.slice_scatter.default,
+)
 
 
 def size_of(length: Any) -> Size:
@@ -39,6 +49,8 @@ def translate(method: Method, module: torch.fx.GraphModule, arguments: Sequence[
         if node.op == "get_attr":
             known[node] = getattr(module, node.target)
         elif node.op == "call_function":
+            if node.target in _SCATTERS:
+                _read_old_state_now(method, node, known)
             args, kwargs = torch.fx.map_arg((node.args, node.kwargs), known.__getitem__)
             try:
                 known[node] = _lower_node(method, node, args, dict(kwargs))
@@ -53,6 +65,32 @@ def translate(method: Method, module: torch.fx.GraphModule, arguments: Sequence[
                 method.reusable(known[node])
     results: Any = torch.fx.map_arg(module.graph.output_node().args[0], known.__getitem__)
     return list(results)
+
+
+def _read_old_state_now(method: Method, scatter: Any, known: dict[Node, Any]) -> None:
+    """Stores the small values that would read the scatter's operand later, if that is state.
+
+    Otherwise they would need its old elements, and it could not be updated in place.
+    """
+    state = known[scatter.args[0]].buffer
+    if state not in method.state:
+        return
+    readers: set[Node] = set()
+
+    def stored(value: Value) -> Value:
+        if value.buffer not in (None, state) or method.ranges.largest(value.numel) >= state.length:
+            return value
+        # A view is left as it is, since other views take their addresses from it.
+        return (
+            method.copy(value, method.order(value)) if value.buffer else method.materialize(value)
+        )
+
+    for node, result in known.items():
+        buffers = [each.buffer for each in pytree.tree_leaves(result) if isinstance(each, Value)]
+        if state in buffers or (None in buffers and not readers.isdisjoint(node.all_input_nodes)):
+            readers.add(node)
+            if any(user >= scatter for user in node.users):
+                known[node] = pytree.tree_map_only(Value, stored, result)
 
 
 def _lower_node(method: Method, node: Node, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -15,8 +15,8 @@ from tqdm import tqdm
 
 import torch_artifacts
 from torch_artifacts import preflight
-from torch_artifacts.arguments import in_layout
-from torch_artifacts.backends.tvm import use_threads
+from torch_artifacts.backends.tvm_process import use_stock_threads
+from torch_artifacts.tensors import in_layout
 from torch_artifacts.testing.cases import Case, CaseFile
 from torch_artifacts.testing.replay import flat_caller
 from torch_exporter import backends, errors
@@ -65,7 +65,7 @@ def _tune(arguments: argparse.Namespace, scratch: Path) -> None:
     log = _resumed(arguments.log, TuningLog(arguments.cpu, options), scheduler.tasks)
     log.write(arguments.log)
 
-    use_threads(arguments.threads)
+    use_stock_threads(arguments.threads)
     # PyTorch's idle threads would spin on the CPUs that are being timed.
     torch.set_num_threads(1)
     benchmark = Benchmark(

@@ -18,7 +18,15 @@ _KEYWORDS = """
 """
 _MACROS = "alloca assert errno linux major minor offsetof setjmp stderr stdin stdout unix va_arg"
 _RESERVED = [*_KEYWORDS.split(), *_MACROS.split()]
-_OWN_MEMBERS = ("artifact", "load", "load_from", "new_instance", "reset")
+_OWN_MEMBERS = (
+    "artifact",
+    "load",
+    "load_from",
+    "load_state",
+    "new_instance",
+    "reset",
+    "save_state",
+)
 _TYPES = {
     "bfloat16": "::torch_artifacts::BFloat16",
     "bool": "bool",
@@ -51,6 +59,10 @@ class {name} {{
 {methods}
   // Puts the state back to its initial value.
   void reset() const {{ artifact_.reset(); }}
+
+  // Returns a copy of the state, which load_state puts back into any instance of this model.
+  ::std::string save_state() const {{ return artifact_.save_state(); }}
+  void load_state(::std::string_view saved) const {{ artifact_.load_state(saved); }}
 
   // Another instance over the same code and weights, with its own initial state.
   {name} new_instance() const {{ return {name}(artifact_.new_instance()); }}

@@ -20,8 +20,6 @@ import torch_sdk_check as _check
 
 _check.require_one_sdk()
 
-import torch as _torch  # noqa: E402
-
 import torch_artifacts as _artifacts  # noqa: E402
 from torch_artifacts import typed as _typed  # noqa: E402
 
@@ -32,9 +30,16 @@ class Model(_artifacts.Artifact):
     """The artifact, with a typed function for each of the model's methods."""
 {methods}
 
-def load(*, device: str | None = None, threads: int | None = None, verify: bool = True) -> Model:
+def load(
+    *,
+    device: str | None = None,
+    threads: int | None = None,
+    verify: bool = True,
+    mmap: bool = False,
+    cpu: str | None = None,
+) -> Model:
     """Loads the artifact anew. The keywords are those of torch_artifacts.load."""
-    return Model.load(MANIFEST, device=device, threads=threads, verify=verify)
+    return Model.load(MANIFEST, device=device, threads=threads, verify=verify, mmap=mmap, cpu=cpu)
 '''
 _METHOD = """
     @_typed.calls({original!a}, {original_names!a})
@@ -45,7 +50,7 @@ _CALL = """
     if _typing.TYPE_CHECKING:
         __call__ = {name}
 """
-_INSTANCE_ATTRIBUTES = ("device", "manifest", "training")
+_INSTANCE_ATTRIBUTES = ("assets", "cpu_level", "device", "manifest", "training")
 
 
 def module(signature: Signature, manifest: str) -> str:
@@ -75,7 +80,7 @@ class _Types:
 
     def of(self, tree: TreeSpec) -> str:
         if tree.kind == "tensor":
-            return "_torch.Tensor"
+            return "_typed.Tensor"
         if tree.kind == "number":
             return "float"
         if tree.kind == "constant":

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from torch_artifacts.arguments import in_layout
 from torch_artifacts.backends.torchscript import ScriptSession
 from torch_artifacts.manifest import File, Manifest
 from torch_artifacts.signature import PRECISIONS, MethodSignature, Signature
+from torch_artifacts.tensors import in_layout
 from torch_artifacts.testing.compare import Tolerances
 from torch_artifacts.testing.replay import replay
 from torch_exporter import hardware, torchscript_files
@@ -58,7 +58,7 @@ def build(model: UserModel, paths: Mapping[str, Path], mode: str, output: Path) 
         precision=next((name for name in PRECISIONS if name in dtypes), "float32"),
         quantize=next((each.quantize for each in inner.values() if each.quantize), None),
         weights=model.weights_source(),
-        files=(File.of(output),),
+        files=(File.of(output.parent, output.name, "code"),),
         signature=signature,
         stock_loader={
             name: f"import torch_artifacts.torchscript; torch.jit.load(path).{name}(...)"

@@ -8,9 +8,9 @@ import numpy
 import torch
 
 from torch_artifacts import torchscript
-from torch_artifacts.arguments import check_tensors
 from torch_artifacts.manifest import Manifest
 from torch_artifacts.signature import Signature
+from torch_artifacts.tensors import check_tensors
 from torch_exporter.model.eager import Eager
 from torch_exporter.model.user_model import UserModel
 
@@ -24,7 +24,7 @@ class Handle(torch.nn.Module):
     def __init__(self, path: Path, manifest: Manifest, model: UserModel) -> None:
         super().__init__()
         self.names = [path.name, *(file.name for file in manifest.files)]
-        contents = (numpy.fromfile(path.with_name(name), numpy.uint8) for name in self.names)
+        contents = (numpy.fromfile(path.parent / name, numpy.uint8) for name in self.names)
         self.files = list(map(torch.from_numpy, contents))
         self.handle = torchscript.handle_for(_EagerArtifact(model, manifest.signature))
 

@@ -8,9 +8,15 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torch_artifacts.arguments import flatten_result
 from torch_artifacts.pytree import TreeSpec
-from torch_artifacts.signature import MethodSignature, Signature, TensorSpec, dtype_name
+from torch_artifacts.signature import (
+    MethodSignature,
+    Signature,
+    TensorSpec,
+    UnknownAxis,
+    dtype_name,
+)
+from torch_artifacts.tensors import flatten_result
 from torch_exporter.capture.input_shapes import infer_inputs, spec_of
 from torch_exporter.errors import ExportError, while_doing
 from torch_exporter.model.arguments import describe
@@ -53,7 +59,7 @@ def infer(model: UserModel, state: Sequence[TensorSpec]) -> tuple[Signature, set
             raise ExportError(f"'{name}' returns no tensor. Return one, such as its new state.")
         # Another branch may give other lengths.
         outputs = [
-            spec_of(path, tensor.contiguous(), (None,) * tensor.dim())
+            spec_of(path, tensor.contiguous(), (UnknownAxis(),) * tensor.dim())
             for path, tensor in zip(paths, flatten_result(method, value), strict=True)
         ]
         methods[name] = dataclasses.replace(method, outputs=tuple(outputs))
