@@ -8,7 +8,7 @@ from process_memory import peak_growth
 IN_PLACE = ("aoti", "executorch", "package", "tvm")
 
 # Each line has a buffer `c` of shape (3, 4, 6, 8) to itself. `at` holds two different numbers below
-# 3, and `x` is (2, 8).
+# 3, `x` is (2, 8), and `BUFFER` stands for the attribute that holds `c`.
 WRITES = """
     c[at] = x[0]
     c[:, :, at] = x
@@ -36,6 +36,11 @@ WRITES = """
     old = c[0, 0].clone().unbind(); c[0, 0, at] = x; seen = old[0] + old[1] + old[2]
     c[0, 0, 1:] = c[0, 0, :-1].clone()
     seen = c.index_put((at,), x[0])[0, 0]
+    c[0, 0, at] = x; seen = c.view(-1, 8).clone(); c[1, 1, at] = x
+    c[0, :, :2] = x
+    c.detach()[:, :, at] = x
+    c.index_fill_(1, at, x[0, 0])
+    c = BUFFER = c.index_put((at - 3,), x[:, None, None])
 """
 
 
@@ -43,8 +48,8 @@ def source(lines, initial="torch.randn(3, 4, 6, 8)", result="c.sum(3)"):
     body = "".join(
         f"""
                 c, seen = self.c{number}, x
-                {line}
-                results[{line!r}] = {result}, seen.clone()"""
+                {line.replace("BUFFER", f"self.c{number}")}
+                results[{line!r}] = {result}, seen.contiguous()"""
         for number, line in enumerate(lines)
     )
     return f"""
@@ -68,9 +73,10 @@ def writes(tmp_path_factory):
 
 def test_each_write_gives_what_eager_does(writes):
     artifact, eager = writes.artifact.new_instance(), writes.model.with_submodules({})
-    for n in (2, 4, 3, 3):
-        inputs = writes.model.main.get_inputs(n)
-        torch.testing.assert_close(artifact(*inputs), eager(*inputs))
+    calls = [writes.model.main.get_inputs(n) for n in (2, 4, 3, 3)]
+    # All calls come first, to show that none changes an earlier one's results.
+    for result, inputs in zip([artifact(*each) for each in calls], calls, strict=True):
+        torch.testing.assert_close(result, eager(*inputs))
 
 
 @pytest.mark.skipif(not CC_RUNNER, reason="it has no C++ runtime")
@@ -83,7 +89,7 @@ CACHE_WRITES = [
     "c[1, :, at] = x; c[0, :, at] = x",
     "c[1, 1].index_add_(0, at * 0, x)",
     "rows = c.view(-1, 8); old = rows[at]; rows[at] += x; seen = old * rows[at]",
-    "c[0, 1, 2:4] = x",
+    "c = BUFFER = c.index_copy(2, at, x.expand(2, 2, 2, 8))",
 ]
 
 

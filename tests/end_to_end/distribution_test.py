@@ -190,4 +190,4 @@ def test_the_tvm_extra_brings_no_torch_and_replays_references(repository, tmp_pa
     said = run(
         tmp_path / "bin/torch-artifacts", *arguments, cwd=repository / "tests/unit/formats/v1"
     )
-    assert "PASSED three" in said or "PASSED cases/three" in said
+    assert "PASSED cases/three" in said

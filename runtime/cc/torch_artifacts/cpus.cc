@@ -11,6 +11,10 @@
 #include <string>
 #include <thread>
 
+// From OpenMP, if the program links it.
+extern "C" int omp_get_num_places() __attribute__((weak));
+extern "C" int omp_get_num_procs() __attribute__((weak));
+
 namespace torch_artifacts {
 namespace {
 
@@ -44,6 +48,8 @@ int available_cpus() {
   cpu_set_t allowed;
   const bool has_affinity = sched_getaffinity(getpid(), sizeof allowed, &allowed) == 0;
   int count = has_affinity ? CPU_COUNT(&allowed) : std::thread::hardware_concurrency();
+  // With OMP_PROC_BIND, OpenMP has pinned the main thread, and only it knows the old count.
+  if (omp_get_num_places && omp_get_num_places()) count = omp_get_num_procs();
   for (const int quota : cpu_quotas("/")) count = std::min(count, quota);
   return known_count = std::max(count, 1);
 }

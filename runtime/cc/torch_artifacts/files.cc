@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sha2.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -31,18 +32,23 @@ OpenFile::OpenFile(const std::filesystem::path& path)
   if (descriptor_ < 0) {
     throw LoadError(concat("Cannot read ", path.string(), ": ", std::strerror(errno), "."));
   }
-  fstat(descriptor_, &at_first_);
 }
 
 OpenFile::~OpenFile() { close(descriptor_); }
 
 std::string OpenFile::path() const { return concat("/proc/self/fd/", descriptor_); }
 
-bool OpenFile::is_unchanged() const {
-  struct stat now{};
-  return fstat(descriptor_, &now) == 0 && now.st_size == at_first_.st_size &&
-         now.st_mtim.tv_sec == at_first_.st_mtim.tv_sec &&
-         now.st_mtim.tv_nsec == at_first_.st_mtim.tv_nsec;
+size_t OpenFile::size() const { return std::filesystem::file_size(path()); }
+
+int64_t OpenFile::change_time() const {
+  struct stat status{};
+  fstat(descriptor_, &status);
+  return status.st_ctim.tv_sec * 1'000'000'000 + status.st_ctim.tv_nsec;
+}
+
+std::string sha256_of_file(const std::string& path) {
+  char digest[SHA256_DIGEST_STRING_LENGTH];
+  return SHA256File(path.c_str(), digest) ? digest : "";
 }
 
 std::string sha256_of(std::string_view bytes) {

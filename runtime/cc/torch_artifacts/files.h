@@ -1,8 +1,6 @@
 // Reads files and hashes their bytes.
 #pragma once
 
-#include <sys/stat.h>
-
 #include <cstdint>
 #include <filesystem>
 #include <string>
@@ -21,20 +19,22 @@ class OpenFile {
   ~OpenFile();
 
   int descriptor() const { return descriptor_; }
-  size_t size() const { return at_first_.st_size; }
+  size_t size() const;
 
   // Returns a path that leads to this very file.
   std::string path() const;
 
-  // Returns whether nothing has written to it since it was opened.
-  bool is_unchanged() const;
+  // Returns when its content or its metadata last changed, in nanoseconds.
+  int64_t change_time() const;
 
  private:
   const int descriptor_;
-  struct stat at_first_{};
 };
 
 // Returns the digest in hexadecimal.
 std::string sha256_of(std::string_view bytes);
+
+// Returns the digest of a file, or an empty string if it cannot be read, as errno then says.
+std::string sha256_of_file(const std::string& path);
 
 }  // namespace torch_artifacts

@@ -1,6 +1,5 @@
 #include "torch_artifacts/preflight.h"
 
-#include <sha2.h>
 #include <sys/utsname.h>
 
 #include <algorithm>
@@ -12,6 +11,7 @@
 #include <sstream>
 
 #include "torch_artifacts/errors.h"
+#include "torch_artifacts/files.h"
 #include "torch_artifacts/gpu.h"
 #include "torch_artifacts/text.h"
 
@@ -89,8 +89,8 @@ void check_files(const Manifest& manifest, const std::filesystem::path& folder, 
                              kCopyAgain));
     }
     if (!digests) continue;
-    char digest[SHA256_DIGEST_STRING_LENGTH];
-    if (!SHA256File(path.c_str(), digest)) throw unreadable({errno, std::generic_category()});
+    const std::string digest = sha256_of_file(path);
+    if (digest.empty()) throw unreadable({errno, std::generic_category()});
     if (digest != file.sha256) {
       throw LoadError(concat(path, " does not match its manifest's SHA-256. ", kCopyAgain));
     }

@@ -11,6 +11,7 @@ namespace {
 // 2% of the time. Keep runtime/python/torch_artifacts/backends/recovery.py in sync.
 constexpr std::chrono::nanoseconds kTimePerByte{25};
 constexpr int64_t kTensorOverhead = 512;  // The bytes of a logged tensor, besides its elements.
+constexpr int64_t kSnapshotOverhead = 1 << 16;  // Even a tiny one costs as much as these bytes.
 
 class RecoverableSession final : public Session {
  public:
@@ -83,7 +84,7 @@ class RecoverableSession final : public Session {
 std::unique_ptr<Session> recoverable(std::unique_ptr<Session> session,
                                      const std::vector<TensorSpec>& state) {
   if (state.empty()) return session;
-  int64_t state_bytes = 0;
+  int64_t state_bytes = kSnapshotOverhead;
   for (const TensorSpec& spec : state) {
     int64_t bytes = spec.dtype.bits / 8;
     for (const Axis& axis : spec.shape) bytes *= axis.offset;

@@ -56,18 +56,19 @@ Safetensors Safetensors::parse(std::string_view bytes) {
 
 Safetensors Safetensors::read(const std::filesystem::path& path, bool mapped) {
   const OpenFile file(path);
+  const size_t size = file.size();
   if (mapped) {
-    const std::shared_ptr<char> pages = map_pages(file.size(), file.descriptor());
-    return views_of({pages.get(), file.size()}, pages);
+    const std::shared_ptr<char> pages = map_pages(size, file.descriptor());
+    return views_of({pages.get(), size}, pages);
   }
   std::ifstream stream(file.path(), std::ios::binary);
   uint64_t header_size = 0;
   stream.read(reinterpret_cast<char*>(&header_size), sizeof header_size);
-  const std::shared_ptr<char> pages = map_pages(file.size() + kAlignment);
-  madvise(pages.get(), file.size(), MADV_HUGEPAGE);  // It takes far fewer faults to fill.
+  const std::shared_ptr<char> pages = map_pages(size + kAlignment);
+  madvise(pages.get(), size, MADV_HUGEPAGE);  // It takes far fewer faults to fill.
   char* start = pages.get() + -(sizeof header_size + header_size) % kAlignment;
-  require(!stream.seekg(0).read(start, file.size()).fail());
-  return views_of({start, file.size()}, pages);
+  require(!stream.seekg(0).read(start, size).fail());
+  return views_of({start, size}, pages);
 }
 
 std::string Safetensors::serialize() const {

@@ -43,9 +43,14 @@ def checked(spec: TensorSpec, value: Any) -> Array:
     return array.view(DTYPES[spec.dtype])
 
 
+def is_off_the_cpu(value: Any) -> bool:
+    """Whether it is a DLPack tensor on some other device."""
+    return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] != _DLPACK_CPU
+
+
 def _from_dlpack(spec: TensorSpec, tensor: Any) -> tuple[Array, str]:
     """Returns a view of the tensor, and the name of its dtype."""
-    if tensor.__dlpack_device__()[0] != _DLPACK_CPU:
+    if is_off_the_cpu(tensor):
         raise InputError(f"input '{spec.name}' must be on cpu")
     try:
         if spec.dtype == "bfloat16":

@@ -157,9 +157,7 @@ class Artifact(Module):
 
     def load_state(self, saved: bytes) -> None:
         """Replaces the state with what `save_state` returned, or raises InputError."""
-        # Recovery may keep the state for later, so it must not be a buffer that can change.
-        is_mutable = isinstance(saved, bytearray | memoryview)
-        state = saved_state.parse(self.manifest, bytes(saved) if is_mutable else saved)
+        state = saved_state.parse(self.manifest, saved)
         with self._between_calls():
             self._session.restore(state)
 

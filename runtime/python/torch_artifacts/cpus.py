@@ -1,6 +1,7 @@
 """Counts the CPUs that this process may use. runtime/cc/torch_artifacts/cpus.cc does so in C++."""
 
 import contextlib
+import ctypes
 import functools
 import math
 import os
@@ -26,7 +27,18 @@ def available() -> int:
 
     Each load and each fork clears the cache, since a worker may pin itself to some CPUs.
     """
-    return min([len(os.sched_getaffinity(os.getpid())), *quotas(Path("/"))])
+    return min([_affinity(), *quotas(Path("/"))])
+
+
+def _affinity() -> int:
+    if HAS_TORCH:
+        import torch  # noqa: F401 - loads OpenMP
+
+        # With OMP_PROC_BIND, OpenMP has pinned the main thread, and only it knows the old count.
+        openmp = ctypes.CDLL("libtorch_cpu.so")
+        if openmp.omp_get_num_places():
+            return int(openmp.omp_get_num_procs())
+    return len(os.sched_getaffinity(os.getpid()))
 
 
 def quotas(root: Path) -> Iterator[int]:

@@ -1,9 +1,11 @@
 """Lets a process fork at any time, as pre-forking servers do.
 
 A child has only the thread that forked. A lock that another thread held during a call would stay
-locked forever, in our code or in a back end's. So a fork waits for the calls in progress.
+locked forever, in our code or in a back end's. So a fork waits for the calls in progress. So does
+the process's exit, which would otherwise end a daemon thread within native code, and abort.
 """
 
+import atexit
 import contextlib
 import os
 import threading
@@ -53,4 +55,11 @@ def _after_fork() -> None:
             lock.release()
 
 
+class _WaitsForCallsWhenFreed:
+    def __del__(self) -> None:
+        _before_fork()
+
+
 os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
+# atexit frees its arguments after it has run every handler, and those may still need calls.
+atexit.register(id, _WaitsForCallsWhenFreed())

@@ -1,4 +1,4 @@
-"""Upgrades the JSON of a manifest in an earlier format. Keep migration.cc in sync."""
+"""Upgrades the JSON of a manifest in an earlier format. Keep migration.h in sync."""
 
 from typing import Any
 

@@ -24,7 +24,9 @@ def serialize(manifest: Manifest, state: State) -> bytes:
 def parse(manifest: Manifest, saved: Any) -> State:
     """Returns views into the bytes. Raises InputError unless they are state of this model."""
     try:
-        file = tensor_file.TensorFile.parse(saved)
+        # Recovery may keep these views for later, so their buffer must not be able to change.
+        content = saved if type(saved) is bytes else memoryview(saved).tobytes()
+        file = tensor_file.TensorFile.parse(content)
         version, weights = file.metadata["format_version"], file.metadata["weights"]
     except (KeyError, TypeError, ValueError):
         raise InputError(

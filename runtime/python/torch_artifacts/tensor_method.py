@@ -57,7 +57,7 @@ class TensorMethod(Method):
 
     def _checked_tensor(self, spec: TensorSpec, value: Any) -> torch.Tensor:
         if not isinstance(value, torch.Tensor):
-            if self._device.type == "cuda" and hasattr(value, "__dlpack__"):
+            if self._device.type == "cuda" and arrays.is_off_the_cpu(value):
                 value = torch.from_dlpack(value)
             else:
                 value = _as_tensor(spec, arrays.checked(spec, value))

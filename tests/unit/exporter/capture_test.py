@@ -31,7 +31,7 @@ def test_axes_follow_their_dims(tmp_path):
     assert described(method.outputs) == {
         "pairs": "float32 (batch, 2, 4)",
         "shifted": "int64 (seq)",
-        "kept": "int64 (?)",
+        "kept": "int64 (<=10)",
     }
 
 

@@ -79,7 +79,10 @@ def test_overlapping_calls_do_not_depend_on_the_files_either(copy):
     artifact, x = torch_artifacts.load(copy.path, threads=1), torch.rand(512)
     expected = artifact.spread(x)
     for file in copy.files:
-        file.write_bytes(bytes(file.stat().st_size))
+        before = file.stat()
+        # This is a valid program still, but with other results.
+        file.write_bytes(file.read_bytes().replace(b"aten::add", b"aten::sub"))
+        os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         instances = [artifact.new_instance() for _ in range(16)]
         assert all(pool.map(lambda each: each.spread(x).equal(expected), instances))

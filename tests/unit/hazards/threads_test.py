@@ -1,6 +1,7 @@
 """Tests how many threads calls use, and that they overlap. threads_test.cc does so from C++."""
 
 import os
+import subprocess
 import sys
 import threading
 import time
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from artifacts import each_backend, manifest_of
+from artifacts import BACKENDS, each_backend, manifest_of
 
 import torch_artifacts
 
@@ -80,6 +81,31 @@ def test_tvm_has_one_pool_for_all_callers():
     workers = len(thread_states()) - before - 8
     all_have_called.wait()
     assert workers <= max(len(os.sched_getaffinity(0)) - 1, 1)
+
+
+def run_python(program, **variables):
+    command = [sys.executable, "-c", f"import torch, torch_artifacts\n{program}"]
+    return subprocess.check_output(command, env=os.environ | variables, text=True, timeout=120)
+
+
+def test_the_process_can_exit_while_daemon_threads_are_in_calls():
+    program = f"""
+import threading, time
+def keep_calling(artifact, x):
+    while True:
+        artifact.spread(x)
+for artifact in list(map(torch_artifacts.load, {list(map(manifest_of, BACKENDS))})):
+    threading.Thread(target=keep_calling, args=[artifact, torch.rand(512)], daemon=True).start()
+time.sleep(0.2)
+print("done")
+"""
+    assert run_python(program) == "done\n"
+
+
+def test_openmp_pinning_the_main_thread_does_not_lower_the_cpu_count():
+    said = run_python("print(torch_artifacts.cpus.available())", OMP_PROC_BIND="true")
+    torch_artifacts.cpus.available.cache_clear()
+    assert int(said) == torch_artifacts.cpus.available()
 
 
 @each_backend

@@ -78,7 +78,7 @@ def test_views_of_a_convolution_see_the_layout_that_was_traced(tmp_path, layout)
     """
     built = Built(tmp_path, source, "package", ["model.pt"], dims={"batch": (1, 2, 4)}, seed=0)
     assert not built.failures()
-    (filters,) = (x for x in built.artifact._program._initial.parameters() if x.dim() == 4)
+    (filters,) = (x for x in built.artifact._loaded.program._initial.parameters() if x.dim() == 4)
     assert filters.is_contiguous() == (layout == "channels_last")
 
 

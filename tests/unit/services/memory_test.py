@@ -20,7 +20,7 @@ def load(name, **options):
 
 @pytest.fixture(scope="module", autouse=True)
 def with_libraries_loaded():
-    for name in "tied_tvm", "tied_et":
+    for name in "tied_tvm", "tied_et", "tied_aoti":
         load(name)(TOKENS)
 
 
@@ -35,11 +35,12 @@ def test_tvm_loads_one_copy():
     assert growth.bytes < 1.1 * WEIGHT_BYTES
 
 
-def test_mapped_weights_are_the_files_own_pages():
-    before, artifact = status("RssAnon"), load("tied_tvm", mmap=True)
+@pytest.mark.parametrize("name", ["tied_tvm", "tied_aoti"])
+def test_mapped_weights_are_the_files_own_pages(name):
+    before, artifact = status("RssAnon"), load(name, mmap=True)
     result = artifact(TOKENS)
     assert status("RssAnon") - before < 0.1 * WEIGHT_BYTES
-    numpy.testing.assert_equal(result, load("tied_tvm")(TOKENS))
+    numpy.testing.assert_equal(result, load(name)(TOKENS))
 
 
 @pytest.mark.parametrize("name", ["tied_tvm", "tied_et"])

@@ -65,7 +65,7 @@ def test_methods_share_one_copy_of_the_weights():
 def test_library_needs_only_the_c_library():
     needed = linked_libraries(RESNET, loader=["/lib64/ld-linux-x86-64.so.2"])
     # For a library with no dependency, the loader says "statically linked".
-    allowed = ("libc.", "libm.", "linux", "/", "statically")
+    allowed = ("libc.", "libm.", "libpthread.", "linux", "/", "statically")
     assert not [name for name in needed if not name.startswith(allowed)]
 
 
@@ -124,10 +124,18 @@ def test_a_library_that_replaces_another_at_its_path_is_the_one_that_runs(tmp_pa
         copies = [tmp_path / "model.so", tmp_path / "weights"]
         for file, copy in zip(manifest.files, copies, strict=True):
             shutil.copyfile(f"models/small/{file.name}", copy)
-        files = tuple(map(File.of, copies))
+        files = File.of(tmp_path, "model.so", "code"), File.of(tmp_path, "weights", "weights")
         dataclasses.replace(manifest, files=files).write(tmp_path / "model.manifest.json")
         module = torch_artifacts.load(tmp_path / "model.so")
         specs = module.manifest.signature.methods["forward"].inputs
         inputs = [torch.full(spec.shape, number + 1.0) for number, spec in enumerate(specs)]
         results.append((module, module(*inputs).flatten()[0].item()))
     assert [value for _, value in results] == [3, 2]
+
+
+def test_a_method_that_writes_in_place_leaves_none_of_its_state_for_the_caller_to_store():
+    call, tensors = stock("models/decoder_tvm")
+    state = [tensors[f"state.{name}"] for name in ("keys", "values", "length")]
+    call("decode", *state, tvm.runtime.from_dlpack(torch.tensor(9)))
+    keys, _, length = (each.numpy() for each in state)
+    assert length == 1 and keys[0].any() and not keys[1:].any()

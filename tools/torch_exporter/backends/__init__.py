@@ -23,7 +23,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, cast
 
-from torch_artifacts.manifest import File, Manifest, Target
+from torch_artifacts.manifest import File, Manifest, Target, sha256_of
 from torch_artifacts.signature import PRECISIONS, Signature
 from torch_artifacts.testing.cases import Case
 from torch_exporter.capture.files import Weights
@@ -147,7 +147,7 @@ def link(
         target=Target(**record["target"]),
         precision=record["precision"],
         quantize=record["quantize"],
-        weights=weights.source,
+        weights=weights.source | {"sha256": sha256_of(weights.path)},
         files=tuple(File.of(manifest.parent, name, role) for name, role in roles.items()),
         signature=signature,
     ).write(manifest)

@@ -34,7 +34,7 @@ class Weights:
     """Reads tensors on demand from an mmap, so that only those in use stay in memory."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self.path = path
         self._remap()
         self.source: dict[str, Any] = json.loads(self._file.metadata()[_SOURCE_KEY])
 
@@ -47,7 +47,7 @@ class Weights:
         return tensor
 
     def _remap(self) -> None:
-        self._file = safetensors.safe_open(self._path, "pt")
+        self._file = safetensors.safe_open(self.path, "pt")
         self._bytes_read = 0
 
 

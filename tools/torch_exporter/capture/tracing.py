@@ -172,10 +172,10 @@ def _upper_bound(length: torch.SymInt) -> int | None:
     """Returns the most that the length can be at any sizes and values, if tracing found a limit."""
     node: Any = length.node
     ranges = node.shape_env.var_to_range
-    # Tracing starts each dim at 2, but a call may give it 0 or 1.
-    from_zero = {
-        symbol: ValueRanges(min(ranges[symbol].lower, 0), ranges[symbol].upper)
+    # Tracing raises a dim's minimum to 2, though a call may give it 0 or 1.
+    widened = {
+        symbol: ranges[symbol] if ranges[symbol].lower > 2 else ranges[symbol] | ValueRanges(0, 0)
         for symbol in node.expr.free_symbols
     }
-    upper = bound_sympy(node.expr, from_zero).upper
+    upper = bound_sympy(node.expr, widened).upper
     return int(upper) if isinstance(upper, sympy.Integer) and upper < sys.maxsize - 1 else None

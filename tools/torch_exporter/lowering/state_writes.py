@@ -8,7 +8,7 @@ no copy.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -29,6 +29,7 @@ _VIEW_OF = {
 _RESHAPES = (
     _aten._unsafe_view.default,
     _aten.alias.default,
+    _aten.detach.default,
     _aten.squeeze.dim,
     _aten.squeeze.dims,
     _aten.unsqueeze.default,
@@ -48,18 +49,28 @@ class Write:
     arguments: tuple[Any, ...]
 
 
-def find_writes(method: MethodGraph) -> Iterator[tuple[str, list[Write]]]:
-    """Yields each piece of state that only changes by writes to its parts, with those in order."""
-    graph = method.program.graph
+def find_writes(method: MethodGraph) -> dict[str, list[Write]]:
+    """Returns the writes, in order, of each piece of state that changes only in parts.
+
+    It removes the copy that capture makes of such state if the model assigns it.
+    """
+    graph, found = method.program.graph, {}
     placeholders = dict(zip(method.reads, graph.find_nodes(op="placeholder"), strict=False))
     results: Any = graph.output_node().args[0]
-    for name, node in zip(method.writes, results, strict=False):
+    for name, result in zip(method.writes, results, strict=False):
+        is_assigned = result.target is _aten.clone.default and len(result.users) == 1
+        node = result.args[0] if is_assigned else result
         writes: list[Write] = []
+        # A plain `copy` replaces the whole state, and so ends the search.
         while (write := _match(node)) and (write.views or write.operator is not _aten.copy.default):
             writes.insert(0, write)
             node = write.base
         if writes and node is placeholders.get(name):
-            yield name, writes
+            found[name] = writes
+            if is_assigned:
+                result.replace_all_uses_with(result.args[0])
+                graph.erase_node(result)
+    return found
 
 
 def _match(node: Any) -> Write | None:
@@ -88,7 +99,7 @@ def _all_arguments(node: Node) -> list[Any]:
 
 
 def _is_plain(node: Node) -> bool:
-    """Whether the operator scales nothing, and its indices are integers and not masks."""
+    """Whether it has no keyword such as `alpha`, and indexes an axis by integers, not by a mask."""
     indices: Any = node.args[1] if node.target is _aten.index_put.default else ()
     dtypes = {each.meta["val"].dtype for each in indices if each}
     has_axes = node.meta["val"].dim() > 0 or node.target is _aten.copy.default
@@ -96,7 +107,10 @@ def _is_plain(node: Node) -> bool:
 
 
 def _is_view(node: Any, base: Any, view: View) -> bool:
-    """Whether the node is that view of the base. Tracing may have repeated the views in between."""
+    """Whether the node is that view of the base.
+
+    If the base is itself a view, such as `cache[0]`, the node may use another node for `cache[0]`.
+    """
     if node.target is not view[0]:
         return False
     source, *arguments = _all_arguments(node)
@@ -152,6 +166,7 @@ _AS_INDEX_PUT: dict[Any, Callable[..., _IndexPut]] = {
     _aten.index_add.default: functools.partial(_along, accumulate=True),
     _aten.index_copy.default: _along,
     _aten.index_fill.int_Scalar: functools.partial(_along, from_end=True),
+    _aten.index_fill.int_Tensor: functools.partial(_along, from_end=True),
     _aten.index_put.default: lambda _, *arguments: _IndexPut(*arguments),
     _aten.scatter.src: _scatter,
     _aten.scatter.value: _scatter,
@@ -167,28 +182,37 @@ def put_rows(
     return table.index_put([rows], values, accumulate).view(base.shape)
 
 
-def as_row_scatters(graph: Graph, put_rows: PutRows = put_rows, *, always: bool = False) -> None:
+def as_row_scatters(
+    graph: Graph, put_rows: PutRows = put_rows, *, always: bool = False
+) -> set[tuple[str, str]]:
     """Replaces each write through a view with `scatter_rows`, which the back end then traces.
 
-    A back end may give the form of `put_rows` that it can make in place. With `always`, a scatter
-    straight into the state is replaced too.
+    A back end may give the form of `put_rows` that it can make in place. If it can make no other,
+    `always` replaces a scatter straight into the state too. Returns each pair of a method and its
+    state whose writes were all replaced.
     """
-    for method in graph.methods.values():
-        fx_graph = method.program.graph
-        for write in [each for _, writes in find_writes(method) for each in writes][::-1]:
-            if (write.views or always) and _has_static_strides(write):
-                arguments = write.base, write.views, write.operator, write.arguments, put_rows
-                with fx_graph.inserting_before(write.result):
-                    node = fx_graph.call_function(scatter_rows, arguments)
-                node.meta = dict(write.result.meta)
-                write.result.replace_all_uses_with(node)
-                erase_if_unused(write.result)
+    replaced = set()
+    for method_name, method in graph.methods.items():
+        found = find_writes(method)
+        chosen = [
+            x for each in found.values() for x in each if (x.views or always) and _has_rows(x)
+        ]
+        replaced |= {(method_name, name) for name in found if all(x in chosen for x in found[name])}
+        # Going backwards, nothing that a write refers to has been replaced yet.
+        for write in sorted(chosen, key=lambda each: each.result, reverse=True):
+            arguments = write.base, write.views, write.operator, write.arguments, put_rows
+            with method.program.graph.inserting_before(write.result):
+                node = method.program.graph.call_function(scatter_rows, arguments)
+            node.meta = dict(write.result.meta)
+            write.result.replace_all_uses_with(node)
+            erase_if_unused(write.result)
+    return replaced
 
 
-def _has_static_strides(write: Write) -> bool:
+def _has_rows(write: Write) -> bool:
     """Whether the state is row-major, and the view's place in it does not depend on a dim."""
     view = write.base.meta["val"]
-    if not view.is_contiguous():
+    if not view.is_contiguous() or view.dim() == 0 or view.numel() == 0:
         return False
     for operator, arguments in write.views:
         view = operator(view, *torch.fx.map_arg(arguments, lambda node: node.meta["val"]))
@@ -209,7 +233,8 @@ def scatter_rows(
 ) -> Any:
     """Returns the result of a Write, as one call of `put_rows`.
 
-    A row is the longest run of elements that the write keeps together.
+    A row is the longest run of elements that the write keeps together. For a cache of shape
+    (2, 4, 6, 8), `cache[1, :, at]` has rows of width 8, which are numbered `24 + 6 * head + at`.
     """
     view = base = base.contiguous()
     for view_operator, view_arguments in views:
@@ -218,9 +243,10 @@ def scatter_rows(
     shape, strides, offset = list(view.shape), list(view.stride()), view.storage_offset()
     row_shape: list[int] = []
     width = 1
+    # A trailing axis joins the row if it is contiguous, and each run of it starts a whole row.
     while len(shape) > len(put.indices) and isinstance(shape[-1], int) and shape[-1]:
-        wider, starts = width * shape[-1], (offset, base.numel(), *strides[:-1])
-        if (shape[-1] > 1 and strides[-1] != width) or any(each % wider for each in starts):
+        wider, distances = width * shape[-1], (offset, base.numel(), *strides[:-1])
+        if (shape[-1] > 1 and strides[-1] != width) or any(each % wider for each in distances):
             break
         row_shape.insert(0, shape.pop())
         strides.pop()

@@ -44,8 +44,9 @@ def update_in_place(
     buffers: dict[Buffer, Buffer] = {}
     for old, chain in chains.items():
         for copy in chain:
-            later = calls[calls.index(copy) + 1 :]
-            if copy.copy_of in results or any(copy.copy_of in call.inputs for call in later):
+            # The copy must stay if its source is read later, or if it is itself another result.
+            is_read = any(copy.copy_of in call.inputs for call in calls[calls.index(copy) + 1 :])
+            if is_read or (copy is not chain[-1] and copy.outputs[0] in results):
                 break
             buffers[copy.outputs[0]] = old
     calls = [call for call in calls if not (call.copy_of and call.outputs[0] in buffers)]
@@ -65,7 +66,10 @@ def _chain(old: Buffer, new: Buffer | None, copies: Mapping[Buffer, Call]) -> li
 
 
 def _checks_first(calls: Sequence[Call], written: set[Buffer]) -> list[Call]:
-    """Moves each check that does not read new state to the front, with the calls that it needs."""
+    """Moves each check that does not read new state to the front, so a failed call writes nothing.
+
+    The calls that such a check needs move with it.
+    """
     late: set[Any] = set(written)
     early = []
     for call in calls:

@@ -212,6 +212,13 @@ class Method:
         self.state.add(result.buffer)
         return result
 
+    def overwrite(self, destination: Value, value: Value) -> Call:
+        """Returns a call that copies one whole buffer over another, for the caller to place."""
+        kernel = self.kernel()
+        self.write(kernel, value, destination)
+        self.call(kernel, destination, name="elementwise")
+        return self.calls.pop()
+
     def write(self, kernel: Kernel, value: Value, destination: Value) -> None:
         if value.numel != 0:
             order = self.order(destination)

@@ -14,6 +14,7 @@
 #include "torch_artifacts/backends/libtorch.h"
 #include "torch_artifacts/errors.h"
 #include "torch_artifacts/files.h"
+#include "torch_artifacts/pages.h"
 #include "torch_artifacts/preflight.h"
 #include "torch_artifacts/safetensors.h"
 #include "torch_artifacts/scratch.h"
@@ -68,6 +69,29 @@ std::string extract_library(const Scratch& scratch, const fs::path& package, con
   return concat(stable_path(scratch), "/", stem, ".so");
 }
 
+// Returns whether the weights are plain tensors, and aligned in the file, as from format 2 on.
+bool can_map(const AotiConstants& constants, const json& blob) {
+  const auto is_packed = [](const auto& entry) { return entry.second.is_mkldnn(); };
+  return blob.at("offset").get<uint64_t>() % 64 == 0 &&
+         std::none_of(constants.begin(), constants.end(), is_packed);
+}
+
+// Makes the constants views of the blob at that address. Their memory is a copy of it.
+void move_to(char* blob, AotiConstants& constants) {
+  uintptr_t start = UINTPTR_MAX;
+  for (const auto& [name, tensor] : constants) {
+    if (tensor.numel()) start = std::min(start, uintptr_t(tensor.storage().data()));
+  }
+  for (auto& [name, tensor] : constants) {
+    if (!tensor.numel()) continue;
+    tensor = at::for_blob(blob + (uintptr_t(tensor.storage().data()) - start), tensor.sizes())
+                 .strides(tensor.strides())
+                 .storage_offset(tensor.storage_offset())
+                 .options(tensor.options())
+                 .make_tensor();
+  }
+}
+
 class AotiProgram final : public AtenProgram {
  public:
   explicit AotiProgram(const LoadRequest& request)
@@ -79,7 +103,7 @@ class AotiProgram final : public AtenProgram {
       initial_state_ = Safetensors::parse(read_entry(package, details.at("state"))).tensors;
     }
     try {
-      start_models(package, details);
+      start_models(package, details, request.mmap);
     } catch (const std::exception& error) {
       throw LoadError(concat("Cannot unpack and start the artifact: ", error.what(),
                              "\nTMPDIR must name a writable folder that allows execution and has "
@@ -106,7 +130,7 @@ class AotiProgram final : public AtenProgram {
     return outputs;
   }
 
-  void start_models(const fs::path& package, const json& details) {
+  void start_models(const fs::path& package, const json& details, bool mapped) {
     // libtorch's constructors are reported to corrupt memory when they run concurrently.
     static std::mutex construction;
     const std::lock_guard lock(construction);
@@ -119,7 +143,13 @@ class AotiProgram final : public AtenProgram {
     weights_owner_ = std::make_unique<AotiRunner>(libraries.at(libraries.size() - 1), 1);
     weights_owner_->update_constant_buffer_from_blob(scratch.write(
         "weights", [&](std::ostream& file) { copy_entry(package, details.at("weights"), file); }));
-    const AotiConstants constants = weights_owner_->extract_constants_map(/*use_inactive=*/false);
+    AotiConstants constants = weights_owner_->extract_constants_map(/*use_inactive=*/false);
+    if (mapped && can_map(constants, details.at("weights"))) {
+      const OpenFile file(package);
+      mapping_ = map_pages(file.size(), file.descriptor());
+      move_to(mapping_.get() + details.at("weights").at("offset").get<size_t>(), constants);
+      weights_owner_.reset();
+    }
     const ThreadCountScope scope(threads_);
     auto library = libraries.begin();
     for (const json& model : details.at("models")) {
@@ -128,8 +158,9 @@ class AotiProgram final : public AtenProgram {
   }
 
   const int threads_;
-  std::map<std::string, AotiModel> models_;
   std::unique_ptr<AotiRunner> weights_owner_;
+  std::shared_ptr<char> mapping_;  // With `mmap`, it takes the place of that owner.
+  std::map<std::string, AotiModel> models_;
 };
 
 std::unique_ptr<Program> load_program(const LoadRequest& request) {

@@ -72,8 +72,13 @@ class ExecutorchModules {
       : methods_(std::move(methods)),
         mapped_(request.mmap),
         spare_(threads == 1 ? available_cpus() - 1 : 0) {
-    files_.emplace_back(request.path("code"));
-    if (request.manifest.file("weights")) files_.emplace_back(request.path("weights"));
+    for (const char* role : {"code", "weights"}) {
+      const File* file = request.manifest.file(role, request.cpu);
+      if (!file) continue;
+      files_.emplace_back(request.path(role));
+      digests_.push_back(file->sha256);
+    }
+    first_change_times_ = change_times();
     idle_.push_back(load(ExecutorchScope(threads)));
   }
 
@@ -90,20 +95,32 @@ class ExecutorchModules {
     return std::make_unique<ExecutorchModule>(scope, files_, mapped_, methods_);
   }
 
-  // Open files stay readable if they are deleted or replaced, though not if overwritten.
-  bool files_are_unchanged() const {
-    return files_.front().is_unchanged() && files_.back().is_unchanged();
+  std::vector<int64_t> change_times() const {
+    std::vector<int64_t> times;
+    for (const OpenFile& file : files_) times.push_back(file.change_time());
+    return times;
+  }
+
+  // Returns a new module, or null if a file has been overwritten.
+  std::unique_ptr<ExecutorchModule> load_another(const ExecutorchScope& scope) const {
+    const std::vector<int64_t> times = change_times();
+    for (size_t index = 0; times != first_change_times_ && index < files_.size(); ++index) {
+      if (sha256_of_file(files_[index].path()) != digests_[index]) return nullptr;
+    }
+    try {
+      std::unique_ptr<ExecutorchModule> module = load(scope);
+      if (change_times() == times) return module;
+    } catch (const std::exception&) {  // One module is enough to go on.
+    }
+    return nullptr;
   }
 
   std::unique_ptr<ExecutorchModule> take(const ExecutorchScope& scope) {
     std::unique_lock lock(mutex_);
-    if (idle_.empty() && spare_ > 0 && files_are_unchanged()) {
+    if (idle_.empty() && spare_ > 0) {
       --spare_;
       lock.unlock();
-      try {
-        if (auto module = load(scope); files_are_unchanged()) return module;
-      } catch (const std::exception&) {  // One module is enough to go on.
-      }
+      if (auto module = load_another(scope)) return module;
       lock.lock();
     }
     returned_.wait(lock, [&] { return !idle_.empty(); });
@@ -115,6 +132,8 @@ class ExecutorchModules {
   const std::vector<std::string> methods_;
   const bool mapped_;
   std::deque<OpenFile> files_;  // The program, and then any separate weights.
+  std::vector<std::string> digests_;
+  std::vector<int64_t> first_change_times_;
   std::mutex mutex_;
   std::condition_variable returned_;
   std::vector<std::unique_ptr<ExecutorchModule>> idle_;

@@ -74,17 +74,22 @@ void wait_for_offer(Worker& worker) {
 
 void* work(void* argument) {
   Worker& worker = *static_cast<Worker*>(argument);
-  // The thread that started this one may be pinned to fewer CPUs than the process has.
-  cpu_set_t allowed;
-  if (sched_getaffinity(getpid(), sizeof allowed, &allowed) == 0) {
-    sched_setaffinity(0, sizeof allowed, &allowed);
-  }
   for (;;) {
     wait_for_offer(worker);
     if (!change(worker, kOffered, kRunning)) continue;
     Loop& loop = *worker.loop;
     worker.status = loop.task(worker.task_index, &loop.group, loop.data) ? kFailed : kDone;
   }
+}
+
+// Returns the CPUs for a worker, since the thread that starts it may be pinned. Those are the main
+// thread's, or any if OpenMP has pinned that too.
+cpu_set_t cpus_for_workers() {
+  cpu_set_t cpus;
+  if (sched_getaffinity(getpid(), sizeof cpus, &cpus) != 0 || CPU_COUNT(&cpus) < cpu_count) {
+    for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) CPU_SET(cpu, &cpus);
+  }
+  return cpus;
 }
 
 // Starts workers until there are that many. If the system refuses, callers do more of the work.
@@ -100,6 +105,8 @@ void start_workers(int wanted) {
     sem_init(&worker.wake_up, 0, 0);
     pthread_t thread;
     if (pthread_create(&thread, nullptr, work, &worker) != 0) break;
+    const cpu_set_t cpus = cpus_for_workers();
+    pthread_setaffinity_np(thread, sizeof cpus, &cpus);
     pthread_setname_np(thread, "tvm_pool");
     pthread_detach(thread);
     ++worker_count;

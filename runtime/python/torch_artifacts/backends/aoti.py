@@ -17,6 +17,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy
 import torch
 
 from torch_artifacts import cpus, preflight
@@ -78,6 +79,10 @@ class _Program(TorchProgram):
             blob = package.extract(details["weights"]["name"], scratch)
             self._weights_owner.update_constant_buffer_from_blob(blob)
             constants = self._weights_owner.extract_constants_map(False)
+            if request.mmap and _can_map(constants, details["weights"]):
+                archive = numpy.memmap(request.path("code"), mode="r")
+                self._weights_owner = archive[details["weights"]["offset"] :]
+                constants = _moved_to(self._weights_owner.ctypes.data, constants)
             with thread_count(request.threads):
                 self._models = {
                     model["method"]: _MethodRunner(library, constants, model["packing"])
@@ -98,6 +103,25 @@ class _Program(TorchProgram):
 def load(request: LoadRequest) -> _Program:
     preflight.check_version(request.manifest, "torch", torch.__version__)
     return _Program(request)
+
+
+def _can_map(constants: Mapping[str, torch.Tensor], blob: Mapping[str, Any]) -> bool:
+    """Whether the weights are plain tensors, and aligned in the file, as from format 2 on."""
+    return blob["offset"] % 64 == 0 and not any(each.is_mkldnn for each in constants.values())
+
+
+def _moved_to(blob: int, constants: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Returns the constants as views of the blob at that address. Their memory is a copy of it."""
+    storages = {name: each.untyped_storage() for name, each in constants.items() if each.numel()}
+    start = min((each.data_ptr() for each in storages.values()), default=0)
+    moved = dict(constants)
+    for name, old in storages.items():
+        tensor, address = constants[name], blob + old.data_ptr() - start
+        new: Any = torch._C._construct_storage_from_data_pointer(address, old.device, old.nbytes())
+        moved[name] = tensor.new_empty(0).set_(
+            new, tensor.storage_offset(), tensor.shape, tensor.stride()
+        )
+    return moved
 
 
 def _borrowing_runner(library: str, constants: Mapping[str, torch.Tensor]) -> Any:

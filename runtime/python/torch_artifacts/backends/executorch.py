@@ -11,6 +11,7 @@ import queue
 import threading
 import weakref
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from torch_artifacts import arrays, cpus, preflight
@@ -22,6 +23,7 @@ from torch_artifacts.backends.executorch_module import (
     address_of,
 )
 from torch_artifacts.errors import InputError, LoadError
+from torch_artifacts.manifest import sha256_of
 from torch_artifacts.signature import MethodSignature, TensorSpec
 
 _VERSION = importlib.metadata.version("executorch")
@@ -35,22 +37,24 @@ class _Modules:
         self, request: LoadRequest, methods: Mapping[str, MethodSpecs], threads: int
     ) -> None:
         self._methods, self._mapped = methods, request.mmap
-        # Open files stay readable if they are deleted or replaced, though not if overwritten.
-        roles = ["code", "weights"] if request.manifest.file("weights") else ["code"]
-        self._files = [os.open(request.path(role), os.O_RDONLY) for role in roles]
-        for descriptor in self._files:
+        # An open file stays readable if it is deleted or replaced.
+        listed = filter(None, (request.manifest.file(x, request.cpu) for x in ("code", "weights")))
+        self._files = {}
+        for file in listed:
+            descriptor = os.open(request.folder / file.name, os.O_RDONLY)
             weakref.finalize(self, os.close, descriptor).atexit = False
-        self._versions_at_first = self._versions()
+            self._files[Path(f"/proc/self/fd/{descriptor}")] = file
+        self._first_change_times = self._change_times()
         self._spare = threading.Semaphore(cpus.available() - 1 if threads == 1 else 0)
         self._idle: queue.SimpleQueue[Module] = queue.SimpleQueue()
         self.give_back = self._idle.put
         self.give_back(self._load())
 
-    def _versions(self) -> list[tuple[int, int]]:
-        return [(stat.st_size, stat.st_mtime_ns) for stat in map(os.fstat, self._files)]
+    def _change_times(self) -> list[int]:
+        return [path.stat().st_ctime_ns for path in self._files]
 
     def _load(self) -> Module:
-        program, data, *_ = *(f"/proc/self/fd/{each}" for each in self._files), ""
+        program, data, *_ = *map(str, self._files), ""
         return Module(program, data, self._methods, mapped=self._mapped)
 
     def take(self) -> Module:
@@ -61,10 +65,16 @@ class _Modules:
             return self._load_another() or self._idle.get()
 
     def _load_another(self) -> Module | None:
-        if self._spare.acquire(blocking=False) and self._versions() == self._versions_at_first:
-            with contextlib.suppress(ExecutorchError, OSError):  # One module is enough to go on.
+        """Returns a new module, unless there are enough or a file has been overwritten."""
+        if not self._spare.acquire(blocking=False):
+            return None
+        with contextlib.suppress(ExecutorchError, OSError):  # One module is enough to go on.
+            times = self._change_times()
+            if times == self._first_change_times or all(
+                sha256_of(path) == file.sha256 for path, file in self._files.items()
+            ):
                 module = self._load()
-                return module if self._versions() == self._versions_at_first else None
+                return module if self._change_times() == times else None
         return None
 
 

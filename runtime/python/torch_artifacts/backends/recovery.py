@@ -18,6 +18,7 @@ from torch_artifacts.signature import Signature
 # of the time. Keep runtime/cc/torch_artifacts/recovery.cc in sync.
 _SECONDS_PER_BYTE = 25e-9
 _TENSOR_OVERHEAD = 512  # The bytes that a logged tensor takes besides its elements.
+_SNAPSHOT_OVERHEAD = 2**16  # Even a tiny snapshot takes as long as copying this many bytes.
 
 
 def recoverable(session: Session, signature: Signature) -> Session:
@@ -28,7 +29,7 @@ def recoverable(session: Session, signature: Signature) -> Session:
 class _Recoverable:
     def __init__(self, session: Session, signature: Signature) -> None:
         self._session = session
-        self._state_bytes = sum(map(arrays.size_in_bytes, signature.state))
+        self._state_bytes = _SNAPSHOT_OVERHEAD + sum(map(arrays.size_in_bytes, signature.state))
         self._start_from(None)
 
     def _start_from(self, snapshot: State | None) -> None:

@@ -14,9 +14,11 @@ from typing import Any
 
 from torch_artifacts import cpus
 from torch_artifacts.backends.memory_file import memory_file
+from torch_artifacts.optional_torch import HAS_TORCH
 
 # tvm_ffi imports ml_dtypes if it can. That takes half a second, and we pass it no such arrays.
-_is_hidden = sys.modules.setdefault("ml_dtypes", None) is None  # type: ignore[arg-type]
+# A process that has torch starts slowly anyway, and may use tvm_ffi for other things.
+_is_hidden = not HAS_TORCH and sys.modules.setdefault("ml_dtypes", None) is None  # type: ignore[arg-type]
 try:
     import tvm_ffi
 finally:

@@ -64,13 +64,18 @@ def first_result(path: str, sizes: dict[str, int]) -> float:
     return time.time()
 
 
-def load_peak(path: str, sizes: dict[str, int]) -> float:
+def load_peak(path: str, sizes: dict[str, int], then: Callable[[Call], Any] = id) -> float:
     """Returns how many MB the peak memory rises by, while the model loads."""
     _import_engine(path)
     Path("/proc/self/clear_refs").write_text("5")  # This resets the peak to the present size.
     before = _megabytes("status", "VmRSS")
-    load(path, sizes)
+    then(load(path, sizes))
     return _megabytes("status", "VmHWM") - before
+
+
+def first_call_peak(path: str, sizes: dict[str, int]) -> float:
+    """Returns what `load_peak` does, but with one call after loading."""
+    return load_peak(path, sizes, lambda call: call())
 
 
 def forked_worker(path: str, sizes: dict[str, int]) -> float:

@@ -108,7 +108,7 @@ class _Measurements:
             "CPU time in an idle second, ms": lambda x: probe(probes.idle_cpu, x),
             "Writing a row of 1 MiB of state, us": lambda x: probe(probes.call_time, x, "cache_1"),
             "Writing a row of 256 MiB, us": lambda x: probe(probes.call_time, x, "cache_256"),
-            "Loading a layer for 10 million rows, MB": lambda x: probe(probes.load_peak, x, "wide"),
+            "2 rows of up to 10 million, MB": lambda x: probe(probes.first_call_peak, x, "wide"),
             "DistilGPT2's files, MB": ours(lambda x: size(x, "distilgpt2")),
         }
 

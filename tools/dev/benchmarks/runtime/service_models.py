@@ -23,11 +23,11 @@ class Cache(nn.Module):
         return torch.randint(9, (1,)), torch.randn(1, WIDTH)
 
 
-class Wide(nn.Linear):
-    """A small layer that may be given very many rows."""
+class Wide(nn.Sequential):
+    """A small network that may be given very many rows."""
 
     def __init__(self) -> None:
-        super().__init__(16, 16)
+        super().__init__(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 16))
 
     def get_inputs(self, rows: int) -> torch.Tensor:
         return torch.randn(rows, 16)

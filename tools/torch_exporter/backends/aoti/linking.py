@@ -23,6 +23,7 @@ CONSTANTS = "constants.bin"  # The constants that Inductor created, concatenated
 
 BLOB_PADDING = 64  # Bytes at the end, since an empty blob cannot be mapped.
 _ALIGNMENT = 64
+_PADDING_FIELD = b"FB"  # The id under which torch pads the headers of its own archives.
 _ROOT = "model"
 # The stock loader unpacks this folder for each model, and takes a blob in it as the weights.
 _WEIGHTS = "data/constants/weights.blob"
@@ -105,12 +106,21 @@ def _add(
 ) -> dict[str, Any]:
     """Stores an entry uncompressed and returns its offset, so that loaders need no zip code."""
     entry = zipfile.ZipInfo(f"{_ROOT}/{name}")
+    if name == _WEIGHTS:
+        _align(entry, package.start_dir)
     with package.open(entry, "w", force_zip64=name in (_WEIGHTS, _STATE)) as stream:
         assert package.fp
         offset = package.fp.tell()
         for part in parts:
             stream.write(part)
     return {"name": entry.filename, "offset": offset, "size": entry.file_size}
+
+
+def _align(entry: zipfile.ZipInfo, position: int) -> None:
+    """Pads the entry's header, which is to start there, so that its data can be mapped."""
+    entry.CRC = entry.compress_size = 0
+    padding = -(position + len(entry.FileHeader(zip64=True)) + 4) % _ALIGNMENT
+    entry.extra = _PADDING_FIELD + padding.to_bytes(2, "little") + bytes(padding)
 
 
 def _stock_call(signature: Signature, name: str, model: str) -> str:

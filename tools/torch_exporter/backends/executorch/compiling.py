@@ -36,7 +36,7 @@ def compile(request: CompileRequest) -> None:
     checkpoint = request.require_weights()
     request.require_known_options(lowering.OPTIONS)
     weights = {name: checkpoint[name] for name in graph.weights}
-    as_row_scatters(graph, state_in_place.put_rows, always=True)
+    scattered = as_row_scatters(graph, state_in_place.put_rows, always=True)
     upcast = tracing.upcast_weights(graph, weights)
     table = rewrites.WITH_XNNPACK if settings.get("xnnpack", True) else rewrites.PORTABLE
     quantized = quantization.to_int8(request, upcast) if settings.get("quantize") else {}
@@ -53,7 +53,7 @@ def compile(request: CompileRequest) -> None:
         initial_state += "_"
     state = [weights[spec.name] for spec in signature.state]
     constant_methods = {initial_state: state} if initial_state else {}
-    details = lowering.write_program(request, exported, constant_methods)
+    details = lowering.write_program(request, exported, constant_methods, scattered)
     data = request.code / WEIGHTS if settings.get("separate_weights") else None
     if data and not data.exists():
         raise ExportError("`separate_weights` is set, but the model has no weights.")

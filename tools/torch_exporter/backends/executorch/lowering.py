@@ -18,7 +18,7 @@ from torch_exporter.backends.executorch import kernels, tied_weights
 from torch_exporter.backends.executorch.decompositions import decompose
 from torch_exporter.backends.executorch.linking import PROGRAM, WEIGHTS
 from torch_exporter.backends.executorch.state_in_place import PlanWithStateInPlace
-from torch_exporter.backends.executorch.xnnpack import partitioner
+from torch_exporter.backends.executorch.xnnpack import partitioner, sized_for_typical_inputs
 from torch_exporter.capture import guards
 from torch_exporter.capture.branch_constants import add_constant
 from torch_exporter.errors import ExportError, while_doing
@@ -39,8 +39,12 @@ def write_program(
     request: CompileRequest,
     programs: dict[str, torch.export.ExportedProgram],
     constant_methods: dict[str, Any],
+    scattered: set[tuple[str, str]],
 ) -> dict[str, Any]:
-    """Writes the `.pte`. Returns the manifest's details, such as counts of operators."""
+    """Writes the `.pte`. Returns the manifest's details, such as counts of operators.
+
+    `scattered` is what `as_row_scatters` returned.
+    """
     signature, xnnpack = request.signature, request.settings.get("xnnpack", True)
     separate_weights = request.settings.get("separate_weights", False)
     for number, program in enumerate(programs.values()):
@@ -53,9 +57,16 @@ def write_program(
     os.environ.setdefault("LD_LIBRARY_PATH", f"{sys.base_prefix}/lib")
     hint = " with XNNPACK, which `xnnpack = False` leaves out," if xnnpack else ""
     partitioners = [partitioner()] if xnnpack else []
-    planners = {x: PlanWithStateInPlace(len(signature.methods[x].state)) for x in programs}
+    planners = {
+        name: PlanWithStateInPlace([(name, each) in scattered for each in method.state])
+        for name, method in signature.methods.items()
+    }
     try:
-        with while_doing(f"lowering to ExecuTorch{hint}"), guards.suppressed_in_convolutions():
+        with (
+            while_doing(f"lowering to ExecuTorch{hint}"),
+            guards.suppressed_in_convolutions(),
+            sized_for_typical_inputs(),
+        ):
             edge = exir.to_edge_transform_and_lower(
                 {name: decompose(each, partitioners) for name, each in programs.items()},
                 partitioner=partitioners,

@@ -5,6 +5,7 @@ This changes the graph just before memory is planned, when views no longer copy.
 private, but it is how ExecuTorch ties a view to its base.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -22,7 +23,11 @@ _aten = torch.ops.aten
 def put_rows(
     base: torch.Tensor, rows: torch.Tensor, values: torch.Tensor, accumulate: bool
 ) -> torch.Tensor:
-    """Does what `state_writes.put_rows` does. The in-place kernel cannot add, so this does."""
+    """Does what `state_writes.put_rows` does, but without `accumulate`, which the kernel lacks.
+
+    To add, it gathers the rows and sums the values for equal rows there. That compares each pair of
+    rows, so it is done only if that takes less than a copy of the base.
+    """
     if accumulate and statically_known_true(rows.numel() ** 2 <= base.numel()):
         # The extra column keeps the reduction from being empty.
         is_same = rows[:, None] == torch.cat([rows, rows.new_full([1], -1)])
@@ -32,11 +37,12 @@ def put_rows(
 
 
 class PlanWithStateInPlace(MemoryPlanningPass):  # type: ignore[misc]
-    """Plans the memory of a method whose first inputs and last outputs are that much state."""
+    """Plans the memory of a method whose first inputs and last outputs are its state."""
 
-    def __init__(self, state_count: int) -> None:
+    def __init__(self, is_scattered: Sequence[bool]) -> None:
+        """`is_scattered` says of each piece of state whether `put_rows` made all writes to it."""
         super().__init__()
-        self._state_count = state_count
+        self._is_scattered = is_scattered
         self.writes_in_place = False
 
     def run(self, module: torch.fx.GraphModule, graph_signature: Any) -> Any:
@@ -44,10 +50,12 @@ class PlanWithStateInPlace(MemoryPlanningPass):  # type: ignore[misc]
         inputs = [
             x for x in graph.find_nodes(op="placeholder") if x.name in graph_signature.user_inputs
         ]
-        for index, state in enumerate(inputs[: self._state_count]):
-            new: Any = graph.output_node().args[0][index - self._state_count]  # type: ignore[index]
+        for index, state in enumerate(inputs[: len(self._is_scattered)]):
+            new: Any = graph.output_node().args[0][index - len(self._is_scattered)]  # type: ignore[index]
             scatters = _scatters(state, new)
-            if scatters is not None and state.meta["val"].is_contiguous():
+            if scatters is None or (scatters and not self._is_scattered[index]):
+                continue
+            if state.meta["val"].is_contiguous():
                 self.writes_in_place |= bool(scatters)
                 _borrow(state, scatters, new)
                 borrowed.append(state)
@@ -63,7 +71,10 @@ def _base(node: Any) -> Any:
 
 
 def _scatters(state: Node, new: Any) -> list[Node] | None:
-    """Returns the scatters that lead from the state to its new value, if all can be in place."""
+    """Returns the scatters that lead from the state to its new value.
+
+    There are none if it is only read. The result is None if they cannot all be in place.
+    """
     scatters: list[Node] = []
     node = _base(new.args[0] if new.target is _aten.view_copy.out else new)
     while node is not state:
@@ -102,7 +113,8 @@ def _borrow(state: Node, scatters: list[Node], new: Node) -> None:
         _replace_with_view(scatter, state)
     if new.target is _aten.view_copy.out:
         _replace_with_view(new, state)
-    # The stock loader redirects an output that is not planned, so none can be the input itself.
+    # The stock loader points each output without planned memory at a buffer of its own. If that
+    # output were the input itself, and not a view of it, the method would not see its state.
     if (output := graph.output_node()) in state.users:
         with graph.inserting_before(output):
             output.replace_input_with(state, _view(state, state))

@@ -24,7 +24,14 @@ _aten = torch.ops.aten
 _VIEWS = (_aten.view.default, _aten._unsafe_view.default)
 _HALF_DTYPES = (torch.bfloat16, torch.float16)
 # These neither compute nor round, and so run on a half dtype directly.
-_LOOKUPS = (_aten.embedding.default, _aten.sym_size.int, _aten.view.dtype)
+_LOOKUPS = (
+    _aten.embedding.default,
+    _aten.gather.default,
+    _aten.index.Tensor,
+    _aten.index_select.default,
+    _aten.sym_size.int,
+    _aten.view.dtype,
+)
 
 
 class _RowMajor(RewritingInterpreter):

@@ -1,17 +1,45 @@
-"""XNNPACK's partitioner, without the nodes that XNNPACK accepts but miscomputes or fails on."""
+"""XNNPACK's partitioner, without the nodes that XNNPACK accepts but miscomputes or fails on.
 
+It also patches two of ExecuTorch's modules, which have no option for the sizes that they declare.
+"""
+
+import contextlib
+from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
+from executorch.backends.transforms import get_shape
+from executorch.backends.xnnpack._passes import convert_to_linear
+from executorch.backends.xnnpack.operators import node_visitor
 from executorch.backends.xnnpack.partition.config import ALL_PARTITIONER_CONFIGS
 from executorch.backends.xnnpack.partition.graphs import bilinear_2d, sdpa
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.exir.sym_util import eval_shape
 
 
 def warm_up() -> None:
     """Traces the patterns that two of XNNPACK's passes look for, which takes seconds."""
     bilinear_2d.get_graphs_dict()
     sdpa.get_graphs()
+
+
+@contextlib.contextmanager
+def sized_for_typical_inputs() -> Iterator[None]:
+    """Declares XNNPACK's tensors at the traced sizes, where ExecuTorch would use the largest.
+
+    XNNPACK fills a workspace for at least the declared sizes, and grows it for larger inputs.
+    """
+
+    def traced_shape(node: Any) -> list[int]:
+        shape = eval_shape(node.meta["val"].shape)
+        return list(get_shape(node) if None in shape else shape)
+
+    with (
+        mock.patch.object(node_visitor, "get_shape", traced_shape),
+        mock.patch.object(convert_to_linear, "get_shape", traced_shape),
+    ):
+        yield
 
 
 def partitioner() -> XnnpackPartitioner:

@@ -13,12 +13,13 @@ _aten = torch.ops.aten
 
 def write_in_place(method: MethodGraph) -> list[str]:
     """Rewrites the method's graph, and returns the names of the state that it then mutates."""
-    found = dict(find_writes(method))
+    found = find_writes(method)
     writes = sorted((x for each in found.values() for x in each), key=lambda x: x.result)
     # Going backwards, nothing that a write refers to has been replaced yet.
     copies = [_write_into_a_copy(write) for write in reversed(writes)]
     for copy in copies:
         _keep_old_values(copy)
+    # Each copy only marked where a new value of the state starts. Now nothing needs the old one.
     for copy in copies:
         copy.target = _aten.alias.default
     return list(found)

@@ -94,7 +94,7 @@ def _lower(
 
     # New state goes first, so that an output which is the same tensor is the one to be copied.
     result_specs, taken = method_export.result_specs(signature, name), {x.buffer for x in given}
-    before = [*[None] * (len(values) - len(state)), *state]
+    before = [*[None] * (len(values) - len(state)), *state]  # Each result's old value, if state.
     for index in reversed(range(len(values))):
         if values[index] is not before[index]:
             values[index] = _unaliased(method, values[index], _order(result_specs[index]), taken)
@@ -104,7 +104,13 @@ def _lower(
     new_state = {
         old.buffer: new for old, new in zip(before, buffers, strict=True) if old and old.buffer
     }
-    return _Lowered(arguments, update_in_place(method.calls, buffers, new_state), results)
+    kernels = update_in_place(method.calls, buffers, new_state)
+    # If some state is written in place, all must be, or an interrupted caller would keep only that.
+    for index, old in enumerate(before if kernels.buffers else ()):
+        if old and old is not values[index] and buffers[index] not in kernels.buffers:
+            kernels.calls.append(method.overwrite(old, values[index]))
+            results[index] = _at_boundary(old, result_specs[index])
+    return _Lowered(arguments, kernels, results)
 
 
 def _weights(method: Method, graph: Graph, program: ExportedProgram) -> list[Value | None]:

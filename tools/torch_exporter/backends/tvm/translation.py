@@ -80,7 +80,7 @@ def _read_old_state_now(method: Method, scatter: Any, known: dict[Node, Any]) ->
     def stored(value: Value) -> Value:
         if value.buffer not in (None, state) or method.ranges.largest(value.numel) >= state.length:
             return value
-        # A view is left as it is, since other views take their addresses from it.
+        # A view gets a new Value, since views of it take their addresses from the old one.
         return (
             method.copy(value, method.order(value)) if value.buffer else method.materialize(value)
         )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from torch_artifacts.backends.torchscript import ScriptSession
-from torch_artifacts.manifest import File, Manifest
+from torch_artifacts.manifest import File, Manifest, sha256_of
 from torch_artifacts.signature import PRECISIONS, MethodSignature, Signature
 from torch_artifacts.tensors import in_layout
 from torch_artifacts.testing.compare import Tolerances
@@ -57,7 +57,7 @@ def build(model: UserModel, paths: Mapping[str, Path], mode: str, output: Path) 
         target=max([hardware.cpu_target(None), *on_cpu], key=lambda each: len(each.cpu_features)),
         precision=next((name for name in PRECISIONS if name in dtypes), "float32"),
         quantize=next((each.quantize for each in inner.values() if each.quantize), None),
-        weights=model.weights_source(),
+        weights=model.weights_source() | {"sha256": sha256_of(output)},
         files=(File.of(output.parent, output.name, "code"),),
         signature=signature,
         stock_loader={
