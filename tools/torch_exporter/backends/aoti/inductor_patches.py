@@ -181,8 +181,11 @@ def _may_overwrite(scatter: Any) -> bool:
     if any(isinstance(each, Node) and get_node_storage(each) == storage for each in others):
         return False
     final = _overwritten(scatter.graph).get(storage)
+    if final is None:
+        return True
     # Its result lives in the state then. The last write must not replace what is still wanted.
-    return final is None or _leads_only_to(scatter, final)
+    outputs = map(get_node_storage, scatter.graph.output_node().all_input_nodes)
+    return _leads_only_to(scatter, final) and get_node_storage(scatter) not in outputs
 
 
 def _leads_only_to(node: Node, storage: Any) -> bool:
