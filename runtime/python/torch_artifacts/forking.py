@@ -9,6 +9,7 @@ import atexit
 import contextlib
 import os
 import threading
+import time
 import weakref
 from typing import Any
 
@@ -58,6 +59,10 @@ def _after_fork() -> None:
 class _WaitsForCallsWhenFreed:
     def __del__(self) -> None:
         _before_fork()
+        # torch also releases the GIL to convert or free a result, and aborts if Python has ended
+        # by then. This lets the other callers reach their next call, where they block safely.
+        if not all(lock is _this_thread.lock for lock in _held_for_fork):
+            time.sleep(0.25)
 
 
 os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)

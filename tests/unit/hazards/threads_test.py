@@ -93,7 +93,7 @@ def test_the_process_can_exit_while_daemon_threads_are_in_calls():
 import threading, time
 def keep_calling(artifact, x):
     while True:
-        artifact.spread(x)
+        artifact.spread(x).mul(2).sum()
 for artifact in list(map(torch_artifacts.load, {list(map(manifest_of, BACKENDS))})):
     threading.Thread(target=keep_calling, args=[artifact, torch.rand(512)], daemon=True).start()
 time.sleep(0.2)
