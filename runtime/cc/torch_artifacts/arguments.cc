@@ -20,6 +20,12 @@ template <typename... Parts>
 }
 
 std::string axis_text(const Axis& axis) {
+  if (!axis.operation.empty()) {
+    const auto text = [](const Axis& operand) {
+      return operand.operation.empty() ? axis_text(operand) : concat("(", axis_text(operand), ")");
+    };
+    return concat(text(axis.operands[0]), axis.operation, text(axis.operands[1]));
+  }
   if (axis.dim.empty()) return concat(axis.offset);
   std::string text = axis.scale == 1 ? axis.dim : concat(axis.scale, "*", axis.dim);
   return axis.offset ? concat(text, axis.offset > 0 ? "+" : "", axis.offset) : text;
@@ -46,7 +52,34 @@ void check_type_and_device(const MethodSignature& method, const TensorSpec& spec
   if (!tensor.raw_data() && tensor.numel() > 0) {
     reject(method, "input '", spec.name, "' has a null data pointer");
   }
-  if (tensor.shape().size() != spec.shape.size()) reject_shape(method, spec, tensor);
+}
+
+bool is_absent(const TensorSpec& spec, const Tensor& tensor) {
+  return spec.optional && tensor.shape().size() == 1 && tensor.shape()[0] == 0;
+}
+
+int64_t derived_length(const Axis& axis, const std::vector<DimUse>& uses) {
+  for (const DimUse& use : uses) {
+    if (*use.dim == axis.dim) return use.size;
+  }
+  if (axis.operation.empty()) return axis.offset;
+  const int64_t first = derived_length(axis.operands[0], uses);
+  const int64_t second = derived_length(axis.operands[1], uses);
+  if (axis.operation == "//") return first / second;  // Neither is ever negative.
+  return axis.operation == "+" ? first + second : first * second;
+}
+
+bool takes(const Variant& variant, const TensorSpec& spec, const Tensor& tensor) {
+  const bool wants_absent = std::count(variant.absent.begin(), variant.absent.end(), spec.name);
+  if (wants_absent || is_absent(spec, tensor)) return wants_absent == is_absent(spec, tensor);
+  for (size_t position = 0; position < spec.shape.size(); ++position) {
+    const Axis& axis = spec.shape[position];
+    if (axis.dim.empty()) continue;
+    const int64_t size = (tensor.shape()[position] - axis.offset) / axis.scale;
+    const Dim& dim = variant.dims.at(axis.dim);
+    if (size < dim.min || size > dim.max) return false;
+  }
+  return true;
 }
 
 }  // namespace
@@ -62,8 +95,11 @@ void check_inputs(const MethodSignature& method, const std::map<std::string, Dim
     const TensorSpec& spec = method.inputs[index];
     const Tensor& tensor = inputs[index];
     check_type_and_device(method, spec, tensor, device);
+    if (is_absent(spec, tensor)) continue;
+    if (tensor.shape().size() != spec.shape.size()) reject_shape(method, spec, tensor);
     for (size_t position = 0; position < spec.shape.size(); ++position) {
       const Axis& axis = spec.shape[position];
+      if (!axis.operation.empty()) continue;
       const int64_t excess = tensor.shape()[position] - axis.offset;
       if (axis.dim.empty() ? excess : excess % axis.scale) reject_shape(method, spec, tensor);
       if (axis.dim.empty()) continue;
@@ -84,6 +120,29 @@ void check_inputs(const MethodSignature& method, const std::map<std::string, Dim
       }
     }
   }
+  for (size_t index = 0; index < inputs.size(); ++index) {
+    const TensorSpec& spec = method.inputs[index];
+    if (is_absent(spec, inputs[index])) continue;
+    for (size_t position = 0; position < spec.shape.size(); ++position) {
+      const Axis& axis = spec.shape[position];
+      if (!axis.operation.empty() &&
+          derived_length(axis, uses) != inputs[index].shape()[position]) {
+        reject_shape(method, spec, inputs[index]);
+      }
+    }
+  }
+}
+
+const std::string& variant_for(const MethodSignature& method, const std::vector<Tensor>& inputs) {
+  for (const Variant& variant : method.variants) {
+    const auto fits = [&](const TensorSpec& spec, const Tensor& x) {
+      return takes(variant, spec, x);
+    };
+    if (std::equal(method.inputs.begin(), method.inputs.end(), inputs.begin(), fits)) {
+      return variant.name;
+    }
+  }
+  throw std::logic_error(concat("no variant of '", method.name, "' takes these inputs"));
 }
 
 std::vector<Tensor> order_inputs(const MethodSignature& method,

@@ -14,6 +14,9 @@ namespace torch_artifacts {
 void check_inputs(const MethodSignature& method, const std::map<std::string, Dim>& dims,
                   const std::vector<Tensor>& inputs, DLDevice device);
 
+// Returns the name of the variant that runs a call which has passed those checks.
+const std::string& variant_for(const MethodSignature& method, const std::vector<Tensor>& inputs);
+
 // Returns the inputs in the signature's order. Throws InputError for a missing or unknown name.
 std::vector<Tensor> order_inputs(const MethodSignature& method,
                                  const std::map<std::string, Tensor>& inputs);

@@ -18,7 +18,13 @@ namespace torch_artifacts {
 
 // What all instances of an artifact share.
 struct Loaded {
+  const MethodSignature& variant(const std::string& name) const {
+    return *std::find_if(compiled.signature.methods.begin(), compiled.signature.methods.end(),
+                         [&](const MethodSignature& each) { return each.name == name; });
+  }
+
   Manifest manifest;
+  Manifest compiled;  // The same, with each variant as a method. The back end sees this one.
   DLDevice device;
   std::string cpu;
   std::map<std::string, std::string> assets;
@@ -104,7 +110,9 @@ Artifact load(const std::filesystem::path& path, const LoadOptions& options) {
   }
   const DLDevice device = loaded->device = check_hardware(manifest.target, options.device);
   loaded->cpu = choose_cpu(manifest.target, options.cpu);
-  const LoadRequest request{manifest, path.parent_path(), options.threads, options.mmap,
+  loaded->compiled = manifest;
+  loaded->compiled.signature = manifest.signature.with_variants_as_methods();
+  const LoadRequest request{loaded->compiled, path.parent_path(), options.threads, options.mmap,
                             loaded->cpu};
   check_files(manifest, request.folder, options.verify);
   forget_available_cpus();
@@ -181,14 +189,16 @@ Method::Method(std::shared_ptr<Instance> instance, const MethodSignature& signat
 std::vector<Tensor> Method::operator()(const std::vector<Tensor>& inputs) const {
   const Loaded& loaded = *instance_->loaded;
   check_inputs(*signature_, loaded.manifest.signature.dims, inputs, loaded.device);
+  const MethodSignature& code =
+      signature_->variants.empty() ? *signature_ : loaded.variant(variant_for(*signature_, inputs));
   std::vector<Tensor> laid_out;
   laid_out.reserve(inputs.size());
   for (size_t index = 0; index < inputs.size(); ++index) {
-    laid_out.push_back(inputs[index].in_layout(signature_->inputs[index].layout));
+    laid_out.push_back(inputs[index].in_layout(code.inputs[index].layout));
   }
   const DelayFork delay;
   const auto lock = instance_->lock_state();
-  return instance_->session->run(*signature_, laid_out);
+  return instance_->session->run(code, laid_out);
 }
 
 std::map<std::string, Tensor> Method::call_named(

@@ -22,8 +22,13 @@ static void from_json(const json& node, Dim& dim) {
 }
 
 static void from_json(const json& node, Axis& axis) {
-  if (!node.is_object()) {
+  if (node.is_string()) {
+    axis = {node, 1, 0};
+  } else if (!node.is_object()) {
     axis.offset = node;
+  } else if (node.contains("operator")) {
+    node.at("operator").get_to(axis.operation);
+    node.at("operands").get_to(axis.operands);
   } else if (node.contains("dim")) {
     axis = {node.at("dim"), node.at("scale"), node.at("offset")};
   } else if (!node.at("max").is_null()) {
@@ -37,11 +42,17 @@ static void from_json(const json& node, TensorSpec& spec) {
     throw std::invalid_argument(concat("unknown layout '", layout, "'"));
   }
   spec = {node.at("name"), parse_dtype(node.at("dtype").get<std::string>()), node.at("shape"),
-          layout == "contiguous" ? Layout::kContiguous : Layout::kChannelsLast};
+          layout == "contiguous" ? Layout::kContiguous : Layout::kChannelsLast,
+          node.value("optional", false)};
+}
+
+static void from_json(const json& node, Variant& variant) {
+  variant = {node.at("name"), node.at("dims"), node.at("absent"), node.at("outputs")};
 }
 
 static void from_json(const json& node, MethodSignature& method) {
-  method = {node.at("name"), node.at("inputs"), node.at("outputs"), node.at("state")};
+  method = {node.at("name"), node.at("inputs"), node.at("outputs"), node.at("state"),
+            node.value("variants", json::array())};
 }
 
 static void from_json(const json& node, File& file) {
@@ -68,16 +79,25 @@ static void validate_files(const Manifest& manifest) {
   }
 }
 
+static bool is_valid(const Axis& axis, const std::map<std::string, Dim>& dims) {
+  if (!axis.dim.empty()) return axis.scale > 0 && axis.offset > INT32_MIN && dims.count(axis.dim);
+  if (axis.operation.empty()) return axis.offset >= 0;
+  const auto is_valid_operand = [&](const Axis& operand) {
+    return (operand.dim.empty() && operand.operation.empty()) || is_valid(operand, dims);
+  };
+  return axis.operands.size() == 2 && is_valid_operand(axis.operands[0]) &&
+         is_valid_operand(axis.operands[1]) &&
+         (axis.operation != "//" || axis.operands[1].offset > 0);
+}
+
 // Throws unless the manifest has the properties that loading and the input checks rely on.
 static void validate(const Manifest& manifest) {
   validate_files(manifest);
   for (const MethodSignature& method : manifest.signature.methods) {
     for (const TensorSpec& spec : method.inputs) {
       for (const Axis& axis : spec.shape) {
-        const bool is_valid = axis.dim.empty() ? axis.offset >= 0
-                                               : axis.scale > 0 && axis.offset > INT32_MIN &&
-                                                     manifest.signature.dims.count(axis.dim);
-        if (!is_valid) throw std::invalid_argument(concat("'", spec.name, "' has a bad shape"));
+        if (is_valid(axis, manifest.signature.dims)) continue;
+        throw std::invalid_argument(concat("'", spec.name, "' has a bad shape"));
       }
     }
   }
@@ -100,6 +120,22 @@ Shape TensorSpec::fixed_shape() const {
   Shape lengths;
   for (const Axis& axis : shape) lengths.push_back(axis.offset);
   return lengths;
+}
+
+Signature Signature::with_variants_as_methods() const {
+  Signature compiled{dims, state, {}};
+  for (const MethodSignature& method : methods) {
+    if (method.variants.empty()) compiled.methods.push_back(method);
+    for (const Variant& variant : method.variants) {
+      compiled.methods.push_back({variant.name, method.inputs, variant.outputs, method.state});
+      for (TensorSpec& spec : compiled.methods.back().inputs) {
+        if (std::count(variant.absent.begin(), variant.absent.end(), spec.name)) {
+          spec = {spec.name, spec.dtype, {Axis{"", 0, 0}}, Layout::kContiguous};
+        }
+      }
+    }
+  }
+  return compiled;
 }
 
 const File* Manifest::file(std::string_view role, std::string_view cpu) const {

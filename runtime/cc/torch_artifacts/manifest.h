@@ -21,13 +21,16 @@ struct Dim {
 };
 
 // A length of `scale * dim + offset`. With no dim it is `offset`, or kUnknown until the call ends.
+// An input's axis may instead be derived from two operands, as `past + seq` and `n // 2` are.
 struct Axis {
   static constexpr int64_t kUnknown = -1;
 
   std::string dim;
   int64_t scale = 0;
   int64_t offset = kUnknown;
-  int64_t max = kUnknown;  // An upper bound on an unknown length, if there is one.
+  int64_t max = kUnknown;      // An upper bound on an unknown length, if there is one.
+  std::string operation = {};  // "+", "*" or "//", if it is derived.
+  std::vector<Axis> operands = {};
 };
 
 struct TensorSpec {
@@ -38,6 +41,15 @@ struct TensorSpec {
   DLDataType dtype;
   std::vector<Axis> shape;
   Layout layout;
+  bool optional = false;  // Whether a call may pass a tensor of shape {0}, which stands for None.
+};
+
+// The code for some of a method's calls. To a back end, each variant is a method of its own.
+struct Variant {
+  std::string name;
+  std::map<std::string, Dim> dims;  // The sizes that it takes.
+  std::vector<std::string> absent;  // The optional inputs that its calls leave out.
+  std::vector<TensorSpec> outputs;
 };
 
 // Inputs and outputs are the leaves of pytrees, named by their paths: "features.dense".
@@ -45,10 +57,14 @@ struct MethodSignature {
   std::string name;
   std::vector<TensorSpec> inputs;
   std::vector<TensorSpec> outputs;
-  std::vector<std::string> state;  // The model's state that this method reads or writes.
+  std::vector<std::string> state;      // The model's state that this method reads or writes.
+  std::vector<Variant> variants = {};  // There are none if one graph serves every call.
 };
 
 struct Signature {
+  // Returns the signature as a back end's loader sees it.
+  Signature with_variants_as_methods() const;
+
   std::map<std::string, Dim> dims;
   std::vector<TensorSpec> state;
   std::vector<MethodSignature> methods;

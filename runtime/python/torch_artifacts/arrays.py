@@ -88,12 +88,16 @@ def public_dtype(name: str) -> numpy.dtype[Any]:
 
 def in_memory_order(spec: TensorSpec, array: Array) -> Array:
     """Returns a view whose axes are in the order of the spec's layout."""
-    return numpy.moveaxis(array, 1, -1) if spec.layout == "channels_last" else array
+    return numpy.moveaxis(array, 1, -1) if _is_channels_last(spec, array) else array
 
 
 def in_logical_order(spec: TensorSpec, array: Array) -> Array:
     """Undoes `in_memory_order`."""
-    return numpy.moveaxis(array, -1, 1) if spec.layout == "channels_last" else array
+    return numpy.moveaxis(array, -1, 1) if _is_channels_last(spec, array) else array
+
+
+def _is_channels_last(spec: TensorSpec, array: Array) -> bool:
+    return spec.layout == "channels_last" and array.ndim > 3  # An absent input has one axis.
 
 
 def in_layout(spec: TensorSpec, array: Array) -> Array:

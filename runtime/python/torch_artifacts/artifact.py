@@ -109,7 +109,10 @@ class Artifact(Module):
         cpu = preflight.choose_cpu(manifest.target, cpu)
         preflight.check_files(manifest, folder, digests=verify)
         cpus.available.cache_clear()
-        request = backends.LoadRequest(manifest, folder, threads, mmap, cpu)
+        compiled = manifest.signature.with_variants_as_methods()
+        request = backends.LoadRequest(
+            dataclasses.replace(manifest, signature=compiled), folder, threads, mmap, cpu
+        )
         with delay_fork():
             program = backends.load(request, device)
             return cls(_Loaded(manifest, program, device, cpu, _read_assets(manifest, folder)))

@@ -2,10 +2,12 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
+
+from torch_artifacts.signature import Parameter
 
 
 def children_of(value: Any) -> tuple[str | None, dict[Any, Any]]:
@@ -24,21 +26,29 @@ def children_of(value: Any) -> tuple[str | None, dict[Any, Any]]:
     return ("list", dict(enumerate(value))) if isinstance(value, list) else (None, {})
 
 
-def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    """Returns a copy of the pytree with `change` applied to each tensor."""
-    if isinstance(value, torch.Tensor):
-        return change(value)
+def with_inputs(
+    arguments: Any, parameters: Sequence[Parameter], inputs: Iterable[torch.Tensor]
+) -> Any:
+    """Returns a copy of a call's (args, kwargs) that holds these flat inputs."""
+    nodes = (node for each in parameters for node in each.tree.leaves())
+    next_input = iter(inputs).__next__
+    return map_leaves(arguments, lambda _: next(nodes).build(next_input))
+
+
+def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Returns a copy of the pytree with `change` applied to each leaf."""
     kind, parts = children_of(value)
-    parts = {key: map_tensors(part, change) for key, part in parts.items()}
+    if kind is None:
+        return change(value)
+    parts = {key: map_leaves(part, change) for key, part in parts.items()}
     if kind == "record" or (kind == "namedtuple" and hasattr(value, "_fields")):
         return type(value)(**parts)
     if kind in ("tuple", "list", "namedtuple"):
         return type(value)(list(parts.values()))
     if kind == "dict":
         return parts
-    if kind == "dataclass":
-        # Copy it, since the constructor would run __post_init__ on these values a second time.
-        value = copy.copy(value)
-        for key, part in parts.items():
-            object.__setattr__(value, key, part)
+    # Copy a dataclass, since the constructor would run __post_init__ on these values a second time.
+    value = copy.copy(value)
+    for key, part in parts.items():
+        object.__setattr__(value, key, part)
     return value

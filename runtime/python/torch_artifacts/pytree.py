@@ -6,19 +6,21 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
+from torch_artifacts.axes import ABSENT
 from torch_artifacts.errors import InputError
 
 _SEQUENCES = ("tuple", "list")
-_ABSENT = object()
+_FLAT = ("tensor", "number", "optional")
+_MISSING = object()
 
 
 @dataclasses.dataclass(frozen=True)
 class TreeSpec:
     """One node in the structure of a pytree, like torch's TreeSpec.
 
-    A `tensor` or `number` takes the next of the flat tensors, depth first. A `constant` has a
-    `value`. A `tuple` or `list` has `items`. A `dict` also has `keys`, and a `namedtuple`,
-    `dataclass` or `record` (a Hugging Face output) has `keys` and a `type_name`.
+    A `tensor`, a `number` or an `optional` tensor takes the next of the flat tensors, depth first.
+    A `constant` has a `value`. A `tuple` or `list` has `items`. A `dict` also has `keys`, and a
+    `namedtuple`, `dataclass` or `record` (a Hugging Face output) has `keys` and a `type_name`.
     """
 
     kind: str
@@ -53,11 +55,15 @@ class TreeSpec:
 
     def flatten(self, value: Any, path: str, leaves: list[Any]) -> None:
         """Appends the value's leaves to `leaves`. Raises InputError if its structure differs."""
-        if self.kind in ("tensor", "number"):
+        if self.kind in _FLAT:
             leaves.append(value)
         elif self.kind == "constant":
             if type(value) is not type(self.value) or repr(value) != repr(self.value):
-                raise InputError(f"'{path}' was compiled as {self.value!r}, got {_describe(value)}")
+                is_number = type(self.value) in (int, float) and type(value) in (int, float)
+                advice = ". To let it vary, vary it in `inputs` or `cases`" if is_number else ""
+                raise InputError(
+                    f"'{path}' was compiled as {self.value!r}, got {_describe(value)}{advice}"
+                )
         else:
             children = self._children(value, path)
             labels = self.keys or range(len(children))
@@ -70,6 +76,9 @@ class TreeSpec:
             return next_tensor()
         if self.kind == "number":
             return next_tensor().item()
+        if self.kind == "optional":
+            tensor = next_tensor()
+            return None if tuple(tensor.shape) == ABSENT else tensor
         if self.kind == "constant":
             return self.value
         children = [item.build(next_tensor) for item in self.items]
@@ -78,6 +87,11 @@ class TreeSpec:
         if self.kind == "dict":
             return dict(zip(self.keys, children, strict=True))
         return _substitute_class(self.kind, self.type_name, self.keys)(*children)
+
+    def leaves(self) -> list["TreeSpec"]:
+        """Returns the nodes that are not containers, depth first."""
+        is_leaf = self.kind in (*_FLAT, "constant")
+        return [self] if is_leaf else [leaf for item in self.items for leaf in item.leaves()]
 
     def _children(self, value: Any, path: str) -> Sequence[Any]:
         if self.kind in _SEQUENCES or (self.kind == "namedtuple" and type(value) is tuple):
@@ -92,8 +106,8 @@ class TreeSpec:
                     f"'{path}' must be a dict with keys {list(self.keys)}, got {_describe(value)}"
                 )
             return [value[key] for key in self.keys]
-        children = [getattr(value, key, _ABSENT) for key in self.keys]
-        if any(child is _ABSENT for child in children):
+        children = [getattr(value, key, _MISSING) for key in self.keys]
+        if any(child is _MISSING for child in children):
             raise InputError(
                 f"'{path}' must have the fields of {self.type_name}, {list(self.keys)}, "
                 f"got {_describe(value)}"

@@ -40,6 +40,16 @@ class TensorMethod(Method):
         outputs = self.call_flat(list(map(_as_tensor, self.signature.inputs, inputs)))
         return list(map(tensors.to_array, outputs))
 
+    def _destination(self, spec: TensorSpec, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return super()._destination(spec, value)
+        if any(
+            length > 1 and not step
+            for length, step in zip(value.shape, value.stride(), strict=True)
+        ):
+            raise InputError(f"input '{spec.name}' is expanded, but the model changes it in place")
+        return value.detach()
+
     def _checked(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
         """Returns the inputs as tensors in their compiled layout, or raises InputError."""
         specs = self.signature.inputs
@@ -61,6 +71,9 @@ class TensorMethod(Method):
                 value = torch.from_dlpack(value)
             else:
                 value = _as_tensor(spec, arrays.checked(spec, value))
+                value = value if value.dim() else value.to(self._device)  # It was a number.
+        if not value.is_nested and spec.is_absent(value.shape):
+            value = value.to(self._device)
         return tensors.checked(spec, value, self._device)
 
 

@@ -25,10 +25,13 @@ def to_array(tensor: torch.Tensor) -> arrays.Array:
     return (tensor.view(torch.uint16) if tensor.dtype is torch.bfloat16 else tensor).numpy()
 
 
-def flatten_result(method: MethodSignature, result: Any) -> list[torch.Tensor]:
+def flatten_result(
+    method: MethodSignature, result: Any, inputs: Sequence[torch.Tensor] = ()
+) -> list[torch.Tensor]:
+    """Returns the flat outputs of a call, given its result and its flat inputs afterwards."""
     leaves: list[Any] = []
     method.result.flatten(result, "output", leaves)
-    return list(map(_as_tensor, leaves))
+    return [*map(_as_tensor, leaves), *method.updated(inputs)]
 
 
 def _as_tensor(leaf: Any) -> torch.Tensor:

@@ -64,8 +64,9 @@ class ExecutorchScope {
   // Checks a call's status. Shapes and dtypes were checked, so only values can be invalid.
   void check_call(executorch::runtime::Error error, const std::string& method) const {
     if (error == executorch::runtime::Error::InvalidArgument) {
-      throw InputError(
-          concat(method, ": an index is out of range, or an integer is divided by zero"));
+      throw InputError(concat(method,
+                              ": an index is out of range, an integer is divided by zero, or a "
+                              "check of the model fails"));
     }
     check(error, method);
   }

@@ -52,6 +52,10 @@ inline void throw_if_input_error(const std::string& method, std::string_view mes
   if (message.find("ZeroDivisionError") != message.npos) {
     throw InputError(method + ": an integer is divided by zero");
   }
+  for (const char* phrase : {"a check of the model", "Runtime assertion failed"}) {
+    if (message.find(phrase) != message.npos)
+      throw InputError(method + ": a check of the model fails");
+  }
   if (message.find("linalg.") != message.npos) {
     throw InputError(method + ": a matrix cannot be factorized");
   }

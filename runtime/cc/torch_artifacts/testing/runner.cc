@@ -63,7 +63,9 @@ std::string replay(const Case& test_case, const Artifact& artifact, const json& 
                                 for_output(tolerances.at("min_cosine"), expected.name),
                                 !artifact.manifest().quantize.empty()};
       const Tensor actual = outputs.at(expected.name).to(kCpu);
-      const Layout layout = method.signature().outputs.at(index).layout;
+      // A variant may return fewer axes, as after a squeeze.
+      const Layout layout = actual.shape().size() < 4 ? Layout::kContiguous
+                                                      : method.signature().outputs.at(index).layout;
       std::optional<std::string> problem = mismatch(actual, expected, tolerance);
       if (!problem && actual.numel() && actual.in_layout(layout).raw_data() != actual.raw_data()) {
         problem = layout == Layout::kContiguous ? "layout is not contiguous"

@@ -111,7 +111,8 @@ class _Program(BaseProgram):
                     raise
                 # Shapes and dtypes were checked, and these are the only values that kernels reject.
                 raise InputError(
-                    f"{method.name}: an index is out of range, or an integer is divided by zero"
+                    f"{method.name}: an index is out of range, an integer is divided by zero, or "
+                    "a check of the model fails"
                 ) from None
             finally:
                 self._modules.give_back(module)

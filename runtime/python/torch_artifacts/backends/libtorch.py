@@ -19,6 +19,7 @@ _INPUT_ERROR_PATTERNS = {
     "an index is out of range": r"out of (DATA )?(bounds|range)|Class values must|valid range",
     "an index or a size is out of range": r"but received|Number of elements of source",
     "an integer is divided by zero": r"ZeroDivisionError",
+    "a check of the model fails": r"a check of the model|Runtime assertion failed",
     "a matrix cannot be factorized": r"linalg\.\w+: ",
 }
 _OMP_PAUSE_HARD = 2

@@ -91,11 +91,12 @@ class _Session(ModuleSession):
             if not program.is_preserved:
                 result = function(*inputs)
                 return list(result) if isinstance(result, tuple) else [result]
-            # The model's own code may keep an input as state, or return a weight.
-            leaves = iter([each.clone() for each in inputs] if program.signature.state else inputs)
-            args, kwargs = containers.map_tensors(program.examples[method], lambda _: next(leaves))
-            signature = program.signature.methods[method]
-            outputs = flatten_result(signature, function(*args, **kwargs))
+            # The model's own code may change an input, keep it as state, or return a weight.
+            signature, example = program.signature.methods[method], program.examples[method]
+            if program.signature.state or signature.updates:
+                inputs = [each.clone() for each in inputs]
+            args, kwargs = containers.with_inputs(example, signature.parameters, inputs)
+            outputs = flatten_result(signature, function(*args, **kwargs), inputs)
             return [
                 in_layout(spec, each.clone())
                 for spec, each in zip(signature.outputs, outputs, strict=True)

@@ -80,8 +80,10 @@ def flat_caller(artifact: Artifact) -> FlatCaller:
     def call(method: MethodSignature, inputs: Sequence[Any]) -> list[Any]:
         if not HAS_TORCH:
             return artifact.method(method.name).call_flat(inputs)
-        next_input = (each.to(artifact.device) for each in inputs).__next__
+        inputs = [each.to(artifact.device, copy=bool(method.updates)) for each in inputs]
+        next_input = iter(inputs).__next__
         kwargs = {each.name: each.tree.build(next_input) for each in method.parameters}
-        return [x.cpu() for x in flatten_result(method, artifact.method(method.name)(**kwargs))]
+        result = artifact.method(method.name)(**kwargs)
+        return [each.cpu() for each in flatten_result(method, result, inputs)]
 
     return call
