@@ -10,6 +10,7 @@ TorchModelInfo = provider(
         "examples": "File: inputs for one call of each method, at the typical sizes.",
         "fresh_references": "File: what `.update` copies into the source tree.",
         "graph": "File: the graph. It holds no weights or paths, so few edits change it. A torchscript_module has none.",
+        "lines": "File: the source lines of the graph's operators, for error messages. A torchscript_module has none.",
         "listing": "File: maps each file in `sources` to its path in the model's folder.",
         "references": "File or None: the committed references, if they exist.",
         "references_path": "str: where they belong in their repository; empty if none are named.",

@@ -62,10 +62,10 @@ def decode_dims(ctx, model_dims = None):
             fail("`dims`: {} must be usable as a Python parameter".format(repr(name)))
         sizes = [given, given] if type(given) == "int" else given
         is_range = type(sizes) == "list" and len(sizes) in (2, 3) and all([type(size) == "int" for size in sizes])
-        if not is_range or sizes[0] < 1 or sorted(sizes) != sizes:
-            fail("`dims`: {} must be a size, (min, max) or (min, typical, max), rising from 1 or more; got {}".format(repr(name), given))
+        if not is_range or sizes[0] < 0 or sizes[-1] < 1 or sorted(sizes) != sizes:
+            fail("`dims`: {} must be a size, (min, max) or (min, typical, max), rising from 0 or more to 1 or more; got {}".format(repr(name), given))
         low, high = sizes[0], sizes[-1]
-        typical = _geometric_mean(low, high)
+        typical = _geometric_mean(max(low, 1), high)
         if model_dims != None:
             if name not in model_dims:
                 fail("`dims`: the model has no dim {}; it has {}".format(repr(name), model_dims.keys()))

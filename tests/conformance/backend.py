@@ -3,11 +3,17 @@
 import os
 from pathlib import Path
 
+import pytest
 from scratch_artifacts import Built
 
 _MODULE, _SUFFIXES = os.environ["BACKEND_MODULE"], os.environ["BACKEND_SUFFIXES"].split()
 NAME = _MODULE.rpartition(".")[2]
 CC_RUNNER = os.environ.get("BACKEND_CC_RUNNER")
+
+
+def slow_to_compile(test):
+    """Leaves a test of a large graph to `<name>_test_slow`, except for our own TVM kernels."""
+    return test if NAME == "tvm" else pytest.mark.slow(test)
 
 
 def build(folder, source, *, settings=None, **fields):

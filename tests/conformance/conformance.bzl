@@ -5,6 +5,8 @@ load("//tests/support:pytest_test.bzl", "pytest_test", "python_binary")
 def conformance_suite(name, backend, operators = 3, random_models = 2, **kwargs):
     """Declares the test `<name>_test`, and `<name>_sweep`, which tries every operator and is manual.
 
+    The manual `<name>_test_slow` has the graphs that take minutes to compile.
+
     All files of tests share one target, since most of a compiler's time goes into its first build.
 
     Args:
@@ -18,9 +20,10 @@ def conformance_suite(name, backend, operators = 3, random_models = 2, **kwargs)
         name = name + "_test",
         timeout = "long",
         # The operators come first, since they fork, and a back end's threads do not survive that.
-        srcs = [Label(":" + each + "_test.py") for each in ["operators", "numbers", "calls", "state", "random_models"]],
+        srcs = [Label(":" + each + "_test.py") for each in ["operators", "numbers", "calls", "signatures", "control_flow", "decompositions", "state", "random_models"]],
         backend = backend,
         env = {"OPERATORS": str(operators), "RANDOM_MODELS": str(random_models)},
+        has_slow_tests = True,
         deps = [Label(":conformance")],
         **kwargs
     )

@@ -55,7 +55,9 @@ class Sample:
         leaves = [next(given) if isinstance(x, torch.Tensor) else x for x in self.leaves]
         first, args, kwargs = self.structure.unflatten(leaves)
         result = self.operator.op(first, *args, **kwargs)
-        return [each for each in pytree.tree_leaves(result) if isinstance(each, torch.Tensor)]
+        results = [each for each in pytree.tree_leaves(result) if isinstance(each, torch.Tensor)]
+        # An artifact returns only real tensors.
+        return [torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in results]
 
     def eager(self, tensors):
         """Returns the results, or None if eager PyTorch refuses the tensors."""

@@ -18,8 +18,7 @@ import backend
 import tqdm
 import verdicts
 from operator_samples import OPERATORS
-
-_TABLE_START = "| Operator |"
+from result_table import write_cells
 
 
 def summary(found):
@@ -29,22 +28,6 @@ def summary(found):
     if not right:
         return "no"
     return "yes" if all(each.outcome == verdicts.RIGHT for each in found) else "partly"
-
-
-def write_column(page, cells):
-    """Replaces the back end's cells of these operators, and keeps all others."""
-    introduction, start, table = page.read_text().partition(_TABLE_START)
-    header, _, *body = (
-        [cell.strip(" `") for cell in line.split("|")[1:-1]]
-        for line in (start + table).splitlines()
-    )
-    rows = {name: dict(zip(header[1:], rest, strict=True)) for name, *rest in body}
-    for name, cell in cells.items():
-        rows.setdefault(name, {})[backend.NAME] = cell
-    columns = sorted({*header[1:], backend.NAME})
-    lines = [["Operator", *columns], ["---"] * (len(columns) + 1)]
-    lines += [[f"`{x}`", *(rows[x].get(each, "") for each in columns)] for x in sorted(rows)]
-    page.write_text(introduction + "".join(f"| {' | '.join(line)} |\n" for line in lines))
 
 
 def main():
@@ -70,7 +53,9 @@ def main():
                 print(f"{name}: {fault}", flush=True)
     page = Path(os.environ["BUILD_WORKSPACE_DIRECTORY"], "docs/reference/operators.md")
     if page.exists():  # Another workspace has no such page.
-        write_column(page, {name: cell for name, cell in cells.items() if cell})
+        write_cells(
+            page, "Operator", {x: {backend.NAME: cell} for x, cell in cells.items() if cell}
+        )
     print({each: list(cells.values()).count(each) for each in ("yes", "partly", "no", "FAULT")})
     return int("FAULT" in cells.values())
 

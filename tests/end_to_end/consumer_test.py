@@ -135,6 +135,16 @@ def test_a_branch_on_values_is_explained_briefly_and_a_flag_shows_all(workspace)
     assert "Traceback" in workspace.bazel("build", flag, "//models:scaler", succeeds=False)
 
 
+def test_one_error_lists_the_missing_operators_with_their_lines(workspace):
+    source = workspace.source.read_text()
+    missing = "* torch.linalg.svdvals(x).sum() * torch.linalg.qr(x).R.sum()"
+    workspace.source.write_text(source.replace("* GAIN", missing))
+    log = workspace.bazel("build", "//models:scaler_tvm", succeeds=False)
+    line = source[: source.index("* GAIN")].count("\n") + 1
+    assert log.count(f"models/scaler.py:{line}\n") == 2, log
+    assert "svd" in log and "linalg_qr" in log and "torch_aot_library" in log
+
+
 def test_a_backend_from_another_workspace_passes_the_conformance_suite(workspace):
     tests = "@example_backend//:conformance_test", "//models:exported_test"
     workspace.bazel("build", "//models:exported_report", "//models:wrapped")
@@ -224,7 +234,7 @@ def test_workers_are_the_default_and_a_sandbox_gives_the_same_bytes(workspace):
     def build(factor, runner, *flags):
         workspace.source.write_text(source.replace("* GAIN", f"* GAIN * {factor}"))
         log = workspace.bazel("build", *flags, "//models:scaler_tvm")
-        assert re.search(rf"processes: 1 internal, 5 \S*{runner}\.", log), log
+        assert re.search(rf"processes: 1 internal, 6 \S*{runner}\.", log), log
         return (built / "scaler_tvm.manifest.json").read_bytes()
 
     # The build in between makes Bazel run every action again.
@@ -319,7 +329,7 @@ def test_only_the_compiler_is_placed_on_a_gpu(workspace):
     graph = workspace.bazel("aquery", "--config=gpu", "//gpu:aoti")
     platforms = dict(re.findall(r"(?s)Mnemonic: (\w+).*?Execution platform: \S+:(\w+)", graph))
     on_gpu = dict.fromkeys(["AotiCompile", "ArtifactValidate"], "linux_x86_64_gpu")
-    assert platforms == on_gpu | {"ArtifactLink": "host"}
+    assert platforms == on_gpu | {"ArtifactExplain": "host", "ArtifactLink": "host"}
     log = workspace.bazel("build", "--config=gpu", "//gpu:aoti", succeeds=False)
     assert "AOTInductor for CUDA" in log
 

@@ -38,10 +38,18 @@ class Built:
     def __init__(
         self, folder, source, backend, outputs, *, request=None, narrowed=None, **attributes
     ):
-        self.folder = folder
-        self.path = folder / outputs[0]
-        self.model = load(folder, source, **attributes)
-        captured = capture(self.model)
+        model = load(folder, source, **attributes)
+        self._build(folder, model, capture(model), backend, outputs, request, narrowed)
+
+    @classmethod
+    def from_capture(cls, *arguments):
+        """Builds a model that is captured already. It takes the arguments of `_build`."""
+        built = cls.__new__(cls)
+        built._build(*arguments)
+        return built
+
+    def _build(self, folder, model, captured, backend, outputs, request, narrowed=None):
+        self.folder, self.path, self.model = folder, folder / outputs[0], model
         captured.write(folder / "graph", folder / "weights", folder / "signature")
         self._signatures = whole, narrower = (
             captured.signature,

@@ -28,7 +28,9 @@ _NOISE = re.compile(r"TORCH_LOGS|TORCHDYNAMO_|draft_export|^(User|Framework) sta
 # After one of these, a message holds only C++ frames or a dump of the graph.
 _DUMP = re.compile(r"Exception raised from|While executing %|Here is the node|Traceback \(most")
 _OPERATOR = re.compile(r"(?:While executing %.*target=torch\.ops\.|^\s*target: )([\w.]+)", re.M)
-_LIBRARY_PATH = re.compile(r"/(torch|torch_exporter|torch_artifacts|torch_kernels)/")
+_LIBRARY_PATH = re.compile(
+    r"/(torch|torch_exporter|torch_artifacts|torch_kernels)/|/lib/python3\.\d+/(?!site-packages/)"
+)
 
 
 class ExportError(Exception):
@@ -94,7 +96,7 @@ def relative_to(source_root: Path, text: str) -> str:
 
 
 def is_user_file(filename: str, source_root: Path) -> bool:
-    """Returns whether a file is the user's own, and not part of torch or of these rules."""
+    """Returns whether a file is the user's own, and not part of Python, torch or these rules."""
     inner = filename.removeprefix(str(source_root))
     return filename.startswith(f"{source_root}/") and not _LIBRARY_PATH.search(inner)
 

@@ -44,7 +44,8 @@ class WeightPlan:
         }
         args, kwargs = pytree.tree_map_only(Step, self.example, (args, kwargs))
         kwargs |= {"device": "meta"} if "device" in kwargs else {}
-        return self._add(step, _row_major(function(*args, **kwargs)))
+        result = _row_major(function(*args, **kwargs))
+        return self._add(step, result.to("meta") if isinstance(result, torch.Tensor) else result)
 
     def example(self, step: Step) -> Any:
         return self._examples[step.number]

@@ -125,7 +125,7 @@ def workloads(
 
 def _default_sizes(settings: Settings, method: MethodSignature) -> Iterator[Mapping[str, int]]:
     dims = settings.signature.dims
-    smallest = {name: dim.min for name, dim in dims.items()}
+    smallest = {name: max(dim.min, 1) for name, dim in dims.items()}
     yield smallest
     yield {name: dim.typical for name, dim in dims.items()}
     # These sizes ensure that an artifact with narrowed dims is measured at least once.

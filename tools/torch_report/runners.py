@@ -40,6 +40,8 @@ class Job:
 class Runner(abc.ABC):
     """A loaded candidate. The time that its constructor takes is reported as the load time."""
 
+    _bound: list[torch.Tensor]  # The inputs of the last `bind`, which a call may change.
+
     def __init__(self, job: Job) -> None:
         self.job = job
         self.method = job.settings.signature.methods[job.workload.method]
@@ -52,8 +54,10 @@ class Runner(abc.ABC):
     def bind(self, inputs: Sequence[torch.Tensor]) -> Callable[[], Any]:
         """Returns the call to time, with its arguments prepared as a service would pass them."""
 
-    def outputs(self, result: Any) -> list[torch.Tensor]:
-        return [each.cpu() for each in flatten_result(self.method, result)]
+    def outputs(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Makes one call, and returns its flat outputs."""
+        result = self.bind(inputs)()
+        return [each.cpu() for each in flatten_result(self.method, result, self._bound)]
 
     def reset(self) -> None:  # noqa: B027 - a candidate may have no state
         """Restores the initial state."""
@@ -69,7 +73,8 @@ class Runner(abc.ABC):
     def to_device(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Returns copies of the inputs on the candidate's device, in the signature's layouts."""
         pairs = zip(self.method.inputs, inputs, strict=True)
-        return [in_layout(spec, each.to(self.device, copy=True)) for spec, each in pairs]
+        self._bound = [in_layout(spec, each.to(self.device, copy=True)) for spec, each in pairs]
+        return self._bound
 
 
 def load_model(settings: Settings) -> UserModel:
@@ -100,7 +105,7 @@ class EagerRunner(Runner):
     def bind(self, inputs: Sequence[torch.Tensor]) -> Callable[[], Any]:
         smallest = {name: dim.min for name, dim in self._model.spec.dims.items()}
         example = self._model.inputs(self.method.name, smallest, 0)
-        call = example.with_tensors(self.to_device(inputs))
+        call = example.with_inputs(self.method, self.to_device(inputs))
         entry_point = self._model.entry_point(self.method.name)
         return functools.partial(entry_point, *call.args, **call.kwargs)
 

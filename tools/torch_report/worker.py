@@ -44,7 +44,7 @@ class Worker:
         runner = EagerRunner(self._job, as_captured=True)
         inputs, method = runner.make_inputs(), runner.method
         torch.save(inputs, self._inputs_path)
-        outputs = runner.outputs(runner.bind(inputs)())
+        outputs = runner.outputs(inputs)
         pairs = zip(method.outputs, outputs, strict=True)
         call = Call(
             method.name,
@@ -76,7 +76,7 @@ class Worker:
         return accuracy.on_case(
             CaseFile.read(self._case_path).cases[0],
             self._job.settings.signature,
-            lambda _, inputs: runner.outputs(runner.bind(inputs)()),
+            lambda _, inputs: runner.outputs(inputs),
             runner.tolerances(),
         )
 

@@ -48,7 +48,7 @@ def _compile(ctx, backend, args, compile_inputs, extra_inputs, output_groups, pl
         inputs["examples"] = declare_cases(ctx, model, "examples", narrowing_args(ctx))
     code, debug_files = [ctx.actions.declare_directory(ctx.label.name + suffix) for suffix in [".code", ".debug_files"]]
     extras = {group: ctx.actions.declare_file(ctx.label.name + suffix) for group, suffix in output_groups.items()}
-    args = args + ["--code", code, "--debug-files", debug_files]
+    args = args + ["--code", code, "--debug-files", debug_files, "--record-blockers"]
     args += [word for name, file in inputs.items() for word in ["--" + name, file]]
     args += [word for group, file in extras.items() for word in ["--extra-output", group, file]]
     run_maybe_with_model(
@@ -66,6 +66,26 @@ def _compile(ctx, backend, args, compile_inputs, extra_inputs, output_groups, pl
     )
     return code, extras | {"debug_files": debug_files}
 
+def _explain(ctx, toolchain_type, code):
+    """Registers the action that reports what the compiler refused. Returns the file that it writes.
+
+    It alone reads the source lines, so that moving a line neither compiles nor links again.
+    """
+    lines, output = ctx.attr.model[TorchModelInfo].lines, ctx.actions.declare_file(ctx.label.name + ".supported")
+    run_exporter(
+        ctx,
+        exporter = ctx.toolchains[toolchain_type].exporter,
+        command = "explain",
+        args = ["--code", code, "--lines", lines, "--output", output],
+        inputs = [code, lines],
+        outputs = [output],
+        unused_inputs_list = output,
+        mnemonic = "ArtifactExplain",
+        progress_message = "Checking the operators of %{label}",
+        toolchain = toolchain_type,
+    )
+    return output
+
 def _link(ctx, toolchain_type, code, suffixes):
     """Registers the link action. Returns the artifact's files, and its manifest."""
     backend, model = ctx.toolchains[toolchain_type], ctx.attr.model[TorchModelInfo]
@@ -80,7 +100,7 @@ def _link(ctx, toolchain_type, code, suffixes):
         exporter = backend.exporter,
         command = "link",
         args = args,
-        inputs = [code, model.weights] + model.assets,
+        inputs = [code, model.weights, _explain(ctx, toolchain_type, code)] + model.assets,
         outputs = outputs + [manifest],
         mnemonic = "ArtifactLink",
         progress_message = "Linking weights into %{label}",

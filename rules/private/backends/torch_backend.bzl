@@ -64,7 +64,7 @@ def torch_backend(name, library, module, py_runtime, suffixes, compile_mnemonic,
         # These are manual, so that a wildcard fetches no back end that its targets do not use.
         exporter_program(
             name = name + variant + "_exporter",
-            commands = ["compile", "link", "validate"],
+            commands = ["compile", "explain", "link", "validate"],
             compiler = compiler,
             libraries = [library, py_runtime],
             tags = ["manual"],

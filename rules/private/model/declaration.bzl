@@ -137,7 +137,7 @@ def describe_model(ctx, submodels = {}):
         spec = _write_spec(ctx, submodels),
     )
 
-def model_info(ctx, model, *, graph = None, weights = None, assets = [], reduced_precision = None):
+def model_info(ctx, model, *, graph = None, weights = None, lines = None, assets = [], reduced_precision = None):
     """Registers the actions that compute references and samples.
 
     Args:
@@ -145,6 +145,7 @@ def model_info(ctx, model, *, graph = None, weights = None, assets = [], reduced
         model: The result of `describe_model`.
         graph: As in TorchModelInfo.
         weights: As in TorchModelInfo.
+        lines: As in TorchModelInfo.
         assets: As in TorchModelInfo.
         reduced_precision: The coarsest `precision` or `quantize` of the artifacts that it holds.
 
@@ -159,6 +160,7 @@ def model_info(ctx, model, *, graph = None, weights = None, assets = [], reduced
         dims = decode_dims(ctx),
         fresh_references = declare_cases(ctx, model, "references", name = "fresh_references"),
         graph = graph,
+        lines = lines,
         update_command = "bazel run {}.update".format(display_label(ctx.label)),
         validation_cases = declare_cases(ctx, model, "validation-cases", ["--reduced-precision", reduced_precision] if reduced_precision else []),
         weights = weights,

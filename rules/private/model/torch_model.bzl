@@ -16,17 +16,17 @@ def _assets(ctx):
 
 def _torch_model_impl(ctx):
     model = describe_model(ctx)
-    graph, weights = [ctx.actions.declare_file(ctx.label.name + suffix) for suffix in [".graph.json", ".captured.safetensors"]]
+    graph, weights, lines = [ctx.actions.declare_file(ctx.label.name + suffix) for suffix in [".graph.json", ".captured.safetensors", ".lines.json"]]
     run_model(
         ctx,
         model,
         command = "capture",
-        args = ["--graph", graph, "--weights", weights, "--signature", model.signature],
-        outputs = [graph, weights, model.signature],
+        args = ["--graph", graph, "--weights", weights, "--signature", model.signature, "--lines", lines],
+        outputs = [graph, weights, model.signature, lines],
         mnemonic = "TorchCapture",
         progress_message = "Capturing %{label}",
     )
-    info = model_info(ctx, model, graph = graph, weights = weights, assets = _assets(ctx))
+    info = model_info(ctx, model, graph = graph, weights = weights, lines = lines, assets = _assets(ctx))
     return [DefaultInfo(files = depset([graph, weights, model.signature])), OutputGroupInfo(cases = depset([info.cases])), info]
 
 _torch_model = rule(

@@ -31,26 +31,11 @@ def build_expressions(folder, expressions, inputs, members="pass", **settings):
     return build(folder, with_expressions(expressions, inputs, members), settings, seed=0)
 
 
-@pytest.mark.parametrize("pool", ["adaptive_avg_pool2d(x, 7)", "adaptive_max_pool2d(x, 2)"])
-def test_a_dim_that_inductor_specializes_is_refused(tmp_path, pool):
-    source = with_forward(f"return nn.functional.{pool}", "torch.randn(1, 2, h, 28)", sizes="h")
-    model = captured(tmp_path, source, dims={"h": (14, 28, 56)})
-    with pytest.raises(ExportError, match="Inductor does not allow every size of dim h"):
-        compiling.compile(compile_request(tmp_path, model, cpu="x86-64-v3", compiler=compiler()))
-
-
 @pytest.mark.parametrize("key", ["cpp.no_such_option", "cpp.march", "max_autotune"])
 def test_options_that_would_not_apply_are_refused(tmp_path, key):
     model = captured(tmp_path, with_forward("return x + 1"))
     with pytest.raises(ExportError, match=f"`options`: '{key}'"):
         compiling.compile(compile_request(tmp_path, model, cpu="x86-64-v3", options={key: 1}))
-
-
-def test_a_slice_that_overruns_the_smallest_size_is_refused(tmp_path):
-    source = with_forward("return x[:2].sum(0)", "torch.randn(n, 5)", sizes="n")
-    model = captured(tmp_path, source, dims={"n": (1, 4, 9)})
-    with pytest.raises(ExportError, match="axis of length 1, which the slice overruns"):
-        compiling.compile(compile_request(tmp_path, model, cpu="x86-64-v3", compiler=compiler()))
 
 
 def test_methods_whose_libraries_are_the_same_stay_apart(tmp_path):

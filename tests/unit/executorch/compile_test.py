@@ -5,7 +5,7 @@ import torch
 from scratch_artifacts import Built
 from scratch_models import with_forward, with_layers
 
-from torch_exporter.backends.executorch import xnnpack
+from torch_exporter.backends.executorch import decompositions, xnnpack
 from torch_exporter.errors import ExportError
 
 BATCH = {"batch": (1, 2, 20)}
@@ -35,22 +35,19 @@ def test_channels_last_through_portable_kernels_up_to_a_large_batch(tmp_path):
     assert not build(tmp_path, source, dims=BATCH, seed=0).failures()
 
 
-@pytest.mark.parametrize(
-    ("body", "operator"),
-    [("x.sort()[0]", "aten::sort.values"), ("x.inverse()", "aten::linalg_inv_ex")],
-)
-def test_an_operator_without_a_kernel_is_named(tmp_path, body, operator):
-    source = f"""
+def test_every_operator_without_a_kernel_is_named(tmp_path):
+    source = """
         class Part(nn.Module):
-            def forward(self, x): return {body}
+            def forward(self, x): return torch.special.airy_ai(torch.linalg.qr(x).R)
         def Model(): return nn.Sequential(collections.OrderedDict(head=Part()))
         def get_inputs(): return torch.randn(4, 4)
     """
-    with pytest.raises(ExportError, match=f"{operator}, in submodule 'head'"):
+    with pytest.raises(ExportError, match=r"(?s)linalg_qr.* 'head'.*airy_ai.*torch_aot_library"):
         build(tmp_path, source)
 
 
-def test_a_kernel_that_lacks_a_case_fails_the_build(tmp_path):
+def test_a_kernel_that_lacks_a_case_fails_the_build(tmp_path, monkeypatch):
+    monkeypatch.delitem(decompositions._TABLE, torch.ops.aten.convolution.default)
     source = with_forward("return nn.functional.conv3d(x, x)", "torch.ones(1, 1, 2, 2, 2)")
     with pytest.raises(ExportError, match="aten::convolution"):
         build(tmp_path, source)

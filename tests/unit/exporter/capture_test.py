@@ -102,7 +102,6 @@ def test_precision_is_the_least_precise_dtype_used(tmp_path):
         ("return x + torch.rand(4)", ["draws random numbers"]),
         ("return nn.functional.dropout(x)", ["draws random numbers"]),
         ("return x + random.random()", ["differs from eager"]),
-        ("return x.add_(1)", ["changes its input 'x' in place"]),
         ("return {1, 2}", ["'output' is a set"]),
         ("return None", ["returns no tensor"]),
         ("return x.to(torch.complex64)", ["'output' is complex64"]),
@@ -122,18 +121,19 @@ def test_strict_tracing_shows_the_users_line(tmp_path):
 @pytest.mark.parametrize(
     ("body", "inputs", "expected"),
     [
-        ("return x.reshape(16)", "torch.randn(batch, 4)", "dim batch"),
-        ("return x if len(x) > 1 else -x", "torch.randn(batch, 4)", "dim batch"),
-        ("return x if x.shape[0] > 8 else -x", "torch.randn(batch, 4)", "dim batch"),
-        ("return x if x.shape[0] > 1 else -x", "torch.randn(batch, 4)", "size of 1"),
-        ("return x.squeeze()", "torch.randn(batch, 4)", "shape"),
+        ("return x.reshape(16)", "torch.randn(batch, 4)", "batch in 5..20"),
+        ("return sum(x)", "torch.randn(batch, 4)", "dim batch"),
+        ("return x if x.shape[0] > 8 else x.long()", "torch.randn(batch, 4)", "one dtype"),
+        ("return x if x.shape[0] > 8 else [x]", "torch.randn(batch, 4)", "same structure"),
+        ("return x", "torch.randn(batch // 2)", "no other axis shows the size of dim 'batch'"),
         ("return x", "torch.randn(4)", "no input's shape follows dim 'batch'"),
         ("return x", "torch.randn(batch * batch)", "a * dim + b"),
         ("return x[0]", "([torch.randn(2)] * batch,)", "structure"),
     ],
 )
 def test_dims_that_do_not_hold_are_refused(tmp_path, body, inputs, expected):
-    assert expected in refusal(tmp_path, with_forward(body, inputs, sizes="batch"), dims=BATCH)
+    source = with_forward(body, inputs, sizes="batch")
+    assert expected in refusal(tmp_path, source, dims={"batch": (1, 4, 20)})
 
 
 def test_state_outside_buffers_is_refused(tmp_path):
@@ -202,17 +202,38 @@ IMAGE = {"h": (1, 8, 32), "w": (1, 8, 32)}
     ("condition", "expected"),
     [
         ("h * w > 500", "dim h, w in `dims`. It assumes h*w <= 500, which fails at"),
-        ("h > w", "dim h, w"),
-        ("h == w + 3", "dim h, w"),
-        ("h % 16 == 15", "fails at {'h': 15}"),
-        ("h == 1 and w > 1", "at {'h': 1, 'w': 2}"),
+        ("h % 2 == 1", "fails at {'h': 3}"),
+    ],
+)
+def test_branches_that_need_too_many_variants_are_refused(tmp_path, condition, expected):
+    body = f"h, w = x.shape; return x * 2 if {condition} else x + 1"
+    source = with_forward(body, "torch.randn(h, w)", sizes="h, w")
+    assert expected in refusal(tmp_path, source, dims=IMAGE)
+
+
+@pytest.mark.parametrize(
+    ("condition", "ranges"),
+    [
+        ("h > 20", [(1, 20, 1, 32), (21, 32, 1, 32)]),
+        ("w == 32", [(1, 32, 1, 31), (1, 32, 32, 32)]),
+        ("h == 1 and w > 1", [(1, 1, 1, 1), (1, 1, 2, 32), (2, 32, 1, 32)]),
     ],
 )
 @pytest.mark.parametrize("strict", [False, True])
-def test_branches_on_dims_are_refused(tmp_path, condition, expected, strict):
+def test_each_side_of_a_branch_on_dims_is_a_variant(tmp_path, condition, ranges, strict):
     body = f"h, w = x.shape; return x * 2 if {condition} else x + 1"
     source = with_forward(body, "torch.randn(h, w)", sizes="h, w")
-    assert expected in refusal(tmp_path, source, dims=IMAGE, strict=strict)
+    method = captured(tmp_path, source, dims=IMAGE, strict=strict).signature.methods["forward"]
+    dims = (each.dims.values() for each in method.variants)
+    assert sorted((h.min, h.max, w.min, w.max) for h, w in dims) == ranges
+    assert method.outputs[0].shape_text() == "(h, w)"
+
+
+def test_a_transformers_cache_is_told_about_use_cache(tmp_path):
+    source = with_forward(
+        "return x, type('Cache', (), {'__module__': 'transformers.cache_utils'})()"
+    )
+    assert "`use_cache=False`" in refusal(tmp_path, source)
 
 
 @pytest.mark.parametrize(

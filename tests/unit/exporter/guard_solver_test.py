@@ -2,7 +2,7 @@
 
 import pytest
 import sympy
-from scratch_models import captured, refusal, with_forward
+from scratch_models import captured, with_forward
 from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod
 
 from torch_exporter.capture import guard_solver
@@ -56,14 +56,20 @@ def test_an_undecided_condition_raises(monkeypatch):
         guard_solver.counterexample(sympy.Ne(A * A, 2 * B * B), HUGE)
 
 
-def test_a_branch_at_one_size_in_a_million_is_refused(tmp_path):
+def variant_ranges(folder, source, dims):
+    variants = captured(folder, source, dims=dims).signature.methods["forward"].variants
+    return sorted((each.dims["n"].min, each.dims["n"].max) for each in variants)
+
+
+def test_a_branch_at_one_size_in_a_million_is_found(tmp_path):
     body = "return x + 1 if x.shape[0] == 543_210 else x + 0"
     source, dims = with_forward(body, "torch.zeros(n)", sizes="n"), {"n": (2, 8, 10**6)}
-    assert "n != 543210, which fails at {'n': 543210}" in refusal(tmp_path, source, dims=dims)
-    captured(tmp_path, source, dims={"n": (2, 8, 543_209)})
+    expected = [(2, 543_209), (543_210, 543_210), (543_211, 10**6)]
+    assert variant_ranges(tmp_path, source, dims) == expected
+    assert not variant_ranges(tmp_path, source, {"n": (2, 8, 543_209)})
 
 
 def test_a_branch_at_a_length_of_one_is_found_at_the_top_of_the_range(tmp_path):
     body = "return x + 1 if 128 - x.shape[0] > 1 else x - 1"
     source, dims = with_forward(body, "torch.zeros(n)", sizes="n"), {"n": (2, 8, 127)}
-    assert "at {'n': 127}" in refusal(tmp_path, source, dims=dims)
+    assert variant_ranges(tmp_path, source, dims) == [(2, 126), (127, 127)]

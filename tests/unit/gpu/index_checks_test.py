@@ -7,7 +7,7 @@ from scratch_models import captured, with_forward
 from torch_exporter.lowering import index_checks, method_export
 from torch_exporter.lowering.rewriting import RewritingInterpreter
 
-F = "nn.functional"
+F, LOOPS = "nn.functional", "torch._higher_order_ops"
 # For indices into 5 rows: each expression, with valid and invalid index values.
 LOOKUPS = {
     f"{F}.embedding(at, x)": ([4], [5, -1]),
@@ -34,6 +34,11 @@ LOOKUPS = {
     f"{F}.nll_loss(x[:2], at, ignore_index=9)": ([3, 9], [4, -100]),
     f"{F}.max_unpool1d(x[:1, :2], at[None], 2)": ([3], [4, -1]),
     "torch.cond(x.sum() < 99, lambda x, at: x[at], lambda x, at: x[:2] * 2, (x, at))": ([4], [5]),
+    f"{LOOPS}.map(lambda i, x: x[i], at[:, None], x)": ([4], [5]),
+    f"{LOOPS}.while_loop(lambda n, y: n < 2, lambda n, y: (n + 1, x[at]), (0, x[:2] * 1))[1]": (
+        [4],
+        [5],
+    ),
 }
 
 

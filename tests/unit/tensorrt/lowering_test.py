@@ -65,6 +65,21 @@ def test_sizes_and_views_cross_between_torch_and_engines(tmp_path, body, in_torc
     assert not failures_on_cpu(built)
 
 
+def test_loops_and_branches_stay_in_torch(tmp_path):
+    expressions = """
+        self.gru(x.relu())
+        torch.cond(x.sum() > 0, lambda: x.sin(), lambda: x[x.argmax(1) % x.shape[0]] * 1).exp()
+        torch.cond(x.sum() > 0, lambda: (x.sin(), 2), lambda: (x.cos(), 1))[1] * x
+        x[x[:, 0] > 0][:2] + x.shape[0] / 2
+    """
+    dims = {"n": (2, 3, 9)}
+    source = with_expressions(
+        expressions, {"x": "torch.randn(n, 4)"}, "self.gru = nn.GRU(4, 3)", dims
+    )
+    built = build(tmp_path, source, dims=dims, settings=SPLIT)
+    assert engines_of(built) and not failures_on_cpu(built)
+
+
 def test_a_weight_that_is_returned_is_a_copy(tmp_path):
     source = """
         class Model(nn.Linear):
@@ -91,10 +106,18 @@ def test_images_in_channels_last_and_masked_attention(tmp_path):
     assert not failures_on_cpu(build(tmp_path, source, dims={"batch": (1, 2, 4)}))
 
 
+def test_decomposed_attention_gives_zeros_where_no_key_is_seen(tmp_path):
+    body = "return nn.functional.scaled_dot_product_attention(x, x, x, x[..., :1] > 0) * 2"
+    source = with_forward(body, "torch.randn(2, 2, 8, 16)")
+    assert not failures_on_cpu(build(tmp_path, source, options={"decompose_attention": True}))
+
+
 def test_decompositions_keep_the_result_at_every_size(tmp_path):
     expressions = """
         (x * 100).log_softmax(1)
         x.select_scatter(x[0] + 1, 0, -1), x.select_scatter(x[:, 0], -1, 2)
+        x[:1].repeat(x.shape[0], 2), x.slice_scatter(x[:1] * 2, 0, 0, 1)
+        x.scatter_add(0, (x > 9).long(), x), torch.view_as_real(torch.fft.rfft(x))
         x.var(0, correction=0), x.std(1), x.var()
         (x - 9).scatter_reduce(1, (x > 0).long(), x - 9, 'amax').exp()
     """
@@ -103,10 +126,9 @@ def test_decompositions_keep_the_result_at_every_size(tmp_path):
     assert not failures_on_cpu(build(tmp_path, source, dims=dims, settings=SPLIT))
 
 
-def test_an_operator_that_fails_to_convert_is_named_with_the_fix(tmp_path):
+def test_an_operator_that_fails_to_convert_is_named_or_stays_in_torch(tmp_path):
     body, dims = "return nn.AdaptiveAvgPool2d(3)(x).relu()", {"side": (5, 7, 9)}
     source = with_forward(body, "torch.randn(1, 2, side, 8)", sizes="side")
-    with pytest.raises(ExportError, match=r"convert aten.adaptive_avg_pool2d.*torch_executed_ops"):
+    with pytest.raises(ExportError, match=r"convert aten.adaptive_avg_pool2d.*require_full_comp"):
         build(tmp_path, source, dims=dims)
-    settings = SPLIT | {"torch_executed_ops": ["aten.adaptive_avg_pool2d"]}
-    assert not failures_on_cpu(build(tmp_path, source, dims=dims, settings=settings))
+    assert not failures_on_cpu(build(tmp_path, source, dims=dims, settings=SPLIT))

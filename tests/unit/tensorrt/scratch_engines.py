@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from pathlib import Path
+from unittest import mock
 
 import torch
 from scratch_artifacts import Built
@@ -11,8 +12,7 @@ from torch_artifacts.backends import LoadRequest, libtorch_gpu, tensorrt
 from torch_artifacts.tensors import in_layout
 from torch_artifacts.testing.compare import Tolerances
 from torch_artifacts.testing.replay import replay
-from torch_exporter.backends.tensorrt import compiling, engines, scripting, torch_trt
-from torch_exporter.backends.tensorrt.settings import Settings
+from torch_exporter.backends.tensorrt import compiling, engines, scripting
 from torch_exporter.hardware import cpu_target
 
 SPLIT = {"require_full_compilation": False, "min_block_size": 1}
@@ -27,7 +27,23 @@ def build(folder, source, *, archs=(86,), options=None, settings=None, **fields)
     request = {"cuda_archs": list(archs), "settings": settings or {}, "options": options or {}}
     suffix = ".engine" if request["settings"].get("require_full_compilation", True) else ".pt"
     outputs = [f"model{suffix}", "model.state.safetensors"]
-    return Built(folder, source, "tensorrt", outputs, request=request, **{"seed": 0} | fields)
+    return keeping_lowered(
+        lambda: Built(folder, source, "tensorrt", outputs, request=request, **{"seed": 0} | fields)
+    )
+
+
+def keeping_lowered(make):
+    """Returns the `Built` that `make` returns, with the methods that its engines were made of."""
+    lower, results = compiling.lower, []
+
+    def spy(*arguments):
+        results.append(lower(*arguments))
+        return results[-1]
+
+    with mock.patch.object(compiling, "lower", spy):
+        built = make()
+    built.lowered = results[-1]
+    return built
 
 
 def engines_of(built, method="forward"):
@@ -58,10 +74,8 @@ def _as_engine(part):
 @functools.cache
 def _simulated_methods(built):
     """Returns each method lowered, split and scripted as in the artifact."""
-    request = built.request
-    methods = compiling.lower(request, Settings.of(request), torch_trt.settings(**request.options))
     functions = {}
-    for name, each in methods.items():
+    for name, each in built.lowered.items():
         if each.engine_names:
             parts = {x: _as_engine(each.module.get_submodule(x)) for x in each.engine_names}
             method = scripting.method_module(each.module, parts, each.flags_bad_index)
@@ -75,12 +89,13 @@ def _simulated_methods(built):
 def failures_on_cpu(built, cases=None):
     """Replays the cases on the simulated methods, with the runtime's own handling of state."""
     manifest, functions = built.manifest, _simulated_methods(built)
-    on_cpu = dataclasses.replace(manifest, target=cpu_target(None))
+    compiled = manifest.signature.with_variants_as_methods()
+    on_cpu = dataclasses.replace(manifest, target=cpu_target(None), signature=compiled)
     session = libtorch_gpu.Program(LoadRequest(on_cpu, built.folder), functions).new_session()
 
     def call(method, inputs):
         arguments = [each.clone() for each in map(in_layout, method.inputs, inputs)]
-        outputs = session.run(method.name, arguments)
+        outputs = session.run(method.code_for([x.shape for x in arguments]), arguments)
         results = [each.clone() for each in outputs]
         for each in outputs:
             each.zero_()  # The caller owns the outputs, so this must not affect later calls.

@@ -45,24 +45,20 @@ def test_bytes_depend_on_neither_the_folder_nor_earlier_builds(tmp_path):
         assert (first.folder / name).read_bytes() == (second.folder / name).read_bytes()
 
 
-@pytest.mark.parametrize(
-    ("body", "message"),
-    [
-        ("x.inverse()", r"aten.inverse.default \(in submodule 'head'\)"),
-        ("x.median(1)[0]", r"aten.median.dim \(in submodule 'head'\)"),
-        ("x[x > 0]", "aten.index.Tensor whose result is a size .* that depends on a tensor's"),
-        ("torch.fft.fft(x).real", "aten.fft_fft.default on torch.complex64"),
-    ],
-)
-def test_a_missing_operator_is_named(tmp_path, body, message):
-    source = f"""
+def test_every_missing_operator_is_named(tmp_path):
+    source = """
         class Part(nn.Module):
-            def forward(self, x): return {body}
+            def forward(self, x): return torch.special.airy_ai(torch.linalg.qr(x).R[x > 0])
         def Model(): return nn.Sequential(collections.OrderedDict(head=Part()))
         def get_inputs(): return torch.randn(4, 4)
     """
-    with pytest.raises(ExportError, match=f"TVM lacks the operator {message}"):
+    with pytest.raises(ExportError) as error:
         build(tmp_path, source)
+    assert str(error.value).splitlines()[:3] == [
+        "TVM lacks these operators:",
+        "  aten.linalg_qr.default (in submodule 'head')",
+        "  aten.special_airy_ai.default (in submodule 'head')",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -122,16 +118,9 @@ SLICES = [
 ]
 
 
-@pytest.mark.parametrize("expression", SLICES)
-def test_a_slice_that_overruns_the_smallest_size_is_refused(tmp_path, expression):
-    source = with_forward(f"return {expression}", "torch.randn(n, 5)", sizes="n")
-    with pytest.raises(ExportError, match=r"of length 1, .* Raise that dim's minimum"):
-        build(tmp_path, source, dims={"n": (1, 4, 9)})
-
-
-def test_those_slices_compile_with_a_higher_minimum(tmp_path):
+def test_slices_that_overrun_the_smallest_size(tmp_path):
     source = with_forward(f"return {', '.join(SLICES)}", "torch.randn(n, 5)", sizes="n")
-    assert not build(tmp_path, source, dims={"n": (3, 4, 9)}).failures()
+    assert not build(tmp_path, source, dims={"n": (1, 4, 9)}).failures()
 
 
 def test_as_strided_on_a_view_of_a_weight_is_refused(tmp_path):

@@ -55,8 +55,8 @@ class _Peer(Runner):
     def profile(self, inputs: Sequence[torch.Tensor], calls: int) -> list[Span]:
         return []
 
-    def outputs(self, result: Any) -> list[torch.Tensor]:
-        return list(map(torch.as_tensor, result))
+    def outputs(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return list(map(torch.as_tensor, self.bind(inputs)()))
 
 
 class OnnxRuntime(_Peer):

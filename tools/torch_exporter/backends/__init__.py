@@ -9,16 +9,19 @@ both use. Either may define `warm_up()`, which a worker calls once, for work tha
 
 A typical `compile` gets each method as an ExportedProgram from `lowering.method_export`, and passes
 it to a compiler. It raises ExportError for whatever it cannot compile correctly. `sanity_check`,
-`gpus` and `link_helpers` hold what back ends share. Read examples/backend first.
+`gpus` and `link_helpers` hold what back ends share. A method that has variants reaches a back end
+as several methods. Read examples/backend first.
 
 Declare the package to Bazel with `torch_backend`, or here in rules/private/backends/table.bzl.
 `torch_artifacts.backends` describes the loader that runs its artifacts.
 """
 
 import dataclasses
+import functools
 import importlib
 import json
 import shutil
+import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol, cast
@@ -26,6 +29,8 @@ from typing import Any, Protocol, cast
 from torch_artifacts.manifest import File, Manifest, Target, sha256_of
 from torch_artifacts.signature import PRECISIONS, Signature
 from torch_artifacts.testing.cases import Case
+from torch_exporter.backends.variants import Plan
+from torch_exporter.capture.cuts import RangeError
 from torch_exporter.capture.files import Weights
 from torch_exporter.capture.graph import Graph
 from torch_exporter.errors import ExportError
@@ -63,6 +68,11 @@ class CompileRequest:
     @property
     def is_for_gpu(self) -> bool:
         return self.cuda_archs is not None
+
+    @property
+    def runs_original_code(self) -> bool:
+        """Whether the artifact holds the model's own classes, and so needs no variants."""
+        return bool(self.settings.get("preserve_structure"))
 
     def require_weights(self) -> Weights:
         if not self.weights:
@@ -112,16 +122,56 @@ def warm_up(backend: str, module: str) -> None:
 def compile(backend: str, request: CompileRequest) -> None:
     """Runs the back end's `compile`, and records what `link` needs for the manifest."""
     host = cpu_target(request.cpu)
-    request.code.mkdir(parents=True, exist_ok=True)
-    request.debug_files.mkdir(parents=True, exist_ok=True)
-    gpus = cast(Compiling, importlib.import_module(f"{backend}.compiling")).compile(request)
+    compiling = cast(Compiling, importlib.import_module(f"{backend}.compiling"))
+    plan, first_error = Plan(request.signature), None
+    while True:
+        request.code.mkdir(parents=True, exist_ok=True)
+        request.debug_files.mkdir(parents=True, exist_ok=True)
+        try:
+            gpus = compiling.compile(_with_variants_as_methods(request, plan, bool(first_error)))
+            break
+        except RangeError as error:
+            # The compiler's own code branches on a size, so each side is compiled separately.
+            first_error = first_error or error
+            cut = error.cut if request.graph.copy_of else None
+            if not cut or not plan.split(cut):
+                raise first_error from None
+    signature = plan.for_manifest()
+    if request.runs_original_code:
+        methods = {x: dataclasses.replace(y, variants=()) for x, y in signature.methods.items()}
+        signature = dataclasses.replace(signature, methods=methods)
     record = {
         "target": dataclasses.asdict(gpus.as_target(host) if gpus else host),
         "precision": request.precision,
         "quantize": request.settings.get("quantize") or None,
-        "signature": request.signature.to_json(),
+        "signature": signature.to_json(),
     }
     (request.code / _BUILD_RECORD).write_text(json.dumps(record))
+
+
+def _with_variants_as_methods(
+    request: CompileRequest, plan: Plan, is_retry: bool
+) -> CompileRequest:
+    signature = plan.for_back_end()
+    if signature == request.signature or request.runs_original_code:
+        return request
+    calibrated = {call.method for case in request.calibration for call in case.calls}
+    if signature.state and (missing := calibrated - request.signature.methods.keys()):
+        raise ExportError(
+            f"`calibration` calls {', '.join(sorted(missing))}, which a model with variants must "
+            "then list in `methods`."
+        )
+    # Quantization needs to see each variant run.
+    calls = functools.partial(plan.calls, for_each_variant=bool(request.settings.get("quantize")))
+    return dataclasses.replace(
+        request,
+        graph=plan.graph(request.graph, is_modified=is_retry),
+        signature=signature,
+        model_signature=signature,
+        scratch=Path(tempfile.mkdtemp(dir=request.scratch)) if is_retry else request.scratch,
+        examples=calls(request.examples),
+        calibration=calls(request.calibration),
+    )
 
 
 def link(
@@ -135,8 +185,9 @@ def link(
     """Writes the artifact. `assets` are files to copy, by their paths from the manifest."""
     record = json.loads((code / _BUILD_RECORD).read_bytes())
     signature = Signature.from_json(record["signature"])
+    compiled = signature.with_variants_as_methods()
     linking = cast(Linking, importlib.import_module(f"{backend}.linking"))
-    linked = dict(vars(linking.link(code, signature, weights, outputs)))
+    linked = dict(vars(linking.link(code, compiled, weights, outputs)))
     roles = {path.name: role for path, role in zip(outputs, linked.pop("roles"), strict=False)}
     for name, source in (assets or {}).items():
         (manifest.parent / name).parent.mkdir(parents=True, exist_ok=True)

@@ -53,7 +53,7 @@ def _gross_mismatch(
         # Rounding may move these a long way, as it does an argmax.
         return None if got.dtype == want.dtype else f"dtype is {got.dtype}, expected {want.dtype}"
     if want.dtype is torch.float16 and (got.dtype, got.shape) == (want.dtype, want.shape):
-        got = torch.where(want.isinf(), want, got)  # Eager may overflow between two operators.
+        got = torch.where(want.isfinite(), got, want)  # Eager may overflow between two operators.
     finite = want[want.isfinite()].abs()
     atol = _GROSS_ERROR[request.precision] * max(float(finite.max()) if len(finite) else 0, 0.01)
     return mismatch(got, Expected.of(spec.name, want), Tolerances(request.precision, atol=atol))

@@ -1,6 +1,6 @@
-"""Lifts the constant tensors in the branches of `torch.cond` to inputs of the program.
+"""Lifts the constant tensors in branches and in the bodies of loops to inputs of the program.
 
-torch.export leaves such a tensor inside the branch, where no later step can handle it.
+torch.export leaves such a tensor inside the subgraph, where no later step can handle it.
 """
 
 import torch
@@ -9,6 +9,11 @@ from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
 from torch.fx import GraphModule, Node
 
 _Constant = tuple[Node, torch.Tensor]
+# For each operator, which argument has the operands that its subgraphs take last.
+_OPERANDS = {
+    getattr(torch.ops.higher_order, name): position
+    for name, position in {"cond": 3, "map_impl": 2, "scan": 3, "while_loop": 3}.items()
+}
 
 
 def lift(program: ExportedProgram) -> ExportedProgram:
@@ -40,13 +45,19 @@ def _hoist(module: GraphModule) -> list[_Constant]:
                 hoisted.append((node, value))
             else:  # Operands must not share memory.
                 _replace(node, first)
-        elif node.target is torch.ops.higher_order.cond:
-            branches = [getattr(module, each.target) for each in node.args[1:3]]
+        elif node.target in _OPERANDS:
+            graphs = [x for x in node.args if isinstance(x, Node) and x.op == "get_attr"]
+            branches = [
+                x
+                for each in graphs
+                if isinstance(x := getattr(module, str(each.target)), GraphModule)
+            ]
+            position = _OPERANDS[node.target]
             for inner, value in [constant for each in branches for constant in _hoist(each)]:
                 with module.graph.inserting_before(node):
                     outer = module.graph.create_node("call_function", torch.empty, name="constant")
                 outer.meta["val"] = inner.meta["val"]
-                node.update_arg(3, (*node.args[3], outer))
+                node.update_arg(position, (*node.args[position], outer))
                 hoisted.append((outer, value))
                 for branch in branches:
                     _add_operand(branch, inner)

@@ -10,11 +10,12 @@ import torch
 
 from torch_artifacts.signature import PRECISIONS, Signature, dtype_name
 from torch_exporter.capture import graph_json
-from torch_exporter.capture.eager_check import check_against_eager
+from torch_exporter.capture.eager_check import first_mismatch
 from torch_exporter.capture.files import write_weights
 from torch_exporter.capture.graph import Graph, MethodGraph, WeightSpec, all_nodes
 from torch_exporter.capture.input_shapes import spec_of
-from torch_exporter.capture.tracing import Traced, trace
+from torch_exporter.capture.tracing import Traced
+from torch_exporter.capture.variants import Variants
 from torch_exporter.model import random_weights
 from torch_exporter.model.user_model import UserModel
 
@@ -36,30 +37,40 @@ class Capture:
 def capture(model: UserModel) -> Capture:
     """Returns the model's graph, signature and weights, or raises ExportError."""
     random_names = random_weights.find(model)
-    traces = [trace(model, method) for method in model.methods]
-    tensors, methods = _share_tensors(model.module, traces)
-    random_weights.reject(model, random_names, tensors.values())
+    methods = {name: Variants(model, name) for name in model.methods}
+    while True:
+        captured = _assemble(model, methods)
+        random_weights.reject(model, random_names, captured.tensors.values())
+        if not (
+            found := first_mismatch(model, captured.signature, captured.graph, captured.tensors)
+        ):
+            return dataclasses.replace(captured, weights_source=model.weights_source())
+        methods[found.method].split(found.variant, found.error)
 
-    state = list(dict.fromkeys(name for method in methods.values() for name in method.writes))
-    signatures = {
-        name: dataclasses.replace(
-            each.signature, state=tuple(piece for piece in state if piece in methods[name].reads)
-        )
-        for name, each in zip(model.methods, traces, strict=True)
+
+def _assemble(model: UserModel, methods: Mapping[str, Variants]) -> Capture:
+    traces = {
+        x: y for each in methods.values() for x, y in zip(each.names(), each.traces, strict=True)
     }
+    tensors, graphs = _share_tensors(model.module, traces)
+    state = list(dict.fromkeys(name for graph in graphs.values() for name in graph.writes))
+    signatures = {}
+    for name, variants in methods.items():
+        reads = {read for each in variants.names() for read in graphs[each].reads}
+        used = tuple(piece for piece in state if piece in reads)
+        signatures[name] = dataclasses.replace(variants.signature(), state=used)
     signature = Signature(
         dims=model.spec.used_dims(signatures.values()),
         state=tuple(spec_of(name, tensors[name], tuple(tensors[name].shape)) for name in state),
         methods=signatures,
     )
     weights = {name: WeightSpec.of(tensor) for name, tensor in tensors.items()}
-    graph = Graph(methods, weights, _precision(each.program for each in traces))
-    check_against_eager(model, signature, graph, tensors)
-    return Capture(graph, signature, tensors, model.weights_source())
+    graph = Graph(graphs, weights, _precision(each.program for each in traces.values()))
+    return Capture(graph, signature, tensors, {})
 
 
 def _share_tensors(
-    model: torch.nn.Module, traces: list[Traced]
+    model: torch.nn.Module, traces: Mapping[str, Traced]
 ) -> tuple[dict[str, torch.Tensor], dict[str, MethodGraph]]:
     """Returns the tensors in use and the methods' graphs, with one name for each tied tensor."""
 
@@ -71,8 +82,7 @@ def _share_tensors(
         names.setdefault(identity(tensor), name)
     tensors: dict[str, torch.Tensor] = {}
     methods = {}
-    for traced in traces:
-        method = traced.signature.name
+    for method, traced in traces.items():
         paths = {
             path: names.setdefault(identity(tensor), f"{method}:{path}")
             for path, tensor in traced.reads.items()

@@ -62,8 +62,18 @@ def _inline(program: ExportedProgram, operators: set[Any]) -> ExportedProgram:
 
 
 def _body(operator: Any) -> Callable[..., Any] | None:
-    """Returns the Python function behind a `torch.library.custom_op`, or None."""
+    """Returns the operator's kernel for the CPU, or None if that is not written in Python."""
     if definition := _maybe_get_opdef(operator):
         functions = definition._backend_fns
         return functions.get("cpu") or functions.get(None)
+    name = operator.name().replace("::", "/")
+    for key in ("CPU", "CompositeExplicitAutograd"):
+        if f"{name}/{key}" in torch.library._impls:  # These were registered from Python.
+            kernel: Any = torch.library.get_kernel(operator, "CPU")
+            keys = torch.DispatchKeySet(torch.DispatchKey.CPU)
+
+            def call_kernel(*args: Any, **kwargs: Any) -> Any:
+                return kernel.call_boxed(keys, *args, **kwargs)  # noqa: B023
+
+            return call_kernel
     return None

@@ -1,70 +1,118 @@
 """Compares the captured graph with eager PyTorch, to catch what tracing silently leaves out."""
 
 import contextlib
+import dataclasses
 import itertools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 
-from torch_artifacts.signature import Signature, TensorSpec, UnknownAxis
+from torch_artifacts.axes import ABSENT
+from torch_artifacts.signature import Signature, TensorSpec, UnknownAxis, Variant
 from torch_artifacts.tensors import in_layout
 from torch_artifacts.testing.cases import Expected
 from torch_artifacts.testing.compare import Tolerances, mismatch
-from torch_exporter.capture import guards
+from torch_exporter.capture import cuts, derived_axes, guards
 from torch_exporter.capture.graph import Graph, Interpreter, all_nodes
-from torch_exporter.errors import ExportError, while_doing
+from torch_exporter.capture.narrowing import variants_of
+from torch_exporter.errors import ExportError
 from torch_exporter.model.eager import Eager
 from torch_exporter.model.user_model import UserModel
 
 _ROUNDS = 2  # State that the first round of calls leaves behind shows in the second.
 
 
-def check_against_eager(
+@dataclasses.dataclass(frozen=True)
+class Mismatch:
+    method: str
+    variant: str
+    error: cuts.RangeError  # It has a cut if the graph is right at other sizes.
+
+
+def first_mismatch(
     model: UserModel, signature: Signature, graph: Graph, tensors: Mapping[str, torch.Tensor]
-) -> None:
-    """Raises ExportError if the graph is random, or if its outputs differ from eager's."""
+) -> Mismatch | None:
+    """Returns where a graph's outputs differ from eager's. Raises ExportError if one is random."""
     for name, method_graph in graph.methods.items():
         _reject_randomness(name, method_graph.program)
-
     eager = Eager(model, signature)
-    for sizes in _sizes_to_check(model, signature, graph):
+
+    def compare(sizes: cuts.Sizes, absent: Collection[str]) -> tuple[str, Variant, str] | None:
         weights = {**tensors, **{spec.name: tensors[spec.name].clone() for spec in signature.state}}
         for call, (name, method) in itertools.product(range(_ROUNDS), signature.methods.items()):
-            _, given = model.inputs(name, sizes, call + 1).describe(getattr(model.module, name))
-            inputs = [in_layout(*pair) for pair in zip(method.inputs, given.values(), strict=True)]
+            given = zip(
+                method.inputs, model.inputs(name, sizes, call + 1).flatten(method), strict=True
+            )
+            inputs = [
+                x.new_empty(ABSENT) if spec.optional and spec.name in absent else in_layout(spec, x)
+                for spec, x in given
+            ]
+            shapes = [each.shape for each in inputs]
+            variant = next(x for x in variants_of(method, signature) if x.takes(method, shapes))
             expected = eager(method, inputs)
-            with while_doing(f"running the graph of '{name}' at {sizes}"), torch.no_grad():
-                new_state, outputs = graph.methods[name](weights, inputs, _CheckingInterpreter)
+            try:
+                with torch.no_grad():
+                    new_state, outputs = graph.methods[variant.name](
+                        weights, inputs, _CheckingInterpreter
+                    )
+            except (RuntimeError, IndexError, ZeroDivisionError) as error:
+                return name, variant, f"at {sizes}, where it raises {error!r}".partition("\\n")[0]
             weights |= new_state
-            for spec, got, want in zip(method.outputs, outputs, expected, strict=True):
+            for spec, got, want in zip(variant.outputs, outputs, expected, strict=True):
                 problem = _shape_mismatch(want, spec, sizes) or mismatch(
                     got, Expected.of(spec.name, want), Tolerances(graph.precision)
                 )
                 if problem:
-                    raise ExportError(
-                        f"the graph of '{name}' differs from eager PyTorch on call {call + 1} "
-                        f"at {sizes}, in output '{spec.name}': {problem}\n"
-                        "Tracing cannot follow state outside of registered buffers, Python's "
-                        "random numbers, or a branch on a size of 1. Register such state with "
-                        "register_buffer; remove such a branch, or start the dim at 2."
-                    )
+                    place = f"on call {call + 1} at {sizes}, in output '{spec.name}'"
+                    return name, variant, f"{place}: {problem}"
+        return None
+
+    def check(sizes: cuts.Sizes, absent: Collection[str]) -> tuple[str, Variant, str] | None:
+        found = compare(sizes, absent)
         eager.reset()
+        return found
+
+    for sizes, absent in _calls_to_check(model, signature, graph):
+        if found := check(sizes, absent):
+            name, variant, problem = found
+            traced = sizes | guards.tracing_sizes(signature.methods[name].inputs, variant.dims)
+            cut = cuts.find(lambda x: not check(x, absent), sizes, traced, variant.dims)  # noqa: B023
+            message = (
+                f"the graph of '{name}' differs from eager PyTorch {problem}\n"
+                "Tracing cannot follow state outside of registered buffers, or Python's random "
+                "numbers. Register such state with register_buffer."
+            )
+            return Mismatch(name, variant.name, cuts.RangeError(message, cut))
+    return None
 
 
-def _sizes_to_check(model: UserModel, signature: Signature, graph: Graph) -> list[dict[str, int]]:
-    """Returns the sizes at which an axis may have length 1, which tracing assumes none has."""
-    smallest = model.smallest_sizes
-    larger = {name: min(dim.min + 1, dim.max) for name, dim in model.spec.dims.items()}
-    alone = [larger | {name: size} for name, size in smallest.items()] if len(smallest) > 1 else []
-    with_ones = (
-        larger | sizes
-        for name, method in signature.methods.items()
-        for sizes in guards.sizes_with_length_one(
-            graph.methods[name].program.graph_module, method.inputs, signature.dims
-        )
-    )
-    return list({str(each): each for each in (smallest, *alone, *with_ones)}.values())
+def _calls_to_check(
+    model: UserModel, signature: Signature, graph: Graph
+) -> list[tuple[dict[str, int], tuple[str, ...]]]:
+    """Returns sizes and absent inputs: each variant's smallest, and those where a length may be 1.
+
+    Tracing assumes that no length is.
+    """
+    usual = {name: min(dim.min + 1, dim.max) for name, dim in model.spec.dims.items()}
+    calls = {}
+    for method in signature.methods.values():
+        for variant in variants_of(method, signature):
+            smallest = {name: dim.min for name, dim in variant.dims.items()}
+            larger = {name: min(dim.min + 1, dim.max) for name, dim in variant.dims.items()}
+            typical = {name: dim.typical for name, dim in variant.dims.items()}
+            alone = [x | {name: size} for name, size in smallest.items() for x in (larger, typical)]
+            specs, dims = derived_axes.as_dims(variant.as_method(method).inputs, variant.dims)
+            ones = guards.sizes_with_length_one(
+                graph.methods[variant.name].program.graph_module, specs, dims
+            )
+            for sizes in (
+                smallest,
+                *alone,
+                *(larger | x for x in ones if x.keys() <= larger.keys()),
+            ):
+                calls[str(usual | sizes), variant.absent] = usual | sizes, variant.absent
+    return list(calls.values())
 
 
 class _CheckingInterpreter(Interpreter):

@@ -1,12 +1,14 @@
-"""Decomposes the few operators whose results functionalization would change."""
+"""Decomposes the few operators that functionalization would change, or that JSON cannot hold."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._ops import HigherOrderOperator
 from torch.export import ExportedProgram
 
 aten = torch.ops.aten
+_WHILE_LOOP = torch.ops.higher_order.while_loop
 _MEAN = 1
 
 
@@ -15,7 +17,7 @@ def apply(program: ExportedProgram) -> ExportedProgram:
     for module in program.graph_module.modules():
         for node in module.graph.nodes:
             is_update = node.target is aten.instance_norm.default and node.args[3] and node.args[5]
-            node.target = _instance_norm if is_update else _LOSSES.get(node.target, node.target)
+            node.target = _instance_norm if is_update else _TABLE.get(node.target, node.target)
         module.recompile()
     return program
 
@@ -27,6 +29,70 @@ def _instance_norm(x: torch.Tensor, *arguments: Any) -> Any:
     for running, new in ((running_mean, mean), (running_variance, variance)):
         running.copy_(running * (1 - momentum) + new.mean(0) * momentum)
     return aten.instance_norm(x, weight, bias, None, None, True, momentum, *rest)
+
+
+class _WhileLoopOfTensors(HigherOrderOperator):
+    """Carries each number as a tensor. Only such an operator may take subgraphs as arguments."""
+
+    def __call__(
+        self, test: Any, step: Any, initial: Sequence[Any], operands: Any, **options: Any
+    ) -> Any:
+        is_number = [not isinstance(each, torch.Tensor) for each in initial]
+
+        def boxed(*values: Any) -> tuple[torch.Tensor, ...]:
+            return tuple(x if isinstance(x, torch.Tensor) else torch.full((), x) for x in values)
+
+        def unboxed(values: Sequence[Any]) -> list[Any]:
+            own = (x.item() if number else x for x, number in zip(values, is_number, strict=False))
+            return [*own, *values[len(initial) :]]
+
+        def boxed_test(*values: Any) -> Any:
+            holds = test(*unboxed(values))
+            return (
+                holds
+                if isinstance(holds, torch.Tensor)
+                else torch.scalar_tensor(holds, dtype=torch.bool)
+            )
+
+        return unboxed(
+            _WHILE_LOOP(
+                boxed_test,
+                lambda *x: boxed(*step(*unboxed(x))),
+                boxed(*initial),
+                tuple(operands),
+                **options,
+            )
+        )
+
+
+@aten.cov.default.py_impl(torch.DispatchKey.CompositeImplicitAutograd)
+def _covariance(
+    x: torch.Tensor, *, correction: int = 1, fweights: Any = None, aweights: Any = None
+) -> Any:
+    """Only tracing uses this. ATen's own branches on values, in order to warn."""
+    rows = torch.atleast_2d(x if x.is_floating_point() else x.float())
+    weights = torch.ones_like(rows[0])
+    for each in (each for each in (fweights, aweights) if each is not None):
+        weights = weights * each
+    total = weights.sum()
+    lost = correction * (1 if aweights is None else (weights * aweights).sum() / total)
+    centered = rows - (rows * weights).sum(1, keepdim=True) / total
+    result = (centered @ (centered * weights).T / (total - lost).clamp(min=0)).to(rows.dtype)
+    return result if x.dim() == 2 and x.shape[0] != 1 else result[0, 0]
+
+
+@aten.max_pool1d.default.py_impl(torch.DispatchKey.CompositeImplicitAutograd)
+def _max_pool1d(
+    x: torch.Tensor,
+    kernel_size: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    dilation: Sequence[int] = (1,),
+    ceil_mode: bool = False,
+) -> Any:
+    """ATen's own reads the sizes as numbers, which fixes every dim."""
+    window = [1, *kernel_size], [1, *(stride or kernel_size)], [0, *padding], [1, *dilation]
+    return aten.max_pool2d(x.unsqueeze(-2), *window, ceil_mode).squeeze(-2)
 
 
 def _hinge(terms: torch.Tensor, is_counted: torch.Tensor) -> torch.Tensor:
@@ -67,7 +133,9 @@ def _multilabel_margin(
     return _reduced(terms.sum(1).mean(1), reduction, x.dim() > 1)
 
 
-_LOSSES: dict[Any, Callable[..., torch.Tensor]] = {
+_TABLE: dict[Any, Callable[..., Any]] = {
+    _WHILE_LOOP: _WhileLoopOfTensors("while_loop_of_tensors"),  # type: ignore[no-untyped-call]
+    aten.max_pool1d.default: _max_pool1d,
     aten.multi_margin_loss.default: _multi_margin,
     aten.multilabel_margin_loss.default: _multilabel_margin,
 }

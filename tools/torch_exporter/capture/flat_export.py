@@ -18,7 +18,7 @@ def export_flat(
     strict: bool = False,
 ) -> torch.export.ExportedProgram:
     """Exports `module.forward(*tensors)` on new tensors, so that no two inputs alias."""
-    sizes = _tracing_sizes(specs, dims)
+    sizes = guards.tracing_sizes(specs, dims)
     symbols = {
         # torch.export ignores sizes 0 and 1, so it would specialize a range of 1 to 2 to just 2.
         name: torch.export.Dim(name, min=dim.min, max=max(dim.max, 3))
@@ -46,12 +46,3 @@ def export_flat(
             strict=strict,
         )
     return branch_constants.lift(program)
-
-
-def _tracing_sizes(specs: Sequence[TensorSpec], dims: Mapping[str, Dim]) -> dict[str, int]:
-    """Returns the typical sizes, raised if need be: torch.export specializes on 0 and 1."""
-    sizes = {name: max(dim.typical, min(2, dim.max)) for name, dim in dims.items()}
-    for axis in (axis for spec in specs for axis in spec.shape if isinstance(axis, Axis)):
-        while axis.length(sizes[axis.dim]) < 2 and sizes[axis.dim] < dims[axis.dim].max:
-            sizes[axis.dim] += 1
-    return sizes

@@ -1,11 +1,12 @@
 """The captured graph, which knows its weights' names and shapes but not their values."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.fx.operator_schemas import normalize_function
+from torch.utils import _pytree as pytree
 
 from torch_artifacts.signature import Axis, TensorSpec, dtype_name
 
@@ -31,17 +32,21 @@ class WeightSpec:
 
 
 class Interpreter(torch.fx.Interpreter):
-    """An FX interpreter whose overrides also apply inside the branches of a `torch.cond`."""
+    """An FX interpreter whose overrides also apply inside branches and the bodies of loops."""
 
     is_branch = False
 
     def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
-        module = super().get_attr(target, args, kwargs)  # Only branches are attributes.
+        module = super().get_attr(target, args, kwargs)  # Only subgraphs are attributes.
 
-        def run(*operands: Any) -> tuple[Any, ...]:
+        def run(*operands: Any) -> Any:
             branch = type(self)(module)
             branch.is_branch = True
-            return tuple(branch.run(*operands, enable_io_processing=False))
+            results = branch.run(*operands, enable_io_processing=False)
+            # The test of a `while_loop` returns one value, and not a tuple.
+            is_single = isinstance(module.graph.output_node().args[0], torch.fx.Node)
+            leaves = pytree.tree_leaves(results)
+            return leaves[0] if is_single and len(leaves) == 1 else tuple(leaves)
 
         return run
 
@@ -73,6 +78,8 @@ class Graph:
     methods: Mapping[str, MethodGraph]
     weights: Mapping[str, WeightSpec]  # The initial state is among them.
     precision: str  # The least precise float dtype that any operator returns.
+    # Returns a new, unchanged copy of a method. Only a graph that was read from JSON has this.
+    copy_of: Callable[[str], MethodGraph] | None = None
 
     def uses_of_constants(self) -> dict[str, list[tuple[torch.fx.Node, torch.fx.Node]]]:
         """Returns the (placeholder, user) pairs of each weight that no method writes."""
@@ -87,7 +94,7 @@ class Graph:
 
 
 def all_nodes(module: torch.fx.GraphModule) -> list[torch.fx.Node]:
-    """Returns the module's nodes, including those in the branches of a `torch.cond`."""
+    """Returns the module's nodes, including those in branches and loops."""
     graphs = (each.graph for each in module.modules() if isinstance(each, torch.fx.GraphModule))
     return [node for graph in graphs for node in graph.nodes]
 

@@ -49,11 +49,14 @@ def loads(text: str, *, with_model: bool = False) -> Graph:
             + ".\nDefine it with torch.library.custom_op, in torch's own operators and with no "
             "branch on their values. Or use torch_package with `preserve_structure = True`."
         )
+
+    def method(name: str) -> MethodGraph:
+        stored = content["methods"][name]
+        return MethodGraph(_load(stored["program"]), stored["reads"], stored["writes"])
+
     return Graph(
-        methods={
-            name: MethodGraph(_load(each["program"]), each["reads"], each["writes"])
-            for name, each in content["methods"].items()
-        },
+        methods={name: method(name) for name in content["methods"]},
+        copy_of=method,
         weights={name: WeightSpec(**spec) for name, spec in content["weights"].items()},
         precision=content["precision"],
     )

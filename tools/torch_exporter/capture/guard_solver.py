@@ -7,7 +7,7 @@ sympy functions that guards are made of are private to torch.
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import sympy
@@ -75,9 +75,14 @@ def _search(
     return None
 
 
+def as_function(condition: Any, symbols: Iterable[sympy.Symbol]) -> Callable[..., bool]:
+    """Returns the condition as Python code, which runs far faster than sympy's substitution."""
+    text = f"lambda {', '.join(map(str, symbols))}: {PythonPrinter().doprint(condition)}"
+    return eval(text, dict(SYMPY_INTERP))  # type: ignore[no-any-return]
+
+
 def _try_every_size(condition: Any, ranges: Ranges) -> Point | None:
-    text = f"lambda {', '.join(map(str, ranges))}: {PythonPrinter().doprint(condition)}"
-    holds = eval(text, dict(SYMPY_INTERP))
+    holds = as_function(condition, ranges)
     for point in itertools.product(*ranges.values()):
         if not holds(*point):
             return dict(zip(ranges, point, strict=True))

@@ -1,8 +1,10 @@
 """Applies an artifact rule's `dims` and `methods` to its model's signature."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 
-from torch_artifacts.signature import Dim, Signature
+from torch_artifacts.signature import Dim, MethodSignature, Signature, Variant
+from torch_exporter.capture.cuts import within
 from torch_exporter.errors import ExportError
 
 
@@ -20,7 +22,11 @@ def narrow(
         # The signature leaves out a dim that the model has pinned already.
         if (low < dim.min or high > dim.max) if dim else low < high:
             raise ExportError(f"`dims` can only narrow the model's ranges, but widens '{name}'.")
-    kept = {name: each for name, each in signature.methods.items() if name in (methods or [name])}
+    kept = {
+        name: dataclasses.replace(each, variants=_narrowed(each.variants, dims))
+        for name, each in signature.methods.items()
+        if name in (methods or [name])
+    }
     used_dims = {name for method in kept.values() for name in method.dim_names()}
     used_state = {name for method in kept.values() for name in method.state}
     return Signature(
@@ -32,3 +38,24 @@ def narrow(
         state=tuple(spec for spec in signature.state if spec.name in used_state),
         methods=kept,
     )
+
+
+def _narrowed(
+    variants: Sequence[Variant], dims: Mapping[str, Sequence[int]]
+) -> tuple[Variant, ...]:
+    """Returns the parts of the variants that lie within `dims`."""
+    kept = []
+    for variant in variants:
+        ranges = {
+            name: within(Dim(*dims[name]), dim.min, dim.max) if name in dims else dim
+            for name, dim in variant.dims.items()
+        }
+        if all(dim.min <= dim.max for dim in ranges.values()):
+            kept.append(dataclasses.replace(variant, dims=ranges))
+    return tuple(kept)
+
+
+def variants_of(method: MethodSignature, signature: Signature) -> list[Variant]:
+    """Returns the method's variants, or else one that covers all of its calls."""
+    dims = {name: signature.dims[name] for name in method.dim_names()}
+    return list(method.variants) or [Variant(method.name, dims, (), method.outputs)]

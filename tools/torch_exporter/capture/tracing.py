@@ -1,21 +1,38 @@
 """Traces one method into a functional graph, which takes its state and returns the new state."""
 
+import contextlib
 import dataclasses
-import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import sympy
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
+from torch_artifacts.containers import children_of
+from torch_artifacts.errors import InputError
 from torch_artifacts.pytree import TreeSpec
-from torch_artifacts.signature import Axis, MethodSignature, TensorSpec, UnknownAxis
-from torch_exporter.capture import assigned_buffers, custom_operators, early_decompositions, guards
+from torch_artifacts.signature import (
+    Axis,
+    Dim,
+    MethodSignature,
+    Parameter,
+    TensorSpec,
+    UnknownAxis,
+    Variant,
+)
+from torch_exporter.capture import (
+    assigned_buffers,
+    custom_operators,
+    derived_axes,
+    early_decompositions,
+    guards,
+    substitutes,
+)
+from torch_exporter.capture.bounds import bound_by_input, upper_bound
 from torch_exporter.capture.flat_export import export_flat
 from torch_exporter.capture.graph import dynamic_axes
-from torch_exporter.capture.input_shapes import infer_inputs, spec_of
+from torch_exporter.capture.input_shapes import spec_of
 from torch_exporter.errors import ExportError, while_doing
 from torch_exporter.model.arguments import Arguments, describe
 from torch_exporter.model.user_model import UserModel
@@ -25,7 +42,9 @@ from torch_exporter.model.user_model import UserModel
 class Traced:
     """The graph takes `reads`, then the inputs. It returns `writes`' new values, then outputs."""
 
-    signature: MethodSignature
+    dims: Mapping[str, Dim]  # The sizes that it holds for.
+    absent: tuple[str, ...]  # The optional inputs that it was traced without.
+    outputs: tuple[TensorSpec, ...]
     program: torch.export.ExportedProgram
     reads: Mapping[str, torch.Tensor]  # The keys are paths in the model.
     writes: tuple[str, ...]
@@ -37,63 +56,117 @@ class _FlatMethod(torch.nn.Module):
     def __init__(
         self,
         model: torch.nn.Module,
-        method: str,
+        signature: MethodSignature,
         template: Arguments,
         flatten: Callable[[Any], Iterable[Any]],
+        on_change: Callable[[str], None],  # It gets the name of each input changed in place.
     ) -> None:
         super().__init__()
         self.model = model
-        self.method = method
+        self.signature = signature
         self.template = template
         self.flatten = flatten
+        self.on_change = on_change
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        arguments = self.template.with_tensors(tensors)
-        method = self.model if self.method == "forward" else getattr(self.model, self.method)
+        signature = self.signature
+        pairs = zip(signature.inputs, derived_axes.related(signature.inputs, tensors), strict=True)
+        inputs = [x.clone() if spec.name in signature.updates else x for spec, x in pairs]
+        arguments = self.template.with_inputs(signature, inputs)
+        method = self.model if signature.name == "forward" else getattr(self.model, signature.name)
         before = assigned_buffers.snapshot(self.model)
+        versions = [] if torch.compiler.is_dynamo_compiling() else [x._version for x in inputs]
         result = method(*arguments.args, **arguments.kwargs)
-        return assigned_buffers.write_back(before, list(map(_as_tensor, self.flatten(result))))
+        for spec, tensor, version in zip(signature.inputs, inputs, versions, strict=False):
+            if tensor._version != version:
+                self.on_change(spec.name)
+        outputs = [*map(_as_tensor, self.flatten(result)), *signature.updated(inputs)]
+        return assigned_buffers.write_back(before, outputs)
 
 
-def trace(model: UserModel, method: str) -> Traced:
-    """Returns the method's graph and signature, valid for every size of each dim."""
-    parameters, inputs = infer_inputs(model, method)
-    dims = model.spec.dims
-    template = model.inputs(method, model.smallest_sizes, 0)
-    result = TreeSpec("constant")
-    names: list[str] = []
+class Tracer:
+    """Traces one method. The first trace fills in the structure of the signature's result."""
 
-    def describe_and_flatten(value: Any) -> Iterable[Any]:
-        nonlocal result, names
-        leaves: dict[str, Any] = {}
-        result = describe(value, "output", leaves)
-        names = list(leaves)
-        return leaves.values()
+    def __init__(
+        self,
+        model: UserModel,
+        method: str,
+        parameters: tuple[Parameter, ...],
+        inputs: tuple[TensorSpec, ...],
+    ) -> None:
+        self._model, self._names = model, list[str]()
+        self._template = model.inputs(method, model.smallest_sizes, 0)
+        self.signature = MethodSignature(method, parameters, TreeSpec("constant"), inputs, ())
 
-    def export() -> torch.export.ExportedProgram:
-        flat = _FlatMethod(model.module, method, template, describe_and_flatten)
-        program = export_flat(flat, inputs, dims)
-        if model.spec.strict:
-            # Dynamo would drop what the first pass recorded, so that pass is still needed.
-            flat.flatten = lambda value: _leaves(result, value)
-            program = export_flat(flat, inputs, dims, strict=True)
-        return early_decompositions.apply(program)
+    def trace(self, dims: Mapping[str, Dim], absent: tuple[str, ...]) -> Traced:
+        """Returns a graph that is valid for every size in `dims`, or raises RangeError."""
+        name = self.signature.name
+        method = Variant(name, dims, absent, ()).as_method(self.signature)
+        inputs, all_dims = derived_axes.as_dims(method.inputs, dims)
+        changed: set[str] = set()
+        described: list[tuple[TreeSpec, list[str]]] = []
 
-    def require_whole_range(program: torch.export.ExportedProgram) -> None:
-        guards.require_whole_range(program.graph_module, inputs, dims, "the model's code")
+        def describe_and_flatten(value: Any) -> Iterable[Any]:
+            if self._names:
+                with contextlib.suppress(InputError):
+                    found = _leaves(self.signature.result, value)
+                    if all(each is not None and not children_of(each)[0] for each in found):
+                        return found
+                raise ExportError(
+                    f"'{name}' must return the same structure and constants at all sizes, and with "
+                    "or without optional inputs. Change the code, or narrow `dims`."
+                )
+            leaves: dict[str, Any] = {}
+            described.append((describe(value, "output", leaves), list(leaves)))
+            return leaves.values()
 
-    with while_doing(f"tracing '{method}'"), assigned_buffers.keep_buffers_distinct():
-        program = custom_operators.export_inlined(export, require_whole_range)
-    require_whole_range(program)
-    if not names:
-        raise ExportError(f"'{method}' returns no tensor. Return one, such as its new state.")
-    if result.keys:
-        names = [name.removeprefix("output.") for name in names]
+        @substitutes.applied()
+        def export() -> torch.export.ExportedProgram:
+            flat = _FlatMethod(
+                self._model.module, method, self._template, describe_and_flatten, changed.add
+            )
+            program = export_flat(flat, inputs, all_dims)
+            if self._model.spec.strict:
+                # Dynamo would drop what the first pass recorded, so that pass is still needed.
+                result = described[-1][0] if described else self.signature.result
+                flat.flatten = lambda value: _leaves(result, value)
+                program = export_flat(flat, inputs, all_dims, strict=True)
+            return early_decompositions.apply(program)
 
-    reads, writes = _reads_and_writes(program, method, inputs)
-    outputs = output_specs(program.graph, inputs, names)
-    signature = MethodSignature(method, parameters, result, inputs, outputs)
-    return Traced(signature, program, reads, writes)
+        def require_whole_range(program: torch.export.ExportedProgram) -> None:
+            guards.require_whole_range(program.graph_module, inputs, all_dims, "the model's code")
+
+        sizes = "".join(
+            f", {x} in {dim.min}..{dim.max}"
+            for x, dim in dims.items()
+            if dim != self._model.spec.dims[x]
+        )
+        with (
+            while_doing(f"tracing '{name}'{sizes}{''.join(f', {x}=None' for x in absent)}"),
+            assigned_buffers.keep_buffers_distinct(),
+        ):
+            program = custom_operators.export_inlined(export, require_whole_range)
+        require_whole_range(program)
+        changed.update(_changed_inputs(program, inputs))
+        if not changed <= set(method.updates):
+            updates = tuple(x.name for x in inputs if x.name in (*changed, *method.updates))
+            self.signature = dataclasses.replace(self.signature, updates=updates)
+            return self.trace(dims, absent)
+        if described:
+            result, paths = described[-1]
+            self.signature = dataclasses.replace(self.signature, result=result)
+            self._names = [x.removeprefix("output." if result.keys else "") for x in paths]
+        if not (names := [*self._names, *(f"updated.{each}" for each in method.updates)]):
+            raise ExportError(f"'{name}' returns no tensor. Return one, such as its new state.")
+        outputs = output_specs(program.graph, inputs, names)
+        return Traced(dims, absent, outputs, program, *_reads_and_writes(program, name))
+
+
+def _changed_inputs(
+    program: torch.export.ExportedProgram, inputs: Sequence[TensorSpec]
+) -> list[str]:
+    graph = program.graph_signature
+    return [inputs[graph.user_inputs.index(x)].name for x in graph.user_inputs_to_mutate.values()]
 
 
 def _leaves(tree: TreeSpec, value: Any) -> list[Any]:
@@ -112,7 +185,7 @@ def _as_tensor(leaf: Any) -> torch.Tensor:
 
 
 def _reads_and_writes(
-    program: torch.export.ExportedProgram, method: str, inputs: tuple[TensorSpec, ...]
+    program: torch.export.ExportedProgram, method: str
 ) -> tuple[dict[str, torch.Tensor], tuple[str, ...]]:
     """Returns the model's tensors that the graph takes, and the paths of those that it updates."""
     graph = program.graph_signature
@@ -125,18 +198,8 @@ def _reads_and_writes(
                 raise ExportError(f"'{method}' uses {spec.target}, which is not a plain tensor.")
             assert spec.target and isinstance(value, torch.Tensor)
             reads[spec.target.removeprefix("model.")] = value.detach()
-    writes = []
-    for output in graph.output_specs:
-        if output.kind is OutputKind.USER_INPUT_MUTATION:
-            name = inputs[graph.user_inputs.index(output.target)].name
-            raise ExportError(
-                f"'{method}' changes its input '{name}' in place, which an artifact never does. "
-                "Clone it first, and return the new value or keep it in a buffer."
-            )
-        if output.kind is not OutputKind.USER_OUTPUT:
-            assert output.target
-            writes.append(output.target.removeprefix("model."))
-    return reads, tuple(writes)
+    written = (x.target for x in graph.output_specs if x.kind is not OutputKind.USER_OUTPUT)
+    return reads, tuple(str(path).removeprefix("model.") for path in written)
 
 
 def output_specs(
@@ -153,29 +216,18 @@ def output_specs(
         if isinstance(length, int):
             return length
         if not length.node.expr.free_symbols <= in_dims.keys():
-            return UnknownAxis(_upper_bound(length))
+            return UnknownAxis(upper_bound(length))
         offset, term = sympy.expand(length.node.expr.xreplace(in_dims)).as_coeff_Add()
         scale, dim = term.as_coeff_Mul()
         if not (dim.is_Symbol and scale.is_Integer and offset.is_Integer):
-            return int(offset) if term == 0 else UnknownAxis(_upper_bound(length))
+            return int(offset) if term == 0 else UnknownAxis(upper_bound(length))
         return Axis(dim.name, int(scale), int(offset))
 
+    for node in graph.nodes:
+        bound_by_input(node)
     results: Any = graph.output_node().args[0]
     values = [node.meta["val"] for node in results[-len(names) :]]
     return tuple(
         spec_of(name, value, tuple(map(axis_of, value.shape)))
         for name, value in zip(names, values, strict=True)
     )
-
-
-def _upper_bound(length: torch.SymInt) -> int | None:
-    """Returns the most that the length can be at any sizes and values, if tracing found a limit."""
-    node: Any = length.node
-    ranges = node.shape_env.var_to_range
-    # Tracing raises a dim's minimum to 2, though a call may give it 0 or 1.
-    widened = {
-        symbol: ranges[symbol] if ranges[symbol].lower > 2 else ranges[symbol] | ValueRanges(0, 0)
-        for symbol in node.expr.free_symbols
-    }
-    upper = bound_sympy(node.expr, widened).upper
-    return int(upper) if isinstance(upper, sympy.Integer) and upper < sys.maxsize - 1 else None

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from torch_artifacts.testing.cases import CaseFile
-from torch_exporter import backends
+from torch_exporter import backends, blockers
 from torch_exporter.capture import graph_json, warmup
 from torch_exporter.capture.files import Weights
 from torch_exporter.commands import add_named_files, add_narrowing, add_paths
@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(f"--{name}", type=Path, help="from the command of that name")
     add_named_files(parser, "--extra-output", "one more file for the back end to write")
     parser.add_argument("--debug-files", type=Path, help="the folder for generated source")
+    parser.add_argument("--record-blockers", action="store_true", help="leave them to `explain`")
 
 
 def add_rule_attributes(parser: argparse.ArgumentParser) -> None:
@@ -78,4 +79,11 @@ def run(options: argparse.Namespace) -> None:
         calibration=CaseFile.read(options.calibration).cases if options.calibration else (),
         model=model,
     )
-    backends.compile(options.backend, request)
+    try:
+        backends.compile(options.backend, request)
+    except blockers.Blocked as blocked:
+        if not options.record_blockers:
+            raise
+        blocked.write(request.code / blockers.RECORD)
+        for path in request.extra_outputs.values():
+            path.touch()

@@ -13,6 +13,7 @@ from torch.fx import Node
 from torch_artifacts import Artifact
 from torch_artifacts.testing.cases import Call, Case, Expected
 from torch_artifacts.testing.compare import mismatch
+from torch_exporter.backends.variants import Plan
 from torch_exporter.capture.narrowing import narrow
 from torch_exporter.debugging.debugged_model import DebuggedModel
 from torch_exporter.debugging.prefixes import PureMethod
@@ -38,7 +39,7 @@ def find(model: DebuggedModel, case: Case, say: Callable[[str], None]) -> Fault 
     calls = list(model.pure_calls(case))
     request, found = model.request, []
     for name in dict.fromkeys(name for name, _ in calls):
-        method = PureMethod(request.graph, request.model_signature, name)
+        method = PureMethod(request.graph, Plan(request.model_signature).for_back_end(), name)
         numbers = [number for number, call in enumerate(calls) if call[0] == name]
         errors = _check_prefix(model, method, len(method.operators), [calls[n][1] for n in numbers])
         found += [(n, method, wrong) for n, wrong in zip(numbers, errors, strict=False) if wrong]

@@ -87,12 +87,13 @@ class DebuggedModel:
         return found.message if isinstance(found, Failure) else found
 
     def pure_calls(self, case: Case) -> Iterator[tuple[str, list[torch.Tensor]]]:
-        """Yields each call's method and arguments: eager's state by then, and the inputs."""
+        """Yields each call's graph and arguments: eager's state by then, and the inputs."""
         tensors = dict(self.tensors)
         for call in case.calls:
             assert call.inputs is not None
             method = self.request.model_signature.methods[call.method]
             inputs = [in_layout(spec, call.inputs[spec.name]) for spec in method.inputs]
-            yield call.method, [*(tensors[name] for name in method.state), *inputs]
+            name = method.code_for([each.shape for each in inputs])
+            yield name, [*(tensors[name] for name in method.state), *inputs]
             with torch.no_grad():
-                tensors |= self.request.graph.methods[call.method](tensors, inputs)[0]
+                tensors |= self.request.graph.methods[name](tensors, inputs)[0]

@@ -12,9 +12,10 @@ from typing import Any
 from torch_artifacts.testing.cases import Case
 from torch_artifacts.testing.compare import Tolerances
 from torch_artifacts.testing.replay import replay
+from torch_exporter.capture import source_lines
 from torch_exporter.capture.capture import capture
 from torch_exporter.capture.graph import submodule_of
-from torch_exporter.debugging import bisection, repro, source_lines
+from torch_exporter.debugging import bisection, repro
 from torch_exporter.debugging.debugged_model import DebuggedModel, Narrowing
 from torch_exporter.debugging.runner import Runner
 from torch_exporter.errors import ExportError, explain
@@ -43,7 +44,11 @@ class Debugger:
         only_case: str | None,
     ) -> None:
         self.say("Compiling the model, and replaying its cases.")
-        captured, sources = source_lines.capture_with_lines(model, root)
+        captured, texts = source_lines.capture_with_lines(model, root)
+        graphs = captured.graph.methods.items()
+        sources = {
+            (name, x.name): texts[x] for name, each in graphs for x in each.program.graph.nodes
+        }
         debugged = DebuggedModel(self.runner, self.tolerances, model, captured, narrowing, stored)
         failures = debugged.failures(self._cases_that_eager_passes(debugged, model, only_case))
         if not failures and not only_case and (symptom := debugged.failure_over_all_calls()):

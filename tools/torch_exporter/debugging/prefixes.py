@@ -32,7 +32,7 @@ class PureMethod:
     """A method that takes its state before its inputs, and returns new state before its outputs."""
 
     def __init__(self, graph: Graph, signature: Signature, name: str) -> None:
-        self.name, self._graph, self._dims = name, graph, signature.dims
+        self.name, self._graph, self.dims = name, graph, dict(signature.dims)
         method, inner = signature.methods[name], graph.methods[name]
         self.module = inner.program.graph_module
         self.specs = tuple(method_export.argument_specs(signature, name))
@@ -119,7 +119,7 @@ class PureMethod:
             inputs,
             output_specs(graph, inputs, names) if names else (),
         )
-        return Signature({x: self._dims[x] for x in method.dim_names()}, (), {self.name: method})
+        return Signature({x: self.dims[x] for x in method.dim_names()}, (), {self.name: method})
 
 
 def is_tensor(node: Node) -> bool:

@@ -131,7 +131,7 @@ def _ancestors(nodes: Sequence[Node], boundary: set[Node]) -> set[Node]:
 
 def write_model(folder: Path, fault: Fault, subgraph: Subgraph, model: DebuggedModel) -> ModelSpec:
     """Writes repro.py and repro.safetensors, and returns the attributes of their torch_model."""
-    method, dims = fault.method, model.request.signature.dims
+    method, dims = fault.method, fault.method.dims | dict(model.request.signature.dims)
     used = {x for node in subgraph.nodes for x in node.all_input_nodes} | set(subgraph.results)
     used |= set(method.positions) if subgraph.has_dims else set()
     taken = [node for node in method.module.graph.nodes if node in used - subgraph.nodes]
@@ -152,6 +152,11 @@ def write_model(folder: Path, fault: Fault, subgraph: Subgraph, model: DebuggedM
     shapes = [
         method.specs[method.positions[x]].shape if subgraph.has_dims else values[x].shape
         for x in inputs
+    ]
+    # The variant for empty inputs has a dim that `torch_model` would refuse.
+    shapes = [
+        [x.length(0) if isinstance(x, Axis) and not dims[x.dim].max else x for x in shape]
+        for shape in shapes
     ]
     dims = {x.dim: dims[x.dim] for shape in shapes for x in shape if isinstance(x, Axis)}
     source = _SOURCE.format(

@@ -1,5 +1,6 @@
 """Rewrites for arguments that a kernel treats specially, but torch's decomposition does not."""
 
+import sys
 from typing import Any
 
 import torch
@@ -51,6 +52,22 @@ def _check_select_index(node: Any, x: torch.Tensor, dim: int, index: Any) -> Any
     return NotImplemented
 
 
+def _with_both_ends(
+    node: Any, x: torch.Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
+) -> Any:
+    """Spells out the ends of a data-dependent slice, where Inductor would write `None` in C++."""
+    if not has_free_unbacked_symbols(node.meta["val"].shape[dim]):
+        return NotImplemented
+    return node.target(
+        x, dim, 0 if start is None else start, sys.maxsize if end is None else end, step
+    )
+
+
+def _assume(node: Any, holds: Any, _message: str) -> Any:
+    """Tells this trace what a check of the captured graph says about a data-dependent size."""
+    return torch._check(holds) if isinstance(holds, torch.SymBool) else NotImplemented
+
+
 def grid_sample(node: Any, image: torch.Tensor, grid: torch.Tensor, *options: Any) -> Any:
     """Samples the image without its first pixel, and adds that pixel where it has any weight.
 
@@ -73,6 +90,7 @@ def grid_sample(node: Any, image: torch.Tensor, grid: torch.Tensor, *options: An
 
 
 REWRITES: dict[Any, Any] = {aten.pow.Scalar: _integer_power, aten.select.int: _check_select_index}
+REWRITES |= {aten._assert_scalar.default: _assume, aten.slice.Tensor: _with_both_ends}
 REWRITES |= {
     getattr(aten, name).default: rewrite
     for rewrite, names in (

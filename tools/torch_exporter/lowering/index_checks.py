@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 
 from torch_exporter.capture.graph import MethodGraph, all_nodes
 from torch_exporter.lowering.rewriting import RewritingInterpreter
@@ -16,6 +17,7 @@ from torch_exporter.lowering.rewriting import RewritingInterpreter
 aten = torch.ops.aten
 # Takes indices and the half-open range that they must lie in. Returns indices that are safe to use.
 _Check = Callable[..., torch.Tensor]
+_WITH_SUBGRAPHS = [getattr(torch.ops.higher_order, x) for x in ("cond", "map_impl", "scan")]
 _MASKS = (torch.bool, torch.uint8)
 
 
@@ -34,15 +36,38 @@ def interpreter_for(
         def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
             if checker := _checker_for(self._node):
                 args = checker(self._checked, *args)
+            if target is torch.ops.higher_order.while_loop:
+                return self._while_loop(*args)
             results = super().call_function(target, args, kwargs)
-            if target is torch.ops.higher_order.cond:
-                *results, branch_flag = results
-                self._record(branch_flag)
+            if target in _WITH_SUBGRAPHS:
+                *results, flags = results  # A scan has one for each step.
+                self._record(flags.reshape(-1).any(0))
+            return results
+
+        def _while_loop(self, test: Any, body: Any, initial: Any, operands: Any) -> Any:
+            """Carries the flag too. A bad index ends the loop, and shows after it."""
+
+            def flagged_test(flag: torch.Tensor, *values: Any) -> Any:
+                holds, is_bad = test(*values)
+                return holds & ~is_bad & ~flag
+
+            def flagged_body(flag: torch.Tensor, *values: Any) -> Any:
+                *results, is_bad = body(*values)
+                return flag | is_bad, *results
+
+            carried = torch.zeros((), dtype=torch.bool), *initial
+            flag, *results = torch.ops.higher_order.while_loop(
+                flagged_test, flagged_body, carried, tuple(operands)
+            )
+            self._record(flag | test(*results, *operands)[1])
             return results
 
         def output(self, target: Any, args: Any, kwargs: Any) -> Any:
             found = self._has_bad_index
-            return [*args[0], torch.zeros((), dtype=torch.bool) if found is None else found]
+            return [
+                *pytree.tree_leaves(args),
+                torch.zeros((), dtype=torch.bool) if found is None else found,
+            ]
 
         def _checked(self, index: Any, start: Any, stop: Any, ignored: Any = None) -> torch.Tensor:
             is_bad = (index < start) | (index >= stop)

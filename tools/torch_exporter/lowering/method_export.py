@@ -1,13 +1,15 @@
 """Turns one method of the captured graph into an nn.Module or an ExportedProgram."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 
 from torch_artifacts.signature import Signature, TensorSpec
+from torch_exporter.capture import guards
 from torch_exporter.capture.flat_export import export_flat
 from torch_exporter.capture.graph import Graph
+from torch_exporter.lowering import complex_numbers
 
 
 def attribute_names(graph: Graph) -> dict[str, str]:
@@ -73,6 +75,22 @@ def export(
 ) -> torch.export.ExportedProgram:
     """Exports a module from `module_for`, with the signature's dims as symbolic sizes."""
     return export_flat(module, argument_specs(signature, name), signature.dims)
+
+
+def decomposed(
+    module: torch.nn.Module,
+    signature: Signature,
+    name: str,
+    decompose: Callable[[torch.export.ExportedProgram], torch.export.ExportedProgram],
+) -> torch.export.ExportedProgram:
+    """Exports and decomposes a module from `module_for`, leaving no complex numbers in it."""
+    program = decompose(export(module, signature, name))
+    if not complex_numbers.is_used_in(program.graph_module):
+        return program
+    guards.require_whole_range(
+        program.graph_module, argument_specs(signature, name), signature.dims, "PyTorch"
+    )
+    return decompose(export(complex_numbers.as_real_module(program), signature, name))
 
 
 def argument_specs(signature: Signature, name: str) -> list[TensorSpec]:

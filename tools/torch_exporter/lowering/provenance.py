@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from torch_exporter.blockers import Blocker
 from torch_exporter.capture.graph import submodule_of
 
 _KEY = "origin"
@@ -16,6 +17,9 @@ class Origin(NamedTuple):
     @property
     def place(self) -> str:
         return f" (in submodule '{self.submodule}')" if self.submodule else ""
+
+    def blocker(self, detail: str = "") -> Blocker:
+        return Blocker(self.operator, self.submodule, detail)
 
     def __str__(self) -> str:
         return self.operator + self.place

@@ -158,13 +158,18 @@ def _to_fixed_point(taps: list[_Tap]) -> list[_Tap]:
         moved = torch.where(indices[first] == indices[second], weights[first], 0)
         weights[first], weights[second] = weights[first] - moved, weights[second] + moved
         largest = largest.maximum(weights[second].amax())
-    candidates = 2.0 ** torch.arange(1, _MAX_FRACTION_BITS + 1, dtype=torch.float64)
-    one = torch.where(largest * candidates + 0.5 < 2**15, candidates, 1).amax()
+    one = fixed_point_scale(largest)
     rounded = [(each * one + 0.5 * each.sign()).trunc() / one for each in weights]
     return list(zip(indices, rounded, strict=True))
 
 
-def _both_overloads(name: str, resize: Callable[..., torch.Tensor]) -> dict[Any, Any]:
+def fixed_point_scale(largest: torch.Tensor) -> torch.Tensor:
+    """Returns the largest power of two by which that weight can be scaled and still fit int16."""
+    candidates = 2.0 ** torch.arange(1, _MAX_FRACTION_BITS + 1, dtype=torch.float64)
+    return torch.where(largest * candidates + 0.5 < 2**15, candidates, 1).amax()
+
+
+def both_overloads(name: str, resize: Callable[..., torch.Tensor]) -> dict[Any, Any]:
     """Returns rewrites for both overloads, which call `resize` with sizes and per-axis scales."""
     flags = 0 if "nearest" in name else 1  # Only the others take `align_corners`.
 
@@ -193,5 +198,5 @@ _OPERATORS = {
 REWRITES: dict[Any, Callable[..., torch.Tensor]] = {
     operator: rewrite
     for name, resize in _OPERATORS.items()
-    for operator, rewrite in _both_overloads(name, resize).items()
+    for operator, rewrite in both_overloads(name, resize).items()
 }

@@ -39,12 +39,12 @@ class Eager:
             torch.empty_strided(each.shape, spec.strides(each.shape), dtype=each.dtype).copy_(each)
             for spec, each in zip(method.inputs, inputs, strict=True)
         ]
-        call = self._templates[method.name].with_tensors(copies)
+        call = self._templates[method.name].with_inputs(method, copies)
         shapes = [list(each.shape) for each in inputs]
         with while_doing(f"running '{method.name}' in eager PyTorch on shapes {shapes}"):
             result = self._model.entry_point(method.name)(*call.args, **call.kwargs)
         try:
-            return [output.clone() for output in flatten_result(method, result)]
+            return [output.clone() for output in flatten_result(method, result, copies)]
         except InputError as error:
             raise ExportError(
                 f"what '{method.name}' returns on shapes {shapes} differs from what was traced: "

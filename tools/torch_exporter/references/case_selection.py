@@ -29,9 +29,13 @@ class PlannedCase:
 def generated(
     signature: Signature, generator: InputGenerator, *, first_seed: int, maxima: bool
 ) -> Iterator[PlannedCase]:
-    """Yields cases at the smallest, typical and, with `maxima`, largest sizes, with new seeds."""
+    """Yields cases at the smallest, typical and, with `maxima`, largest sizes, with new seeds.
+
+    A variant that runs neither of the first two gets a case too.
+    """
     seeds = iter(range(first_seed, 2**31))
     smallest = {name: dim.min for name, dim in signature.dims.items()}
+    not_empty = {name: min(max(dim.min, 1), dim.max) for name, dim in signature.dims.items()}
     typical = {name: dim.typical for name, dim in signature.dims.items()}
 
     def call(
@@ -48,12 +52,20 @@ def generated(
         for dim_name in method.dim_names() if maxima else ():
             dim = signature.dims[dim_name]
             if dim.max > dim.min:
-                sizes = smallest | {dim_name: dim.max}
+                sizes = not_empty | {dim_name: dim.max}
                 yield PlannedCase(f"{name}/max_{dim_name}", [call(method, sizes)], 1)
     if signature.state:
         methods = list(signature.methods.values())
-        calls = [call(method, smallest) for method in methods * _SEQUENCE_ROUNDS]
+        calls = [call(method, not_empty) for method in methods * _SEQUENCE_ROUNDS]
         yield PlannedCase("sequence", calls, len(methods))
+    for name, method in signature.methods.items():
+        for number, variant in enumerate(x for x in method.variants if not x.absent):
+            ranges = variant.dims.items()
+            if not any(
+                all(y.min <= at[x] <= y.max for x, y in ranges) for at in (smallest, typical)
+            ):
+                sizes = {x: dim.min for x, dim in ranges}
+                yield PlannedCase(f"{name}/variant_{number}", [call(method, sizes)], 1)
 
 
 def from_user(generator: InputGenerator) -> Iterator[PlannedCase]:

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from torch_artifacts.arguments import flatten_arguments
 from torch_artifacts.errors import InputError
 from torch_artifacts.signature import MethodSignature, Signature
 from torch_artifacts.tensors import DTYPES, check_tensors
@@ -72,7 +71,7 @@ class InputGenerator:
         if not method:
             raise ExportError(f"{origin} calls '{name}', which is not in `methods`.")
         try:
-            leaves = flatten_arguments(method, arguments.args, arguments.kwargs)
+            leaves = arguments.flatten(method)
             check_tensors(method, self.signature.dims, leaves)
         except InputError as error:
             raise ExportError(f"{origin} does not fit '{name}': {error}.") from None

@@ -133,8 +133,9 @@ def _cropped(case: Case, signature: Signature) -> Case:
     for call in (each for each in case.calls if each.method in signature.methods):
         assert call.inputs is not None
         inputs = {
-            spec.name: call.inputs[spec.name][tuple(map(slice, spec.shape_at(typical)))].clone()
+            spec.name: x[tuple(map(slice, spec.shape_at(typical)[: x.dim()]))].clone()
             for spec in signature.methods[call.method].inputs
+            for x in [call.inputs[spec.name]]
         }
         calls.append(Call(call.method, inputs, []))
     return Case(case.name, calls)

@@ -2,6 +2,7 @@
 
 A `Method` holds the kernels of one model method, and its tensors are `Value`s. A `Kernel` builds
 one TIR function from loops and `Expr`s. Lengths and indices are sympy expressions (sizes.py).
+control_flow.py adds branches, loops and sizes that depend on values.
 `Module` joins all methods into a shared library. What depends on the device is behind `Target`.
 """
 

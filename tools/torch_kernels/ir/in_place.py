@@ -20,19 +20,19 @@ class InPlace:
     may_fail_after_writing: bool
 
 
-def live_calls(calls: Sequence[Call], results: Sequence[Buffer]) -> list[Call]:
+def live_calls(calls: Sequence[Call], results: Sequence[Any]) -> list[Call]:
     """Returns the checks, and the calls that they or the results depend on."""
     wanted: set[Any] = set(results)
     kept = []
     for call in reversed(calls):
-        if call.is_check or wanted.intersection(call.outputs):
-            wanted.update(call.inputs)
+        if call.is_check or wanted.intersection(call.provides()):
+            wanted.update(call.needs())
             kept.append(call)
     return kept[::-1]
 
 
 def update_in_place(
-    calls: Sequence[Call], results: Sequence[Buffer], state: Mapping[Buffer, Buffer]
+    calls: Sequence[Call], results: Sequence[Any], state: Mapping[Buffer, Buffer]
 ) -> InPlace:
     """Drops the copies that lead from old to new state. `state` maps each old buffer to its new."""
     calls = live_calls(calls, results)
@@ -73,9 +73,9 @@ def _checks_first(calls: Sequence[Call], written: set[Buffer]) -> list[Call]:
     late: set[Any] = set(written)
     early = []
     for call in calls:
-        if late.isdisjoint([*call.inputs, *call.outputs]):
+        if late.isdisjoint([*call.needs(), *call.outputs]):
             early.append(call)
         else:
-            late.update(call.outputs)
+            late.update(call.provides())
     first = dict.fromkeys(live_calls(early, []))
     return [*first, *(call for call in calls if call not in first)]

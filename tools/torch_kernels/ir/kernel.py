@@ -78,7 +78,7 @@ class Kernel(abc.ABC):
 
     def number(self, value: Any, dtype: torch.dtype = torch.int64) -> Expr:
         """Returns a Python number or a sympy expression as an Expr."""
-        value = try_int(value)
+        value = bool(value) if value is sympy.true or value is sympy.false else try_int(value)
         if isinstance(value, bool | int | float):
             return literal(self, value, dtype)
         expr = to_tir(value, self._variable)

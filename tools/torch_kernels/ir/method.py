@@ -7,12 +7,13 @@ from typing import Any
 import sympy
 import torch
 from torch.utils import _pytree as pytree
+from tvm import tirx
 
 from torch_kernels.dtypes import compute_dtype
 from torch_kernels.ir.expr import Expr
 from torch_kernels.ir.kernel import Buffer, Kernel
 from torch_kernels.ir.schedules import Scheduler
-from torch_kernels.ir.sizes import Index, Ranges, Size, broadcast_shape, try_int
+from torch_kernels.ir.sizes import Index, Ranges, Size, broadcast_shape, symbols_in, try_int
 from torch_kernels.ir.values import Compute, LoopNest, Value, Weight, broadcast_index, dense
 from torch_kernels.tied_weights import Panels
 from torch_kernels.weight_plan import Step, WeightPlan
@@ -24,12 +25,21 @@ _MOST_FUSED_COST = 100  # Fusion stops here, so that no expression grows without
 @dataclasses.dataclass(frozen=True, eq=False)
 class Call:
     name: str
-    function: Any  # The kernel, as a TIR function.
+    function: Any  # The kernel as a TIR function, or one of the classes of control_flow.py.
     inputs: list[Buffer | sympy.Symbol]
     outputs: Sequence[Buffer]
     is_check: bool  # If so, it runs even if nothing reads its outputs.
     on_host: bool = False  # If so, it runs after all GPU calls, on copies of its inputs.
     copy_of: Buffer | None = None  # The buffer that it copies whole, for a later call to update.
+    defines: sympy.Symbol | None = None  # The symbol that takes the value of its one input.
+
+    def provides(self) -> list[Any]:
+        return [*self.outputs, *([] if self.defines is None else [self.defines])]
+
+    def needs(self) -> list[Any]:
+        """Returns its inputs, and the symbols in the lengths of the buffers that it allocates."""
+        is_kernel = isinstance(self.function, tirx.PrimFunc)
+        return [*self.inputs, *symbols_in(*(x.length for x in self.outputs if is_kernel))]
 
 
 class Method:
@@ -45,7 +55,8 @@ class Method:
         self.calls: list[Call] = []
         self.operator = "copy"  # The operator that is being lowered. Kernels are named after it.
         self.location = ""  # Where that operator is in the model, for messages.
-        self.branch: Value | None = None  # Whether the current torch.cond branch is the one taken.
+        self.is_in_branch = False  # Whether a call may skip the kernels that are being added.
+        self.blockers: list[Any] = []  # What the caller has found that cannot be lowered.
         self.quantized: dict[tuple[Value, int], Any] = {}  # A cache of quantized activations.
         self.state: set[Buffer | None] = set()  # The state's buffers, and their updated copies.
         self.tied = tied or {}  # Where lookups read a weight from, by its step.
@@ -202,6 +213,11 @@ class Method:
             value.buffer, value.address, value.cost = result.buffer, result.address, 0
         return result
 
+    def unaliased(self, value: Value, order: Sequence[int], taken: set[Buffer | None]) -> Value:
+        """Returns the value as a whole buffer that is neither `taken` nor a weight."""
+        is_free = value.buffer not in taken and not isinstance(value.buffer, Weight)
+        return value if is_free and value.is_whole_buffer(order) else self.copy(value, order)
+
     def copy_to_update(self, value: Value) -> Value:
         """Returns a copy that the next kernel updates. in_place.py drops it if it is of state."""
         order = self.order(value)
@@ -227,8 +243,6 @@ class Method:
 
     def require(self, holds: Value, message: str) -> None:
         """Fails the call unless every element is true."""
-        if self.branch:
-            holds = self.map(lambda x, taken: x | ~taken, [holds, self.branch], torch.bool)
         self.target.require(self, self.readable(holds), message + self.location)
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +14,14 @@ from tvm import relax, tirx
 from torch_kernels.dtypes import storage_dtype
 from torch_kernels.errors import KernelError
 from torch_kernels.ir.expr import type_name
+from torch_kernels.ir.in_place import InPlace
 from torch_kernels.ir.kernel import IS_KERNEL, Buffer
-from torch_kernels.ir.method import Call
-from torch_kernels.ir.sizes import Size, is_static, to_tir
+from torch_kernels.ir.scope import Scope
+from torch_kernels.ir.sizes import Size, is_static
 from torch_kernels.ir.values import Weight
 
 Tensor = tuple[Buffer, Sequence[Size]]  # A function's argument or result, which is row-major.
 _TIR_PIPELINE = "torch_kernels"
-_CPU = 1  # DLPack's device type.
 
 
 class Module:
@@ -29,71 +29,38 @@ class Module:
         self._builder = relax.BlockBuilder()
 
     def add(
-        self,
-        name: str,
-        arguments: Sequence[Tensor],
-        calls: Sequence[Call],
-        results: Sequence[Tensor],
-        in_place: Mapping[Buffer, Buffer],
+        self, name: str, arguments: Sequence[Tensor], kernels: InPlace, results: Sequence[Tensor]
     ) -> list[Weight]:
-        """Adds a function. Returns the weights that it takes after `arguments`.
-
-        `in_place` maps each buffer that is really an argument's memory to that argument.
-        """
+        """Adds a function. Returns the weights that it takes after `arguments`."""
         builder = self._builder
-        used = [each for call in calls for each in call.inputs]
+        used = [each for call in kernels.calls for each in call.inputs]
         weights = list(dict.fromkeys(each for each in used if isinstance(each, Weight)))
-        lengths, symbols = _variables([shape for _, shape in arguments])
-
-        def size(expr: Size) -> Any:
-            return lengths[expr] if expr in lengths else to_tir(expr, symbols.__getitem__)
+        scope = Scope(builder, *_variables([shape for _, shape in arguments]))
 
         def parameter(name: str, shape: Sequence[Size], dtype: torch.dtype) -> Any:
-            return relax.Var(name, relax.TensorType(list(map(size, shape)), type_name(dtype)))
+            return relax.Var(name, relax.TensorType(list(map(scope.size, shape)), type_name(dtype)))
 
         def view(tensor: Any, shape: Sequence[Size], dtype: torch.dtype) -> Any:
-            viewed = relax.op.memory.view(tensor, list(map(size, shape)), type_name(dtype))
+            viewed = relax.op.memory.view(tensor, list(map(scope.size, shape)), type_name(dtype))
             return builder.emit(viewed)
-
-        def allocation(buffer: Buffer) -> Any:
-            length = size(buffer.length)
-            length = length if is_static(buffer.length) else _allocation_length(length)
-            return relax.TensorType([length], type_name(storage_dtype(buffer.dtype)))
 
         given = [
             parameter(f"argument{number}", shape, buffer.dtype)
             for number, (buffer, shape) in enumerate(arguments)
         ]
-        flat: dict[Buffer, Any] = {
+        scope.buffers |= {
             each: parameter(f"weight{each.step}", [each.length], storage_dtype(each.dtype))
             for each in weights
         }
-        with builder.function(name, [*given, *flat.values()]):
+        with builder.function(name, [*given, *scope.buffers.values()]):
             for (buffer, _), variable in zip(arguments, given, strict=True):
-                flat[buffer] = view(variable, [buffer.length], storage_dtype(buffer.dtype))
-            flat |= {buffer: flat[argument] for buffer, argument in in_place.items()}
-            for call in (each for each in calls if not each.on_host):
-                kernel = builder.add_func(call.function, f"kernel_{call.name}")
-                inputs = [flat[x] if isinstance(x, Buffer) else size(x) for x in call.inputs]
-                if call.outputs[0] in flat:  # It updates a buffer that exists.
-                    (updated,) = call.outputs
-                    builder.emit(kernel(*inputs, flat[updated]))
-                    continue
-                types = list(map(allocation, call.outputs))
-                made = builder.emit(relax.call_tir(kernel, inputs, types))
-                for number, each in enumerate(call.outputs):
-                    flat[each] = builder.emit(made[number]) if len(types) > 1 else made
-            # Checks come last, since each copy waits for the GPU. Kernels are safe without them.
-            for call in (each for each in calls if each.on_host):
-                host_function = call.function.with_attr("tirx.is_host_func", True)
-                kernel = builder.add_func(host_function, f"kernel_{call.name}")
-                copies = [builder.emit(_on_host(flat[x])) for x in call.inputs]
-                builder.emit(kernel(*copies))
+                scope.buffers[buffer] = view(variable, [buffer.length], storage_dtype(buffer.dtype))
+            scope.emit(kernels, is_method=True)
             # State in its old memory comes back as it is. A view would keep each earlier one alive.
             same = {buffer: each for (buffer, _), each in zip(arguments, given, strict=True)}
-            same |= {buffer: same[argument] for buffer, argument in in_place.items()}
+            same |= {buffer: same[argument] for buffer, argument in kernels.buffers.items()}
             views = [
-                same[buffer] if buffer in same else view(flat[buffer], shape, buffer.dtype)
+                same[buffer] if buffer in same else view(scope.buffers[buffer], shape, buffer.dtype)
                 for buffer, shape in results
             ]
             builder.emit_func_output(relax.Tuple(views))
@@ -164,10 +131,6 @@ def _with_sizes_in_order(module: Any, _context: Any) -> Any:
     return module
 
 
-def _on_host(tensor: Any) -> Any:
-    return relax.call_pure_packed("vm.builtin.to_device", tensor, _CPU, 0, ty_args=tensor.ty)
-
-
 def _variables(shapes: Sequence[Sequence[Size]]) -> tuple[dict[Size, Any], dict[Size, Any]]:
     """Returns TIR for the symbolic axis lengths, and for the dims' symbols that they hold.
 
@@ -184,9 +147,3 @@ def _variables(shapes: Sequence[Sequence[Size]]) -> tuple[dict[Size, Any], dict[
             lengths[length] = tirx.Var(f"length{len(lengths)}", "int64")
             symbols[symbol] = tirx.floordiv(lengths[length] - int(offset), int(scale))
     return lengths, symbols
-
-
-def _allocation_length(length: Any) -> Any:
-    """Rounds up to a power of two, since TVM's pool keeps a block of each size that it sees."""
-    bits = 64 - tirx.clz(tirx.max(length, 2) - 1)
-    return tirx.shift_left(tirx.IntImm("int64", 1), tirx.Cast("int64", bits))

@@ -16,6 +16,7 @@ from torch_kernels.errors import KernelError
 
 Size: TypeAlias = Any  # An int, or a sympy expression.
 Index: TypeAlias = Sequence[Size]
+UNBOUNDED = 2**31  # Stands for the bound of a data-dependent number that has none.
 
 
 def prod(sizes: Iterable[Size]) -> Size:
@@ -29,6 +30,12 @@ def try_int(size: Size) -> Size:
 
 def is_static(*sizes: Size) -> bool:
     return all(isinstance(size, int | sympy.Integer) for size in sizes)
+
+
+def symbols_in(*sizes: Size) -> list[sympy.Symbol]:
+    return sorted(
+        {x for size in sizes if isinstance(size, sympy.Basic) for x in size.free_symbols}, key=str
+    )
 
 
 def equal(first: Size, second: Size) -> bool:
@@ -81,17 +88,21 @@ def broadcast_shape(shapes: Sequence[Sequence[Size]]) -> tuple[Size, ...]:
 
 
 class Ranges:
-    """Evaluates symbolic sizes, given the range of each dim's symbol."""
+    """Evaluates symbolic sizes, given the range of each dim and of each data-dependent number."""
 
     def __init__(self, symbols: Mapping[sympy.Symbol, Dim]) -> None:
-        self.symbols = symbols
+        self.symbols = dict(symbols)
+        self.data_dependent: set[sympy.Symbol] = set()
+
+    def depends_on_data(self, *sizes: Size) -> bool:
+        return not self.data_dependent.isdisjoint(symbols_in(*sizes))
 
     def typical(self, size: Size) -> int:
         return self._at(size, lambda dim: dim.typical)
 
     def large(self, size: Size) -> int:
         """Returns the size with each dim between its typical and largest value, for heuristics."""
-        return self._at(size, lambda dim: math.isqrt(dim.typical * dim.max))
+        return self._at(size, lambda dim: math.isqrt(abs(dim.typical * dim.max)))
 
     def largest(self, size: Size) -> int:
         """Returns the size with each dim at its maximum."""
@@ -127,6 +138,10 @@ def _rounded(name: str) -> Callable[[Any], Any]:
 
 
 def _floor_divide(dividend: Any, divisor: Any) -> Any:
+    # A shift names the dividend once, so sizes do not grow exponentially with each strided layer.
+    is_integer = "int" in str(dividend.ty.dtype) and isinstance(divisor, tirx.IntImm)
+    if is_integer and divisor.value > 0 and divisor.value.bit_count() == 1:
+        return dividend >> (divisor.value.bit_length() - 1)
     truncated, rest = tirx.truncdiv(dividend, divisor), tirx.truncmod(dividend, divisor)
     return tirx.Select(rest * divisor < 0, truncated - 1, truncated)
 
@@ -158,6 +173,14 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "IntTrueDiv": lambda first, second: _as_float(first) / _as_float(second),
     "FloatTrueDiv": lambda first, second: _as_float(first) / _as_float(second),
     "FloatPow": _libm("pow"),
+    "Pow": _libm("pow"),
+    "PowByNatural": lambda *values: tirx.Cast("int64", _libm("pow")(*values)),
+    "RoundToInt": _rounded("rint"),
+    "TruncToFloat": _libm("trunc"),
+    **{
+        f"OpaqueUnaryFn_{name}": _libm(name)
+        for name in ["cos", "exp", "log", "log2", "sin", "tanh"]
+    },
     "OpaqueUnaryFn_sqrt": _libm("sqrt"),
     "TruncToInt": _rounded("trunc"),
     "FloorToInt": _rounded("floor"),
@@ -176,7 +199,12 @@ def to_tir(size: Size, variable: Callable[[sympy.Symbol], Any]) -> Any:
     if is_static(size):
         return tirx.IntImm("int64", int(size))
     if size.is_Symbol:
-        return variable(size)
+        # Relax passes only integers between kernels, so a float travels as its bits.
+        return variable(size) if size.is_integer else tirx.reinterpret("float64", variable(size))
+    if size is sympy.true or size is sympy.false:
+        return tirx.IntImm("bool", bool(size))
+    if size.is_Rational:
+        return tirx.FloatImm("float64", float(size))
     if size.is_Float:
         return tirx.FloatImm("float64", float(size))
     if size.is_Pow and size.exp.is_Integer and size.exp > 0:
@@ -184,4 +212,7 @@ def to_tir(size: Size, variable: Callable[[sympy.Symbol], Any]) -> Any:
     function = _FUNCTIONS.get(type(size).__name__)
     if not function:
         raise KernelError(f"TVM cannot compute the size {size}. Pin the dims that it depends on.")
-    return function(*(to_tir(each, variable) for each in size.args))
+    operands = [to_tir(each, variable) for each in size.args]
+    if any("float" in str(each.ty.dtype) for each in operands):
+        operands = list(map(_as_float, operands))
+    return function(*operands)

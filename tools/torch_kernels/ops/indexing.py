@@ -28,7 +28,7 @@ _REDUCTIONS: dict[str, Combine] = {
 
 
 def _checked(method: Method, positions: Value, length: Size, *, from_end: bool = False) -> Value:
-    """Checks the indices, and returns them clamped: an untaken torch.cond branch runs unchecked."""
+    """Checks the indices, and returns them clamped, since a GPU goes on after a failed check."""
     if positions.dtype in (torch.bool, torch.uint8):
         raise Unsupported("with a mask for an index")
     positions = method.reusable(positions)
@@ -152,16 +152,6 @@ def _index_put(
     updates: Value,
     accumulate: bool = False,
 ) -> Value:
-    *skipped, mask = indices
-    if mask and mask.dtype is torch.bool and not any(skipped) and updates.numel == 1:
-        rest = x.rank - len(skipped) - mask.rank
-        mask = reshape(method, mask, [*mask.shape, *[1] * rest])
-        operands = [mask, reshape(method, updates, ()), x]
-
-        def update(chosen: Expr, new: Expr, old: Expr) -> Expr:
-            return chosen.select(old + new if accumulate else new, old)
-
-        return method.map(update, operands, x.dtype, inputs_as=[torch.bool, x.dtype, x.dtype])
     shape, locate, sliced_axes = _advanced_index(method, x, indices)
     while updates.rank > len(shape):
         updates = updates.select(0, 0)
@@ -197,8 +187,6 @@ def _scatter_reduce(
     method: Method, out: Result, *arguments: Any, include_self: bool = True
 ) -> Value:
     x, dim, positions, new, reduce = arguments
-    if reduce not in _REDUCTIONS:
-        raise Unsupported(f"with reduce='{reduce}'")
     if not include_self:
         neutral = {"amax": lowest(x.dtype), "amin": highest(x.dtype), "prod": 1}
         x = _scatter(method, out, x, dim, positions, neutral.get(reduce, 0))

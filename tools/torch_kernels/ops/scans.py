@@ -1,4 +1,4 @@
-"""Operators that walk along an axis in order: cumulative sums and products, and sorting."""
+"""Operators that walk along an axis in order: cumulative sums and products, sorting, nonzero."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,8 +10,10 @@ from torch_kernels.dtypes import compute_dtype
 from torch_kernels.ir import Buffer, Emit, Expr, Kernel, Method, Result, Size, Value, Variable
 from torch_kernels.ir.rows import Combine
 from torch_kernels.ir.sizes import replaced
+from torch_kernels.ir.window import pad
 from torch_kernels.ops.creation import full
 from torch_kernels.ops.registry import aten, axis_of, lowers
+from torch_kernels.ops.views import reshape
 
 
 def _scan(
@@ -37,6 +39,27 @@ def _scan(
 
 lowers(aten.cumsum.default)(partial(_scan, Expr.__add__, 0))
 lowers(aten.cumprod.default)(partial(_scan, Expr.__mul__, 1))
+
+
+def nonzero(method: Method, x: Value, as_size: Callable[[Value], Size]) -> Value:
+    """Returns the index of each element that is not zero. `as_size` gives their count a symbol."""
+    method.operator = "nonzero"
+    flags = reshape(method, method.materialize(method.cast(x, torch.bool)), [x.numel])
+    padded = pad(method, flags, [x.numel + 1], [1], False)
+    rows = method.materialize(
+        _scan(Expr.__add__, 0, method, Result(padded.shape, torch.int64), padded, 0)
+    )
+    result = Value.allocate(torch.int64, [as_size(rows.select(0, x.numel)), x.rank])
+    kernel = method.kernel()
+    with (
+        kernel.parallel_loops([x.numel], x.numel) as (flat,),
+        kernel.when(flags.load(kernel, [flat])),
+    ):
+        row = kernel.as_index(rows.load(kernel, [flat]))
+        for axis, position in enumerate(kernel.unravel(flat, x.shape) if x.numel != 0 else ()):
+            result.store(kernel, [row, axis], kernel.number(position))
+    method.call(kernel, result)
+    return result
 
 
 def _merge_runs(

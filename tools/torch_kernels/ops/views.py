@@ -6,9 +6,11 @@ from functools import partial
 from typing import Any
 
 import sympy
+import torch
+from torch.utils._sympy.functions import Max, Min
 
 from torch_kernels.ir import Index, Method, Result, Size, Value
-from torch_kernels.ir.sizes import equal, is_static, offset_in, prod, replaced, try_int
+from torch_kernels.ir.sizes import ceil_div, equal, is_static, offset_in, prod, replaced, try_int
 from torch_kernels.ir.window import pad
 from torch_kernels.ops.creation import full
 from torch_kernels.ops.registry import aten, axis_of, lowers, prims
@@ -78,6 +80,23 @@ def _broadcast(method: Method, out: Result, x: Value, _shape: Any, dims: Sequenc
     return reshape(method, method.reusable(x), shape).expand(out.shape)
 
 
+def _from_start(position: Size, length: Size) -> Size:
+    """Returns a position of either sign as one that counts from the start."""
+    return try_int(position + length * Min(Max(-position, 0), 1))
+
+
+def _clamped(position: Size, length: Size) -> Size:
+    return try_int(Min(Max(_from_start(position, length), 0), length))
+
+
+def slice_length(
+    method: Method, x: Value, dim: int = 0, start: Size = None, end: Size = None, step: Size = 1
+) -> Size:
+    length = x.shape[axis_of(dim, x.rank)]
+    end = length if end is None else _clamped(end, length)
+    return ceil_div(Max(end - _clamped(start or 0, length), 0), step)
+
+
 @lowers(aten.slice.Tensor)
 def _slice(
     method: Method,
@@ -89,7 +108,9 @@ def _slice(
     step: Size = 1,
 ) -> Value:
     axis, start = axis_of(dim, x.rank), start or 0
-    if method.ranges.largest(start) < 0:
+    if method.ranges.depends_on_data(start, x.shape[axis]):
+        start = _clamped(start, x.shape[axis])
+    elif method.ranges.largest(start) < 0:
         start = try_int(sympy.Max(start + x.shape[axis], 0))
     return x.slice(axis, start, out.shape[axis], step)
 
@@ -97,6 +118,11 @@ def _slice(
 @lowers(aten.select.int)
 def _select(method: Method, out: Result, x: Value, dim: int, index: Size) -> Value:
     axis = axis_of(dim, x.rank)
+    if method.ranges.depends_on_data(index, x.shape[axis]):
+        index = _from_start(index, x.shape[axis])
+        is_inside = sympy.And(sympy.Ge(index, 0), sympy.Lt(index, x.shape[axis]))
+        method.require(full(method, Result((), torch.bool), is_inside), "an index is out of range")
+        return x.select(axis, index)
     # The exporter has checked that the index has one sign at all sizes.
     return x.select(axis, index + x.shape[axis] if method.ranges.largest(index) < 0 else index)
 

@@ -17,7 +17,7 @@ from torch_kernels.cpu.target import CpuTarget
 from torch_kernels.dtypes import storage_dtype
 from torch_kernels.errors import KernelError
 from torch_kernels.ir import Buffer, Method, Value
-from torch_kernels.ir.in_place import live_calls
+from torch_kernels.ir.in_place import InPlace, live_calls
 from torch_kernels.ir.module import Module
 from torch_kernels.ir.schedules import Options, Schedule, Scheduler, Task, TensorInfo
 from torch_kernels.ir.sizes import Ranges, prod
@@ -62,7 +62,7 @@ class Benchmark:
         assert result.buffer
         module, ends = Module(), [(each, [each.length]) for each in [*inputs, result.buffer]]
         calls = live_calls(method.calls, [result.buffer])
-        used = module.add("task", ends[:-1], calls, ends[-1:], in_place={})
+        used = module.add("task", ends[:-1], InPlace(calls, {}, False), ends[-1:])
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
         self.target.export(module, self._compiler, folder, folder / "task.so")
         library = tvm.runtime.load_module(str(folder / "task.so"))

@@ -1,5 +1,6 @@
 """TVM, which has no fallback: its build fails on an operator that it cannot compile."""
 
+import dataclasses
 import re
 import time
 from collections.abc import Sequence
@@ -32,13 +33,14 @@ def profile(runner: ArtifactRunner, inputs: Sequence[torch.Tensor], calls: int) 
             spans.append(Span(kernel[1], elapsed, elapsed := elapsed + duration))
         start = time.perf_counter_ns()
 
-    program = tvm.Program(
-        LoadRequest(runner.manifest, runner.folder, runner.job.threads), instrument
-    )
+    signature = runner.manifest.signature
+    manifest = dataclasses.replace(runner.manifest, signature=signature.with_variants_as_methods())
+    program = tvm.Program(LoadRequest(manifest, runner.folder, runner.job.threads), instrument)
+    name = signature.methods[runner.method.name].code_for([each.shape for each in inputs])
     for count in (1, calls):  # A warm-up call fills the memory pool.
         spans.clear()
         for _ in range(count):
             before = elapsed
-            program.new_session().run(runner.method.name, list(inputs))
+            program.new_session().run(name, list(inputs))
             spans.append(Span(CALL, before, elapsed))
     return spans

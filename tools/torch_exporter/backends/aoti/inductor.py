@@ -1,7 +1,7 @@
 """Makes Inductor generate C++ for a given CPU, and records which constants that code loads.
 
-This module, `weight_packing` and `inductor_patches` use Inductor's private API, because its public
-entry point probes the host's CPU, compiles with the host's g++, and gives each method its own blob
+This module, `weight_packing` and the patches use Inductor's private API, because its public entry
+point probes the host's CPU, compiles with the host's g++, and gives each method its own blob
 of weights. tests/unit/aoti fails if an upgrade moves any of it.
 """
 
@@ -24,7 +24,12 @@ from torch._inductor.fx_passes import joint_graph
 from torch._inductor.graph import GraphLowering
 from torch.utils._python_dispatch import _disable_current_modes
 
-from torch_exporter.backends.aoti import inductor_patches, openmp_errors, weight_packing
+from torch_exporter.backends.aoti import (
+    inductor_patches,
+    openmp_errors,
+    shape_patches,
+    weight_packing,
+)
 from torch_exporter.backends.aoti.common import merge_options
 from torch_exporter.capture import guards
 from torch_exporter.errors import ExportError
@@ -123,6 +128,7 @@ class Generator:
             self._sharing_constants(set(program.state_dict)) as graphs,
             weight_packing.packing_disabled(),
             inductor_patches.applied(),
+            shape_patches.applied(),
             guards.suppressed_in_convolutions(),
             guards.suppressed_in(CppKernel, "need_use_acc_helper"),
             # This would hash all of Triton's files, as the key of a cache that nothing reads.

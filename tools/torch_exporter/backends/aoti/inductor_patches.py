@@ -79,7 +79,9 @@ def _is_exact(entry: Any, match: pattern_matcher.Match) -> bool:
     match getattr(getattr(entry, "handler", None), "__name__", ""):
         case "mul_softmax_pattern" | "div_softmax_pattern":
             # The rewrite subtracts the maximum before it scales, and integers would wrap around.
-            scores = match.kwargs["inp"]
+            scores, scale = match.kwargs["inp"], match.kwargs["other"]
+            if isinstance(scale, Node) and not isinstance(scale.meta["val"], torch.Tensor):
+                return False  # It would need the sign of a number that varies.
             return isinstance(scores, Node) and scores.meta["val"].is_floating_point()
         case "cat_splitwithsizes_replace" | "splitwithsizes_cat_replace":
             # These return their operands, which must then not be promoted or overwritten.

@@ -1,5 +1,6 @@
 """Compiles every method into one program, with the weights built in."""
 
+import functools
 import json
 import multiprocessing
 import os
@@ -20,8 +21,10 @@ from torch_exporter.backends.executorch import (
     tracing,
     xnnpack,
 )
+from torch_exporter.backends.executorch.decompositions import decompose
 from torch_exporter.backends.executorch.linking import DETAILS, PROGRAM, WEIGHTS
 from torch_exporter.backends.sanity_check import find_mismatch
+from torch_exporter.capture import guards
 from torch_exporter.errors import ExportError, while_doing
 from torch_exporter.lowering import method_export
 from torch_exporter.lowering.state_writes import as_row_scatters
@@ -40,13 +43,20 @@ def compile(request: CompileRequest) -> None:
     upcast = tracing.upcast_weights(graph, weights)
     table = rewrites.WITH_XNNPACK if settings.get("xnnpack", True) else rewrites.PORTABLE
     quantized = quantization.to_int8(request, upcast) if settings.get("quantize") else {}
-    exported = {}
+    exported, decomposer = (
+        {},
+        functools.partial(decompose, partitioners=lowering.partitioners_for(request)),
+    )
     for name in signature.methods:
         module = quantized.get(name) or method_export.module_for(
             graph, signature, name, upcast, interpreter=tracing.interpreter_for(table)
         )
-        with while_doing(f"preparing '{name}' for ExecuTorch"):
-            exported[name] = method_export.export(module, signature, name)
+        with while_doing(f"preparing '{name}' for ExecuTorch"), guards.suppressed_in_convolutions():
+            exported[name] = method_export.decomposed(module, signature, name, decomposer)
+            specs = method_export.argument_specs(signature, name)
+            guards.require_whole_range(
+                exported[name].graph_module, specs, signature.dims, "ExecuTorch"
+            )
     # The initial state is stored as the result of one more method.
     initial_state = "initial_state" if signature.state else None
     while initial_state and initial_state in signature.methods:

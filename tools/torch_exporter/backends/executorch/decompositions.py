@@ -4,22 +4,48 @@ Unlike `rewrites`, these also reach the operators that others decompose into. Ea
 operator that it replaces, and returns NotImplemented to keep it unchanged.
 """
 
+import contextlib
 import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
+from unittest import mock
 
 import torch
 from executorch.exir.tracer import _default_decomposition_table  # It has no public name.
+from torch._decomp import decomposition_table
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from torch_exporter.errors import ExportError
+from torch_exporter.backends.executorch import kernels
+from torch_exporter.capture.graph import all_nodes
+from torch_exporter.lowering import complex_numbers, decompositions
+from torch_exporter.lowering.decompositions import volumes
+from torch_exporter.lowering.decompositions.registry import decomposes
 
-aten = torch.ops.aten
-_F = TypeVar("_F", bound=Callable[..., Any])
+aten, prims = torch.ops.aten, torch.ops.prims
+_SAME_IN_ATEN = (
+    "abs add div eq exp ge gt le log log1p lt maximum minimum mul ne neg pow sqrt sub where"
+)
 _TABLE: dict[Any, Callable[..., Any]] = {}
+_replaces = functools.partial(decomposes, table=_TABLE)
+_HAS_KERNEL = (aten._cdist_forward.default, aten._pdist_forward.default)
+# Each takes a function that adds a node, and the operands.
+_ON_NUMBERS: dict[Any, Callable[..., Any]] = {
+    math.floor: lambda add, x: add(operator.neg, add(math.ceil, add(operator.neg, x))),
+    operator.and_: lambda add, x, y: (
+        add(torch.sym_ite, x, y, x) if isinstance(x.meta["val"], torch.SymBool) else None
+    ),
+    operator.or_: lambda add, x, y: (
+        add(torch.sym_ite, x, x, y) if isinstance(x.meta["val"], torch.SymBool) else None
+    ),
+    operator.ne: lambda add, x, y: add(torch.sym_not, add(operator.eq, x, y)),
+    operator.pow: lambda add, x, n: (
+        n in (2, 3, 4) and functools.reduce(functools.partial(add, operator.mul), [x] * int(n))
+    ),
+    torch.sym_sum: lambda add, terms: functools.reduce(functools.partial(add, operator.add), terms),
+}
 # From this length, the LayerNorm kernel uses Welford's method, and not E[x²] - E[x]².
 _WELFORD_LENGTH = 256
 # The kernels add one term after another, so a longer sum needs float64 to keep its digits.
@@ -28,15 +54,64 @@ _LONGEST_FLOAT32_SUM = 2**14
 
 def decompose(program: ExportedProgram, partitioners: Sequence[Any]) -> ExportedProgram:
     """Returns the program in core ATen operators, except for those that a delegate takes whole."""
-    table = _default_decomposition_table()
+    table = _for_missing_kernels() | _default_decomposition_table().materialize()
     for partitioner in partitioners:
         for kept in partitioner.ops_to_not_decompose(program)[0]:
             table.pop(kept, None)
-    table.update(_TABLE)
+    table.update({x: y for x, y in decompositions.TABLE.items() if x not in _HAS_KERNEL} | _TABLE)
     program = program.run_decompositions(table)
     for module in program.graph_module.modules():
         _use_floor_modulo(module)
+        _use_known_operators(module)
     return program
+
+
+def skipping_needless_decompositions() -> contextlib.AbstractContextManager[Any]:
+    """Spares the three traces with which ExecuTorch decomposes a program that `decompose` made."""
+    run = ExportedProgram.run_decompositions
+
+    def if_needed(program: ExportedProgram, table: Any) -> Any:
+        targets = {x.target for x in all_nodes(program.graph_module)}
+        is_needed = any(isinstance(x, torch._ops.OpOverload) and x in table for x in targets)
+        return run(program, table) if is_needed else program
+
+    return mock.patch.object(ExportedProgram, "run_decompositions", if_needed)
+
+
+@functools.cache
+def _for_missing_kernels() -> dict[Any, Callable[..., Any]]:
+    """Returns torch's further decompositions, and ATen's operators for the primitives they use."""
+    table = {
+        each: function
+        for each, function in decomposition_table.items()
+        if isinstance(each, torch._ops.OpOverload)
+        and each.namespace == "aten"
+        and not kernels.is_known(each._schema.name)
+        and each not in complex_numbers.KEPT_WHOLE
+    }
+    table |= {getattr(prims, name).default: getattr(torch, name) for name in _SAME_IN_ATEN.split()}
+    return table | {
+        prims.convert_element_type.default: torch.Tensor.to,
+        prims.iota.default: lambda length, *, start, step, dtype, **_: (
+            torch.arange(length, dtype=dtype) * step + start
+        ),
+    }
+
+
+def _use_known_operators(module: Any) -> None:
+    """Rewrites the operators on sizes and numbers that ExecuTorch lacks."""
+
+    def add(target: Any, *args: Any) -> Any:
+        added = module.graph.call_function(target, args)
+        added.meta["val"] = target(*torch.fx.map_arg(args, lambda x: x.meta["val"]))
+        return added
+
+    for node in [each for each in module.graph.nodes if each.target in _ON_NUMBERS]:
+        with module.graph.inserting_before(node):
+            if replacement := _ON_NUMBERS[node.target](add, *node.args):
+                node.replace_all_uses_with(replacement)
+                module.graph.erase_node(node)
+    module.recompile()
 
 
 def _use_floor_modulo(module: Any) -> None:
@@ -51,28 +126,6 @@ def _use_floor_modulo(module: Any) -> None:
             multiple.meta["val"] = quotient.meta["val"] * values[1]
             node.target, node.args = operator.sub, (node.args[0], multiple)
     module.recompile()
-
-
-def _replaces(*operators: Any) -> Callable[[_F], _F]:
-    """Registers a decomposition of these overloads. It may call the one that it replaces."""
-
-    def register(function: _F) -> _F:
-        active: list[None] = []
-
-        @functools.wraps(function)
-        def unless_recursing(*args: Any, **kwargs: Any) -> Any:
-            if active:
-                return NotImplemented
-            active.append(None)
-            try:
-                return function(*args, **kwargs)
-            finally:
-                active.clear()
-
-        _TABLE.update(dict.fromkeys(operators, unless_recursing))
-        return function
-
-    return register
 
 
 @_replaces(aten.native_layer_norm.default)
@@ -218,11 +271,63 @@ def _pad(x: torch.Tensor, padding: Sequence[Any], value: float = 0) -> Any:
     return aten.constant_pad_nd(x, [torch.sym_max(each, 0) for each in padding], value)
 
 
+@_replaces(aten.index_select.default)
+def _index_select(x: torch.Tensor, dim: int, index: torch.Tensor) -> Any:
+    """Indexes an axis that may be empty, which this kernel refuses even if nothing is selected."""
+    if not x.dim() or not index.dim() or statically_known_true(x.shape[dim] > 0):
+        return NotImplemented
+    return aten.index(x, [*[None] * (dim % x.dim()), index])
+
+
+@_replaces(aten.cat.default)
+def _cat(tensors: Sequence[torch.Tensor], dim: int = 0) -> Any:
+    """Pads another axis that may be empty. The kernel would skip the tensors, and their lengths."""
+    shape = tensors[0].shape
+    others = (axis for axis in range(len(shape)) if axis != dim % len(shape))
+    axis = next((x for x in others if not statically_known_true(shape[x] > 0)), None)
+    if axis is None or any(each.dim() != len(shape) for each in tensors):
+        return NotImplemented
+    padding = [0, 0] * (len(shape) - 1 - axis) + [0, 1]
+    joined = torch.cat([aten.constant_pad_nd(each, padding) for each in tensors], dim)
+    return joined.index_select(axis, torch.arange(shape[axis]))
+
+
+@_replaces(aten.empty.memory_format, aten.empty_permuted.default, aten.empty_strided.default)
+def _empty(shape: Sequence[Any], *_layout: Any, dtype: Any = None, **_: Any) -> torch.Tensor:
+    """ExecuTorch's own `empty` takes only fixed sizes."""
+    return torch.zeros(shape, dtype=dtype)
+
+
+@_replaces(aten.bmm.default, aten.mm.default)
+def _matmul(left: torch.Tensor, right: torch.Tensor) -> Any:
+    """Adds a term of 0 to a sum that may be empty, for which the kernels write nothing."""
+    if statically_known_true(left.shape[-1] > 0):
+        return NotImplemented
+    left = torch.cat([left, left.new_zeros(*left.shape[:-1], 1)], -1)
+    return left @ torch.cat([right, right.new_zeros(*right.shape[:-2], 1, right.shape[-1])], -2)
+
+
+@_replaces(aten.addmm.default)
+def _addmm(
+    addend: torch.Tensor, left: torch.Tensor, right: torch.Tensor, *, beta: Any = 1, alpha: Any = 1
+) -> Any:
+    is_empty = not statically_known_true(left.shape[-1] > 0)
+    return addend * beta + (left @ right) * alpha if is_empty else NotImplemented
+
+
+@_replaces(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims)
+def _squeeze(x: torch.Tensor, dims: Any = None) -> Any:
+    """Keeps each dynamic axis, as tracing did. The kernel would drop one whose length is 1."""
+    axes = range(x.dim()) if dims is None else [dims] if isinstance(dims, int) else dims
+    fixed = [axis for axis in axes if x.dim() and isinstance(x.shape[axis], int)]
+    return aten.squeeze.dims(x, fixed) if fixed else x.view(x.shape)
+
+
 @_replaces(aten.nonzero.default)
 def _nonzero(x: torch.Tensor) -> Any:
     """Works on the flattened tensor. Tracing expects a column-major result, unlike the kernel."""
     if x.dim() < 2:
-        return NotImplemented
+        return aten.nonzero(x).view(-1).unsqueeze(1) if x.dim() else NotImplemented
     row_major = [math.prod(x.shape[axis + 1 :]) for axis in range(x.dim())]
     lengths, strides = (
         torch.stack([torch.scalar_tensor(size, dtype=torch.int64) for size in sizes])
@@ -242,15 +347,4 @@ def _max_pool_with_indices(x: torch.Tensor, *window: Any) -> Any:
     return torch.where(has_nan > 0, math.nan, values), torch.where(has_nan > 0, of_nan, indices)
 
 
-@_replaces(aten._upsample_bilinear2d_aa.default)
-def _resize_antialiased(
-    x: torch.Tensor, sizes: Sequence[Any], align_corners: bool, *scales: Any
-) -> Any:
-    if not all(isinstance(each, int) for each in (*x.shape[:2], *sizes)):
-        raise ExportError("ExecuTorch supports `antialias` only for fixed shapes. Pin the dims.")
-    if not x.is_floating_point():
-        raise ExportError("ExecuTorch supports `antialias` only for floats. Convert the image.")
-    # PyTorch leaves an axis alone if its length stays the same, whatever the scale.
-    sides = zip(x.shape[2:], sizes, scales, strict=False)
-    scales = tuple(1.0 if scale and old == new else scale for old, new, scale in sides)
-    return aten._upsample_bilinear2d_aa(x, sizes, align_corners, *scales)
+_replaces(aten.convolution.default)(volumes.convolution_3d)

@@ -1,17 +1,27 @@
 """Finds the operators that the runtime has no kernel for, which would fail only on the device."""
 
-from collections.abc import Iterable, Iterator
+import collections
+import functools
+from collections.abc import Iterable, Iterator, Mapping
 
 import executorch.kernels.quantized  # noqa: F401 - registers the kernels that our runtimes link
 import torch
 from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from executorch.runtime import Runtime
 
-from torch_exporter.errors import ExportError
-from torch_exporter.lowering.provenance import origin_of
+from torch_exporter.blockers import Blocked
+from torch_exporter.lowering.provenance import Origin, origin_of
 
 # Lowering replaces these with operators of other names.
-_REWRITTEN = ("aten::alias", "aten::clone", "aten::empty", "aten::_to_copy", "aten::sym_")
+_REWRITTEN = (
+    "aten::alias",
+    "aten::clone",
+    "aten::empty",
+    "aten::_to_copy",
+    "aten::sym_",
+    "aten::linear",
+    "aten::max_pool2d",
+)
 
 
 def operator_nodes(module: torch.fx.GraphModule) -> Iterator[tuple[str, torch.fx.Node]]:
@@ -28,35 +38,47 @@ def operator_nodes(module: torch.fx.GraphModule) -> Iterator[tuple[str, torch.fx
             yield from operator_nodes(child)
 
 
-def submodules_by_operator(module: torch.fx.GraphModule) -> dict[str, str]:
-    """Returns, for each operator, one submodule of the model that uses it."""
-    return {name: origin_of(node).submodule for name, node in operator_nodes(module)}
+def origins_by_operator(module: torch.fx.GraphModule) -> dict[str, list[Origin]]:
+    """Returns, for each operator, those of the model that it comes from."""
+    origins = collections.defaultdict(list)
+    for name, node in operator_nodes(module):
+        origins[name].append(origin_of(node))
+    return origins
 
 
-def require_registered(method: str, operators: Iterable[str], submodules: dict[str, str]) -> None:
+def require_registered(operators: Iterable[str], origins: Mapping[str, list[Origin]]) -> None:
     """Raises if the runtime lacks a kernel for one of `operators`, such as aten::add.out."""
     missing = set(operators) - Runtime.get().operator_registry.operator_names
-    _raise_if_any(method, missing, submodules)
+    _raise_if_any((name, origins.get(name.partition(".")[0])) for name in sorted(missing))
 
 
-def diagnose(method: str, program: torch.export.ExportedProgram) -> None:
-    """Raises if a missing kernel explains why lowering failed. ExecuTorch seldom names it."""
-    known = {name.partition(".")[0] for name in Runtime.get().operator_registry.operator_names}
-    try:
-        submodules = submodules_by_operator(program.run_decompositions().graph_module)
-    except Exception:
-        return  # The first error stands.
-    missing = {name for name in submodules if known.isdisjoint([name, f"{name}_copy"])}
-    _raise_if_any(method, {name for name in missing if not name.startswith(_REWRITTEN)}, submodules)
+@functools.cache
+def _kernel_names() -> set[str]:
+    return {name.partition(".")[0] for name in Runtime.get().operator_registry.operator_names}
 
 
-def _raise_if_any(method: str, operators: set[str], submodules: dict[str, str]) -> None:
-    lines = []
-    for name in sorted(operators):
-        submodule = submodules.get(name.partition(".")[0])
-        lines.append(f"  {name}, in submodule '{submodule}'" if submodule else f"  {name}")
-    if lines:
-        raise ExportError(
-            "\n".join([f"'{method}' needs operators that ExecuTorch has no kernel for:", *lines])
-            + "\nWrite that part with other operators, or use another back end."
+def is_known(name: str) -> bool:
+    """Whether the runtime has a kernel for some overload of an operator such as aten::add."""
+    return name.startswith(_REWRITTEN) or not _kernel_names().isdisjoint([name, f"{name}_copy"])
+
+
+def require_known(programs: Iterable[torch.export.ExportedProgram]) -> None:
+    """Raises if the runtime has no kernel at all for an operator of these decomposed programs."""
+    _raise_if_any(
+        (name, origins)
+        for program in programs
+        for name, origins in origins_by_operator(program.graph_module).items()
+        if not is_known(name)
+    )
+
+
+def _raise_if_any(missing: Iterable[tuple[str, list[Origin] | None]]) -> None:
+    blockers = [
+        each.blocker(
+            f"through {name}" * (name.partition(".")[0].replace("::", ".") not in each.operator)
         )
+        for name, origins in missing
+        for each in origins or [Origin(name, "")]
+    ]
+    if blockers:
+        raise Blocked("ExecuTorch has no kernel for these operators", blockers)

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from torch_exporter.errors import ExportError
-from torch_exporter.lowering import edge_cases, resizing
+from torch_exporter.backends.executorch import data_dependent
+from torch_exporter.blockers import Blocked
+from torch_exporter.lowering import edge_cases, pooling, resizing
 from torch_exporter.lowering.constants import constant_folding
 from torch_exporter.lowering.provenance import origin_of
-from torch_exporter.lowering.rewriting import Rewrite
+from torch_exporter.lowering.rewriting import WITHOUT_ATEN, Rewrite
 
 aten = torch.ops.aten
 _CONVOLUTIONS = (aten.conv1d.default, aten.conv1d.padding, aten.conv2d.default, aten.conv2d.padding)
@@ -145,27 +146,17 @@ def _max_pool_keeping_nan(
     return pooled + _window_sums(zeros, 1, *window)[..., : pooled.shape[2], : pooled.shape[3]]
 
 
-def _one_hot(node: Node, labels: torch.Tensor, classes: int = -1) -> Any:
-    """Uses a scatter, whose indices ExecuTorch checks. It drops the decomposition's assertions."""
-    if not isinstance(classes, torch.SymInt) and classes < 0:
-        return NotImplemented
-    return labels.new_zeros(*labels.shape, classes).scatter(-1, labels[..., None], 1)
-
-
 def _reject(node: Node, *args: Any, **kwargs: Any) -> Any:
-    raise ExportError(
-        f"ExecuTorch miscomputes the operator {node.target}{origin_of(node).place}.\n"
-        "Write that part with other operators, or use another back end."
-    )
+    raise Blocked("ExecuTorch miscomputes this operator", [origin_of(node).blocker()])
 
 
 PORTABLE: Mapping[Any, Rewrite] = {
-    **edge_cases.REWRITES,
-    **resizing.REWRITES,
+    **WITHOUT_ATEN,
+    **pooling.ADAPTIVE,
+    **data_dependent.REWRITES,
     **dict.fromkeys([aten.grid_sampler.default, aten.grid_sampler_2d.default], _grid_sample),
     aten._scaled_dot_product_flash_attention_for_cpu.default: _reject,
     aten.max_pool2d_with_indices_backward.default: _reject,
-    aten.one_hot.default: _one_hot,
     aten.upsample_bilinear2d.vec: _bilinear,
     aten.upsample_nearest2d.vec: resizing.rewrite_if_fractional,
 }

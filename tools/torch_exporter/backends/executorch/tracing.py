@@ -40,9 +40,16 @@ class _RowMajor(RewritingInterpreter):
         return value.contiguous() if isinstance(value, torch.Tensor) else value
 
     def output(self, target: Any, args: Any, kwargs: Any) -> Any:
-        results = zip(super().output(target, args, kwargs), self._node.args[0], strict=True)  # type: ignore[arg-type]
+        results = zip(pytree.tree_leaves(args), pytree.tree_leaves(self._node.args), strict=True)
         # Tracing takes a permuted tensor to be channels_last, but here it is a row-major copy.
-        return [_to_traced_dtype(*each).contiguous() for each in results]
+        values = [_to_traced_dtype(*each) for each in results]
+        # A subgraph must not return one of its operands.
+        copy = (
+            partial(_aten.clone, memory_format=torch.contiguous_format)
+            if self.is_branch
+            else torch.Tensor.contiguous
+        )
+        return pytree.tree_map_only(torch.Tensor, copy, values)
 
     def run_node(self, node: torch.fx.Node) -> Any:
         if reads_hidden_strides(node):
@@ -67,7 +74,9 @@ class _RowMajor(RewritingInterpreter):
         if target is _aten.view.dtype:
             args = _to_traced_dtype(args[0], self._node.args[0]), args[1]
         args = _keeping_half_limits(self._node, args)
-        if target not in (*_LOOKUPS, _aten._to_copy.default):  # A cast to half must still round.
+        if isinstance(target, torch._ops.HigherOrderOperator):  # Subgraphs return traced dtypes.
+            args = pytree.tree_map(_to_traced_dtype, *map(_as_lists, (args, self._node.args)))
+        elif target not in (*_LOOKUPS, _aten._to_copy.default):  # A cast to half must still round.
             args, kwargs = pytree.tree_map(_upcast, (args, kwargs))
         return super().call_function(target, args, kwargs)
 
@@ -91,6 +100,10 @@ def upcast_weights(graph: Graph, weights: Mapping[str, torch.Tensor]) -> dict[st
     uses = graph.uses_of_constants()
     computed_on = {x for x in uses if any(user.target not in _LOOKUPS for _, user in uses[x])}
     return {name: _upcast(each) if name in computed_on else each for name, each in weights.items()}
+
+
+def _as_lists(arguments: Any) -> list[Any]:
+    return [list(each) if isinstance(each, tuple | list) else each for each in arguments]
 
 
 def _upcast(value: Any) -> Any:

@@ -17,6 +17,8 @@ from executorch.backends.xnnpack.partition.graphs import bilinear_2d, sdpa
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir.sym_util import eval_shape
 
+_MAX_RANK = 6  # XNNPACK finds a tensor with more axes only when the program is loaded.
+
 
 def warm_up() -> None:
     """Traces the patterns that two of XNNPACK's passes look for, which takes seconds."""
@@ -56,6 +58,9 @@ def _restricted(config: Any) -> type:
 
 
 def _is_unsafe(node: Any) -> bool:
+    values = (each.meta.get("val") for each in (node, *node.all_input_nodes))
+    if any(isinstance(value, torch.Tensor) and value.dim() > _MAX_RANK for value in values):
+        return True
     match _name(node):
         case "aten::avg_pool2d" | "aten::exp" | "aten::max" | "aten::maximum" | "aten::minimum":
             return True  # They would turn NaN into a number.

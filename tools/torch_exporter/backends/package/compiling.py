@@ -8,6 +8,7 @@ from torch_exporter.backends import CompileRequest
 from torch_exporter.backends.package import optimizations, original_classes, repro, source
 from torch_exporter.backends.package.linking import DETAILS, EXAMPLES, PRESERVED, SOURCE
 from torch_exporter.backends.package.state_in_place import write_in_place
+from torch_exporter.backends.variants import Plan
 from torch_exporter.capture.custom_operators import used_in
 from torch_exporter.lowering.padding import pad_before_convolutions
 
@@ -19,8 +20,14 @@ def compile(request: CompileRequest) -> None:
     graph, signature = request.graph, request.signature
     if path := request.extra_outputs.get("repro"):
         is_plain = not any(used_in(each.program) for each in graph.methods.values())
-        path.write_text(repro.script(graph, signature) if is_plain else _NO_REPRO, encoding="utf-8")
-    if request.settings.get("preserve_structure"):
+        plan = Plan(signature)  # With the original code, the request still has its variants.
+        text = (
+            repro.script(plan.graph(graph, is_modified=False), plan.for_back_end())
+            if is_plain
+            else _NO_REPRO
+        )
+        path.write_text(text, encoding="utf-8")
+    if request.runs_original_code:
         original_classes.write(request, request.code / PRESERVED)
         return
 

@@ -42,8 +42,9 @@ def write(request: CompileRequest, output: Path) -> None:
     examples = {}
     for call in (call for case in request.examples for call in case.calls):
         assert call.inputs is not None
-        inputs = map(in_layout, request.signature.methods[call.method].inputs, call.inputs.values())
-        arguments = model.inputs(call.method, model.smallest_sizes, 0).with_tensors(inputs)
+        method = request.signature.methods[call.method]
+        inputs = map(in_layout, method.inputs, call.inputs.values())
+        arguments = model.inputs(call.method, model.smallest_sizes, 0).with_inputs(method, inputs)
         examples[call.method] = arguments.args, dict(arguments.kwargs)
 
     extern, mock = (request.settings.get(key, []) for key in ("extern", "mock"))

@@ -1,6 +1,7 @@
 """Lowers each method and builds its engines, with the weights built in."""
 
 import dataclasses
+import functools
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,10 +16,20 @@ from torch_exporter.backends.tensorrt.architectures import gpus_for_classic, gpu
 from torch_exporter.backends.tensorrt.linking import ARTIFACT, DETAILS
 from torch_exporter.backends.tensorrt.settings import Settings
 from torch_exporter.capture import guards
+from torch_exporter.capture.graph import all_nodes
 from torch_exporter.errors import ExportError, while_doing
 from torch_exporter.hardware import Gpus
-from torch_exporter.lowering import index_checks, method_export, precision, resizing, symbols
-from torch_exporter.lowering.rewriting import RewritingInterpreter
+from torch_exporter.lowering import (
+    index_checks,
+    loops,
+    method_export,
+    precision,
+    resizing,
+    symbols,
+)
+from torch_exporter.lowering.rewriting import VIEWS_AS_RESHAPES, RewritingInterpreter
+
+_ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,16 +42,40 @@ class Lowered:
     engine_names: Sequence[str] = ()  # The children of a split module that become engines.
 
 
-class _ResizeRewriting(RewritingInterpreter):
-    """Rewrites only fractional resizes, since TensorRT has its own layers for the rest."""
+class _Rewriting(RewritingInterpreter):
+    """Leaves all but fractional resizes alone, since TensorRT has its own layers for them."""
 
-    rewrites = dict.fromkeys(
-        [x for x in resizing.REWRITES if x._overloadname == "vec"], resizing.rewrite_if_fractional
-    )
+    rewrites: Mapping[Any, Any] = {
+        **{
+            x: resizing.rewrite_if_fractional for x in resizing.REWRITES if x._overloadname == "vec"
+        },
+        **loops.SCANS_AS_WHILE_LOOPS,
+        **VIEWS_AS_RESHAPES,
+    }
 
 
 def compile(request: CompileRequest) -> Gpus:
     settings = Settings.of(request)
+    while True:
+        try:
+            return _compile(request, settings)
+        except torch_trt.ConversionError as error:
+            in_torch = settings.torch_executed_ops
+            if settings.require_full_compilation or error.operator in (None, *in_torch):
+                raise
+            in_torch = [*in_torch, str(error.operator)]
+            settings = dataclasses.replace(settings, torch_executed_ops=in_torch)
+        except engines.BuilderError:
+            # TensorRT's attention layer is what its builder most often fails on.
+            graphs = (each.program.graph_module for each in request.graph.methods.values())
+            has_attention = any(x.target is _ATTENTION for each in graphs for x in all_nodes(each))
+            if "decompose_attention" in request.options or not has_attention:
+                raise
+            options = {**request.options, "decompose_attention": True}
+            request = dataclasses.replace(request, options=options)
+
+
+def _compile(request: CompileRequest, settings: Settings) -> Gpus:
     if (settings.tensorrt == "rtx") != torch_trt.IS_RTX:
         raise ExportError(f"`tensorrt` is {settings.tensorrt}, but {torch_trt.NAME} is installed.")
     gpus = gpus_for_classic(request) if settings.tensorrt == "classic" else None
@@ -78,7 +113,8 @@ def lower(request: CompileRequest, settings: Settings, trt_settings: Any) -> dic
             "Choose one with `methods`, or set `require_full_compilation = False`."
         )
     weights, half = precision.checked_weights(request), precision.half_dtype(request)
-    autocast, methods = precision.interpreter_for(half, _ResizeRewriting), {}
+    autocast, methods = precision.interpreter_for(half, _Rewriting), {}
+    decompose = functools.partial(torch_trt.decompose, settings=trt_settings)
     for name in signature.methods:
         specs, method = method_export.argument_specs(signature, name), graph.methods[name]
         interpreter = index_checks.interpreter_for(method, autocast)
@@ -86,7 +122,8 @@ def lower(request: CompileRequest, settings: Settings, trt_settings: Any) -> dic
             module = method_export.module_for(
                 graph, signature, name, weights, interpreter=interpreter
             )
-            module = torch_trt.lower(method_export.export(module, signature, name), trt_settings)
+            program = method_export.decomposed(module, signature, name, decompose)
+            module = torch_trt.lower(program, trt_settings)
         symbols.require_every_size(module, specs, signature.dims, "torch_tensorrt")
         ranges = symbols.ranges(module, specs, signature.dims)
         methods[name] = Lowered(module, ranges, index_checks.takes_indices(method))

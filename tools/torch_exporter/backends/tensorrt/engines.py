@@ -2,8 +2,9 @@
 
 import dataclasses
 import itertools
+import multiprocessing
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +21,11 @@ DTYPES = (
     *(torch.float16, torch.bfloat16, torch.float32),
 )
 _DTYPE_NAMES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16"}
+_Outcome = tuple[bytes | None, list[str]]  # The plan, and the errors that the builder logged.
+
+
+class BuilderError(ExportError):
+    """TensorRT took every layer, and then failed on the network as a whole."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,12 +69,36 @@ def build(
     bound_in = [_binding(network.get_input(n), profile) for n in range(network.num_inputs)]
     bound_out = [_binding(network.get_output(n), None) for n in range(network.num_outputs)]
     _require_as_traced([*bound_in, *bound_out], names, [*ins, *outs])
-    with torch_trt.capture_errors() as errors:
-        plan = builder.build_serialized_network(network, config)
+
+    def run_builder() -> _Outcome:
+        with torch_trt.capture_errors() as errors:
+            plan = builder.build_serialized_network(network, config)
+        return None if plan is None else bytes(plan), errors
+
+    # Classic TensorRT has started CUDA, which does not survive a fork.
+    plan, errors = _in_child(run_builder) if torch_trt.IS_RTX else run_builder()
     if plan is None:
-        raise ExportError("\n  ".join(["TensorRT cannot build the engine:", *errors[:4]]))
+        raise BuilderError("\n  ".join(["TensorRT cannot build the engine:", *errors[:4]]))
     fields = torch_trt.engine_fields(list(inputs), list(outputs), min(archs))
-    return Engine(bytes(plan), bound_in, bound_out, fields)
+    return Engine(plan, bound_in, bound_out, fields)
+
+
+def _in_child(run_builder: Callable[[], _Outcome]) -> _Outcome:
+    """Survives a crash of the builder, which some graphs with attention layers cause."""
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+    child = multiprocessing.get_context("fork").Process(target=lambda: sender.send(run_builder()))
+    child.start()
+    sender.close()
+    try:
+        outcome: _Outcome = receiver.recv()
+    except EOFError:
+        outcome = None, ["its builder crashed."]
+    child.join()
+    return outcome
+
+
+def may_be_empty(example: Any, symbols: Mapping[Any, Dim]) -> bool:
+    return any(_size_range(length, symbols)[0] == 0 for length in getattr(example, "shape", ()))
 
 
 def _require_loadable(
@@ -79,7 +109,7 @@ def _require_loadable(
             raise ExportError(f"An engine cannot take or return '{name}', which is {dtype}.")
     for name, example in zip(names[len(ins) :], outs, strict=True):
         # The runtime gives it no address, and would not notice that TensorRT then does nothing.
-        if any(_size_range(length, symbols)[0] == 0 for length in getattr(example, "shape", ())):
+        if may_be_empty(example, symbols):
             raise ExportError(
                 f"An engine's output cannot be empty, but '{name}' can be. Raise the minimum in "
                 "`dims`, or keep the operator that makes it in torch."

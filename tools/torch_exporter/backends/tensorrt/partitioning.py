@@ -2,15 +2,16 @@
 
 import collections
 import operator
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
+from torch_artifacts.signature import Dim
 from torch_exporter.backends.tensorrt import torch_trt
-from torch_exporter.backends.tensorrt.engines import DTYPES
+from torch_exporter.backends.tensorrt.engines import DTYPES, may_be_empty
 from torch_exporter.backends.tensorrt.settings import Settings
 from torch_exporter.errors import ExportError
 from torch_exporter.lowering.provenance import origin_of
@@ -58,13 +59,14 @@ def require_all_converted(module: torch.fx.GraphModule, symbols: Collection[Any]
 
 
 def split(
-    module: torch.fx.GraphModule, settings: Settings, symbols: Collection[Any]
+    module: torch.fx.GraphModule, settings: Settings, symbols: Mapping[Any, Dim]
 ) -> tuple[torch.fx.GraphModule, list[str]]:
     def is_supported(node: Node) -> bool:
         if node.target is operator.getitem:
             return is_supported(node.all_input_nodes[0])
         return (
             _unsupported_reason(node, symbols) is None
+            and not may_be_empty(node.meta.get("val"), symbols)
             and not any(_is_operator(node, name) for name in settings.torch_executed_ops)
             and not any(_is_within(node, name) for name in settings.torch_executed_modules)
         )

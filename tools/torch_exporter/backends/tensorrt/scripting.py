@@ -66,6 +66,34 @@ class _IndexCheck(torch.nn.Module):
             raise IndexError("an index is out of range")
 
 
+class _Branch(torch.nn.Module):
+    def __init__(self, first: torch.nn.Module, second: torch.nn.Module) -> None:
+        super().__init__()
+        self.first, self.second = first, second
+
+    def forward(self, test: list[torch.Tensor], operands: list[torch.Tensor]) -> list[torch.Tensor]:
+        results: list[torch.Tensor] = (
+            self.first(operands) if bool(test[0]) else self.second(operands)
+        )
+        return results
+
+
+class _Loop(torch.nn.Module):
+    def __init__(self, test: torch.nn.Module, body: torch.nn.Module) -> None:
+        super().__init__()
+        self.test, self.body = test, body
+
+    def forward(
+        self, carried: list[torch.Tensor], operands: list[torch.Tensor]
+    ) -> list[torch.Tensor]:
+        while bool(self.test(carried + operands)[0]):
+            carried = self.body(carried + operands)
+        return carried
+
+
+_CONTROL_FLOW = {torch.ops.higher_order.cond: _Branch, torch.ops.higher_order.while_loop: _Loop}
+
+
 def method_module(
     split: torch.fx.GraphModule, engines: Mapping[str, torch.nn.Module], flags_bad_index: bool
 ) -> torch.fx.GraphModule:
@@ -80,7 +108,13 @@ def method_module(
         known = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
         for node in module.graph.nodes:
             args, kwargs = torch.fx.map_arg((node.args, node.kwargs), known.__getitem__)
-            if node.op == "get_attr":
+            if node.op == "get_attr" and not torch.is_tensor(
+                subgraph := operator.attrgetter(node.target)(module)
+            ):
+                known[node] = method_module(subgraph, {}, False)
+            elif node.target in _CONTROL_FLOW:
+                known[node] = control_flow(node, args)
+            elif node.op == "get_attr":
                 name = f"weight{len(list(root.buffers(recurse=False)))}"
                 root.register_buffer(name, operator.attrgetter(node.target)(module).detach())
                 known[node] = graph.get_attr(name)
@@ -98,6 +132,37 @@ def method_module(
                     args = (_contiguous_copy(graph, args[0]), *args[1:])
                 known[node] = call(node.target, args, kwargs)
         return args[0]
+
+    def boxed(value: Any, node: Any) -> Any:
+        """Returns a number as a tensor, since TorchScript's lists hold one type."""
+        example = node.meta.get("val") if isinstance(node, torch.fx.Node) else node
+        if example is None or isinstance(example, torch.Tensor):
+            return value
+        dtype = torch.float64 if isinstance(example, float | torch.SymFloat) else torch.int64
+        number = value if dtype is torch.float64 else graph.call_function(aten.Int, (value,))
+        return graph.call_function(aten.full, ([1], number), {"dtype": dtype})
+
+    def unboxed(value: Any, example: Any) -> Any:
+        if isinstance(example, torch.Tensor):
+            return value
+        return graph.call_function(
+            aten.Float if isinstance(example, float | torch.SymFloat) else aten.Int, (value,)
+        )
+
+    def control_flow(node: Any, args: Any) -> Any:
+        subgraphs = [each for each in args if isinstance(each, torch.nn.Module)]
+        root.add_module(
+            name := f"control_flow{len(list(root.children()))}",
+            _CONTROL_FLOW[node.target](*subgraphs),
+        )
+        pairs = (
+            map(pytree.tree_leaves, x)
+            for x in zip(args, node.args, strict=True)
+            if x[0] not in subgraphs
+        )
+        called = graph.call_module(name, tuple(list(map(boxed, *pair)) for pair in pairs))
+        results = enumerate(node.meta["val"])
+        return [unboxed(graph.call_function(operator.getitem, (called, n)), x) for n, x in results]
 
     def call(target: Any, args: Any, kwargs: Any) -> Any:
         if target is operator.getitem and isinstance(args[0], Sequence):
@@ -129,13 +194,20 @@ def method_module(
 
     with graph.inserting_before(next(iter(graph.nodes))):
         arguments = graph.placeholder("arguments", list[torch.Tensor])
-    count = len(split.graph.find_nodes(op="placeholder"))
-    inputs = [graph.call_function(operator.getitem, (arguments, n)) for n in range(count)]
+    inputs = [
+        unboxed(
+            graph.call_function(operator.getitem, (arguments, n)), x.meta.get("val", torch.empty(0))
+        )
+        for n, x in enumerate(split.graph.find_nodes(op="placeholder"))
+    ]
     results, owned = pytree.tree_leaves(inline(split, inputs)), []
     if flags_bad_index:
         root.add_module("index_check", _IndexCheck())
         graph.call_module("index_check", (results.pop(),))
-    for result in results:
+    for value, node in zip(
+        results, pytree.tree_leaves(split.graph.output_node().args), strict=False
+    ):
+        result = boxed(value, node)
         # A result from torch could be a view of a weight, an input, state or another result.
         owned.append(result if result in unaliased else graph.call_function(aten.clone, (result,)))
         unaliased.discard(result)

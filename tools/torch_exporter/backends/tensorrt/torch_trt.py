@@ -8,6 +8,7 @@ import contextlib
 import importlib
 import importlib.util
 import logging.handlers
+import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -46,6 +47,14 @@ _TRT_LOG = "torch_tensorrt [TensorRT Conversion Context]"
 aten_ops_converters.is_only_operator_on_placeholder = lambda *_: False
 
 
+class ConversionError(ExportError):
+    """A converter accepted an operator, and then failed on its arguments."""
+
+    def __init__(self, message: str, operator: str | None) -> None:
+        super().__init__(message)
+        self.operator = operator
+
+
 def settings(**fields: Any) -> Any:
     result = _settings.CompilationSettings(
         device=torch_tensorrt.Device(gpu_id=0),
@@ -57,7 +66,7 @@ def settings(**fields: Any) -> Any:
     return result
 
 
-def lower(program: torch.export.ExportedProgram, settings: Any) -> torch.fx.GraphModule:
+def decompose(program: torch.export.ExportedProgram, settings: Any) -> torch.export.ExportedProgram:
     """Returns the program in the operators that have converters, with its weights on the CPU."""
     table = lowering.get_decompositions(
         decompose_attention=settings.decompose_attention, use_fp32_acc=settings.use_fp32_acc
@@ -65,6 +74,11 @@ def lower(program: torch.export.ExportedProgram, settings: Any) -> torch.fx.Grap
     with mock.patch.object(_decompositions, "default_device", lambda: torch.device("cpu")):
         program = lowering.pre_export_lowering(program, settings)
         program = program.run_decompositions(with_fixes(table))
+    return program
+
+
+def lower(program: torch.export.ExportedProgram, settings: Any) -> torch.fx.GraphModule:
+    """Returns the module of a decomposed program, after torch_tensorrt's own graph passes."""
     module: torch.fx.GraphModule = program.module(check_guards=False)
     module = lowering.post_lowering(module, settings)
     module.graph.set_codegen(torch.fx.graph.CodeGen())
@@ -99,13 +113,29 @@ class _Converter(TRTInterpreter):  # type: ignore[misc]
     def run_node(self, node: torch.fx.Node) -> Any:
         self.extra_traceback = False
         try:
-            return super().run_node(node)
+            return self._with_fixed_lengths(super().run_node(node), node.meta.get("val"))
         except Exception as error:
+            node = node.all_input_nodes[0] if node.target is operator.getitem else node
             culprit = origin_of(node) if node.op != "output" else "a result"
-            raise ExportError(
-                f"torch_tensorrt cannot convert {culprit}. Keep it in torch, with "
-                "`require_full_compilation = False` and `torch_executed_ops`"
+            raise ConversionError(
+                f"torch_tensorrt cannot convert {culprit}. With `require_full_compilation = False`"
+                ", such an operator stays in torch",
+                str(node.target) if node.op == "call_function" else None,
             ) from error
+
+    def _with_fixed_lengths(self, result: Any, traced: Any) -> Any:
+        """Restates the lengths that TensorRT lost track of. Attention and scatters need them."""
+        if not isinstance(result, trt.ITensor) or not isinstance(traced, torch.Tensor):
+            return result
+        fixed = [each if isinstance(each, int) else 0 for each in traced.shape]  # 0 keeps a length.
+        known = list(result.shape)
+        if len(known) != len(fixed) or not any(
+            x < 0 < y for x, y in zip(known, fixed, strict=True)
+        ):
+            return result
+        layer = self.ctx.net.add_shuffle(result)
+        layer.reshape_dims = fixed
+        return layer.get_output(0)
 
     def output(self, target: str, args: Any, kwargs: Any) -> Any:
         """Marks the outputs. The base class drops a repeated one, and gives a scalar an axis."""

@@ -11,16 +11,17 @@ from torch.export.graph_signature import InputKind
 from torch_artifacts.signature import Signature, TensorSpec
 from torch_artifacts.tensors import DTYPES
 from torch_exporter.backends.tvm import as_export_errors, decomposition, translation
+from torch_exporter.blockers import Blocked, Blocker
 from torch_exporter.capture.graph import Graph
 from torch_exporter.errors import while_doing
 from torch_exporter.lowering import method_export, symbols
 from torch_exporter.lowering.state_writes import as_row_scatters
 from torch_kernels import packing
-from torch_kernels.ir import Buffer, Method, Value
+from torch_kernels.ir import Method, Value
 from torch_kernels.ir.in_place import InPlace, update_in_place
 from torch_kernels.ir.module import Module, Tensor
 from torch_kernels.ir.schedules import Scheduler
-from torch_kernels.ir.sizes import Ranges
+from torch_kernels.ir.sizes import Ranges, symbols_in
 from torch_kernels.ir.values import Weight, channels_last
 from torch_kernels.tied_weights import Panels, find_panels
 from torch_kernels.weight_plan import Step, WeightPlan
@@ -41,13 +42,16 @@ def translate_methods(
 
     def lower_all(tied: Mapping[int, Panels]) -> dict[str, _Lowered]:
         scheduler.tasks.clear()
-        lowered = {}
+        lowered, blockers = {}, list[Blocker]()
         for name, program in programs.items():
             specs = method_export.argument_specs(signature, name)
             ranges = symbols.ranges(program.graph_module, specs, signature.dims)
             method = Method(Ranges(ranges), plan, scheduler, tied)
             with while_doing(f"translating '{name}' for TVM"), as_export_errors():
                 lowered[name] = _lower(method, graph, signature, name, program)
+            blockers += method.blockers
+        if blockers:
+            raise Blocked("TVM lacks these operators", blockers)
         return lowered
 
     # Only lowering shows which weights are packed, and by then the lookups have been written.
@@ -61,9 +65,7 @@ def translate_methods(
         # The prefix avoids the names of kernels, and of the virtual machine's functions.
         function, kernels = f"method_{name}", each.kernels
         with while_doing(f"translating '{name}' for TVM"), as_export_errors():
-            used = module.add(
-                function, each.arguments, kernels.calls, each.results, kernels.buffers
-            )
+            used = module.add(function, each.arguments, kernels, each.results)
         methods[name] = {"function": function, "weights": [str(weight.step) for weight in used]}
     needs_recovery = any(each.kernels.may_fail_after_writing for each in lowered.values())
     return module, plan, {"methods": methods, "needs_recovery": needs_recovery}
@@ -92,19 +94,26 @@ def _lower(
     weights = _weights(method, graph, program)
     values = translation.translate(method, program.graph_module, [*weights, *given])
 
+    if method.blockers:
+        return _Lowered([], InPlace([], {}, False), [])
+
     # New state goes first, so that an output which is the same tensor is the one to be copied.
     result_specs, taken = method_export.result_specs(signature, name), {x.buffer for x in given}
     before = [*[None] * (len(values) - len(state)), *state]  # Each result's old value, if state.
     for index in reversed(range(len(values))):
         if values[index] is not before[index]:
-            values[index] = _unaliased(method, values[index], _order(result_specs[index]), taken)
+            values[index] = method.unaliased(values[index], _order(result_specs[index]), taken)
         taken.add(values[index].buffer)
     results = list(map(_at_boundary, values, result_specs))
     buffers = [buffer for buffer, _ in results]
     new_state = {
         old.buffer: new for old, new in zip(before, buffers, strict=True) if old and old.buffer
     }
-    kernels = update_in_place(method.calls, buffers, new_state)
+    kernels = update_in_place(
+        method.calls,
+        [*buffers, *symbols_in(*(x for each in values for x in each.shape))],
+        new_state,
+    )
     # If some state is written in place, all must be, or an interrupted caller would keep only that.
     for index, old in enumerate(before if kernels.buffers else ()):
         if old and old is not values[index] and buffers[index] not in kernels.buffers:
@@ -141,11 +150,3 @@ def _at_boundary(value: Value, spec: TensorSpec) -> Tensor:
     """Returns the buffer, and the shape in memory order, since TVM's tensors have no strides."""
     assert value.buffer
     return value.buffer, [value.shape[axis] for axis in _order(spec)]
-
-
-def _unaliased(
-    method: Method, value: Value, order: Sequence[int], taken: set[Buffer | None]
-) -> Value:
-    """Returns the value in a buffer that nothing else uses, since the caller may write to it."""
-    is_free = value.buffer not in taken and not isinstance(value.buffer, Weight)
-    return value if is_free and value.is_whole_buffer(order) else method.copy(value, order)

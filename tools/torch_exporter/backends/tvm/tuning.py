@@ -23,6 +23,7 @@ from torch_exporter import backends, errors
 from torch_exporter.backends.tvm import as_export_errors
 from torch_exporter.backends.tvm.compiling import cpu_target_named, require_pinned_dims
 from torch_exporter.backends.tvm.methods import translate_methods
+from torch_exporter.backends.variants import Plan
 from torch_exporter.capture import graph_json
 from torch_exporter.capture.files import Weights, read_signature
 from torch_exporter.capture.narrowing import narrow
@@ -61,7 +62,8 @@ def _tune(arguments: argparse.Namespace, scratch: Path) -> None:
     graph = graph_json.loads(arguments.graph.read_text())
     target = cpu_target_named(arguments.cpu)
     scheduler = Scheduler(target, options, {})
-    translate_methods(graph, signature, scheduler)
+    plan = Plan(signature)
+    translate_methods(plan.graph(graph, is_modified=True), plan.for_back_end(), scheduler)
     log = _resumed(arguments.log, TuningLog(arguments.cpu, options), scheduler.tasks)
     log.write(arguments.log)
 

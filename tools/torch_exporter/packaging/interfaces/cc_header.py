@@ -133,7 +133,7 @@ def _field_names(specs: Sequence[TensorSpec]) -> list[str]:
 def _fields(specs: Sequence[TensorSpec], names: Sequence[str]) -> str:
     return "".join(
         f"    ::torch_artifacts::TensorOf<{_TYPES[spec.dtype]}> {name};"
-        f"  // {_literal(spec.name)}: {spec.shape_text()}\n"
+        f"  // {_literal(spec.name)}: {spec.shape_text()}{', or (0) for None' * spec.optional}\n"
         for spec, name in zip(specs, names, strict=True)
     )
 

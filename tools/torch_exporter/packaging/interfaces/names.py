@@ -46,9 +46,11 @@ def python_parameters(
     """Returns each parameter's identifier by its name, and the parameter list for a `def`."""
     scope, spellings, declared = Scope([*keyword.kwlist, "self"]), {}, ["self"]
     by_position = sorted(method.parameters, key=lambda x: (x.position is None, x.position or 0))
+    required = [index for index, x in enumerate(by_position) if x.tree.kind != "optional"]
     for index, parameter in enumerate(by_position):
         if parameter.position != index and "*" not in declared:
             declared.append("*")
         spellings[parameter.name] = scope.claim(python_name(parameter.name))
-        declared.append(f"{spellings[parameter.name]}: {type_of(parameter.tree)}")
+        default = " = None" if index > max(required, default=-1) else ""
+        declared.append(f"{spellings[parameter.name]}: {type_of(parameter.tree)}{default}")
     return spellings, ", ".join(declared)

@@ -81,6 +81,8 @@ class _Types:
     def of(self, tree: TreeSpec) -> str:
         if tree.kind == "tensor":
             return "_typed.Tensor"
+        if tree.kind == "optional":
+            return "_typing.Optional[_typed.Tensor]"
         if tree.kind == "number":
             return "float"
         if tree.kind == "constant":

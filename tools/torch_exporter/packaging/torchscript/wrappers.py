@@ -18,10 +18,20 @@ from torch_exporter.packaging.interfaces.names import python_name, python_parame
 
 HANDLE = "_handle"
 _SOURCE = """\
-from typing import Any, Dict, List, NamedTuple, Tuple
+from typing import Any, Dict, List, NamedTuple, Optional, Tuple, Union
 
 import torch
 from torch import Tensor
+
+
+def _from_number(number: Union[int, float], dtype: torch.dtype) -> Tensor:
+    if isinstance(number, int):
+        return torch.full([], number, dtype=dtype)
+    return torch.full([], number, dtype=torch.float64)
+
+
+def _from_optional(tensor: Optional[Tensor], dtype: torch.dtype) -> Tensor:
+    return torch.empty([0], dtype=dtype) if tensor is None else tensor
 {classes}
 
 class Artifact(torch.nn.Module):
@@ -33,9 +43,10 @@ _METHOD = """
     def {name}({parameters}):
 {checks}        _inputs: List[Tensor] = [{inputs}]
         _outputs = self._handle({name!a}, _inputs)
-        return {result}
+{updates}        return {result}
 """
 _NUMBERS = {"bool": "bool", "int64": "int", "float64": "float"}
+_DTYPE = "\0"
 _modules = itertools.count()
 
 
@@ -58,12 +69,19 @@ def _method(method: MethodSignature, classes: list[str]) -> str:
     conditions: list[str] = []
     for parameter in method.parameters:
         _flatten(parameter.tree, spellings[parameter.name], inputs, conditions)
+    # `_flatten` leaves a place for the dtype, since only the specs know it.
+    inputs = [
+        x.replace(_DTYPE, f"torch.{spec.dtype}")
+        for x, spec in zip(inputs, method.inputs, strict=True)
+    ]
+    updated = enumerate(method.updated(range(len(inputs))), -len(method.updates))
     message = f"'{method.name}' of an artifact was compiled for other arguments"
     return _METHOD.format(
         name=method.name,
         parameters=declared,
         checks="".join(f"        assert {each}, {message!a}\n" for each in conditions),
         inputs=", ".join(inputs),
+        updates="".join(f"        _inputs[{old}].copy_(_outputs[{new}])\n" for new, old in updated),
         result=_unflatten(method.result, enumerate(method.outputs), classes)[0],
     )
 
@@ -78,7 +96,8 @@ def _type(tree: TreeSpec, items: Sequence[str] | None = None) -> str:
         return f"Dict[{type(next(iter(tree.keys), '')).__name__}, {common}]"
     if tree.kind in ("tuple", "namedtuple"):
         return f"Tuple[{', '.join(items) or '()'}]"
-    return {"tensor": "Tensor", "list": f"List[{common}]"}.get(tree.kind, "Any")
+    leaves = {"tensor": "Tensor", "optional": "Optional[Tensor]", "number": "Union[int, float]"}
+    return (leaves | {"list": f"List[{common}]"}).get(tree.kind, "Any")
 
 
 def _constant(value: object) -> str:
@@ -89,6 +108,8 @@ def _flatten(tree: TreeSpec, value: str, inputs: list[str], conditions: list[str
     """Appends an expression for each tensor to `inputs`, and structure checks to `conditions`."""
     if tree.kind == "tensor":
         inputs.append(value)
+    elif tree.kind in ("optional", "number"):
+        inputs.append(f"_from_{tree.kind}({value}, {_DTYPE})")
     elif tree.kind == "constant":
         conditions.append(f"{value} {'is' if tree.value is None else '=='} {_constant(tree.value)}")
     elif tree.kind in ("dataclass", "record"):
