@@ -17,8 +17,10 @@ class ExportedProgram(TorchProgram):
         signature = request.manifest.signature
         with zipfile.ZipFile(request.path("code")) as archive:
             state = TensorFile.parse(archive.read("state.safetensors")).arrays
+            # The runtime checks sizes. torch's own guards would refuse an axis of length 1.
             self.modules = {
-                name: torch.export.load(archive.open(name)).module() for name in signature.methods
+                name: torch.export.load(archive.open(name)).module(check_guards=False)
+                for name in signature.methods
             }
         self.threads = request.threads
         super().__init__(signature, state)
