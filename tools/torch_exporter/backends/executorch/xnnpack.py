@@ -4,6 +4,7 @@ It also patches two of ExecuTorch's modules, which have no option for the sizes 
 """
 
 import contextlib
+import graphlib
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -44,8 +45,25 @@ def sized_for_typical_inputs() -> Iterator[None]:
         yield
 
 
+class _Partitioner(XnnpackPartitioner):  # type: ignore[misc]
+    def generate_partitions(self, program: Any) -> Any:
+        """Delegates each operator by itself if the merged partitions would form a cycle."""
+        partitions = super().generate_partitions(program)
+        owners = {node: number for number, each in enumerate(partitions) for node in each.nodes}
+        order = graphlib.TopologicalSorter[Any]()
+        for node in program.graph.nodes:
+            own = owners.get(node, node)
+            sources = {owners.get(x, x) for x in node.all_input_nodes if x.op != "placeholder"}
+            order.add(own, *sources - {own})
+        try:
+            order.prepare()
+        except graphlib.CycleError:
+            return self.generate_per_op_partitions(program)
+        return partitions
+
+
 def partitioner() -> XnnpackPartitioner:
-    return XnnpackPartitioner([_restricted(config) for config in ALL_PARTITIONER_CONFIGS])
+    return _Partitioner([_restricted(config) for config in ALL_PARTITIONER_CONFIGS])
 
 
 def _restricted(config: Any) -> type:
