@@ -4,16 +4,20 @@ import re
 from pathlib import Path
 
 import pytest
+import sympy
 import torch
 from scratch_models import load, with_forward
 from scratch_modules import build
+from torch.utils._sympy.functions import FloorDiv
 
 import torch_artifacts
 import torch_kernels
+from torch_artifacts.signature import Dim
 from torch_exporter import backends
 from torch_exporter.capture.capture import capture
 from torch_exporter.capture.files import Weights
 from torch_exporter.errors import ExportError
+from torch_kernels.ir.sizes import UNBOUNDED, Ranges
 
 NORMALIZED = """
     def Model():
@@ -146,3 +150,10 @@ def test_imports_in_the_kernel_compiler_point_one_way(files, forbidden):
     paths = list(Path(torch_kernels.__file__).parent.glob(files))
     pattern = re.compile(rf"^ *(from|import) ({forbidden})\b", re.MULTILINE)
     assert paths and not [path for path in paths if pattern.search(path.read_text())]
+
+
+def test_a_size_whose_divisor_may_be_zero_has_the_default_bound():
+    length = sympy.Symbol("length", integer=True, positive=True)
+    ranges = Ranges({length: Dim(1, 7, 48)})
+    assert ranges.upper_bound(FloorDiv(8, FloorDiv(length, 8))) == UNBOUNDED
+    assert ranges.upper_bound(length + 1) == 49

@@ -113,7 +113,9 @@ class Ranges:
         if is_static(size):
             return int(size)
         ranges = {symbol: ValueRanges(dim.min, dim.max) for symbol, dim in self.symbols.items()}
-        return int(bound_sympy(size.replace(Quotient, FloorDiv), ranges).upper)
+        upper = bound_sympy(size.replace(Quotient, FloorDiv), ranges).upper
+        # Interval arithmetic finds no bound if it cannot rule out a divisor of 0.
+        return int(upper) if isinstance(upper, sympy.Integer | sympy.Float) else UNBOUNDED
 
     def may_be_zero(self, length: Size) -> bool:
         return self.upper_bound(-length) >= 0
