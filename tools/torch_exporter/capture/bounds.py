@@ -35,6 +35,12 @@ def upper_bound(length: int | torch.SymInt) -> int | None:
     return int(upper) if isinstance(upper, sympy.Integer) and upper < sys.maxsize - 1 else None
 
 
+def with_symbols_at(size: Any, value: int) -> int:
+    """Evaluates a traced size with every symbol at that value, which adds no guard."""
+    expr = sympy.sympify(size if isinstance(size, int) else size.node.expr)
+    return int(expr.subs(dict.fromkeys(expr.free_symbols, value)))
+
+
 def require_at_most(size: Any, limit: Any) -> None:
     """Checks that a data-dependent size lies from 0 to `limit`, which tells tracing its bounds."""
     torch._check(size >= 0)

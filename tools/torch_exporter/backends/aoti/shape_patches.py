@@ -16,6 +16,8 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._sympy.functions import FloorDiv, Max, Min
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
+from torch_exporter.capture.bounds import with_symbols_at
+
 _ANY_SIZE = 256  # It stands in for a symbolic size, and is larger than any filter.
 
 
@@ -43,14 +45,11 @@ def _convolved(mode: Any, operator: Any, x: torch.Tensor, *args: Any, **kwargs: 
     if not free_unbacked_symbols(x.shape):
         return result
 
-    def concrete(size: Any) -> int:
-        expr = sympy.sympify(size if isinstance(size, int) else size.node.expr)
-        return int(expr.subs(dict.fromkeys(expr.free_symbols, _ANY_SIZE)))
-
+    shape, strides = (
+        [with_symbols_at(n, _ANY_SIZE) for n in each] for each in (x.shape, x.stride())
+    )
     with mode:
-        example = x.new_empty_strided(
-            *(list(map(concrete, each)) for each in (x.shape, x.stride()))
-        )
+        example = x.new_empty_strided(shape, strides)
     order: Any = fake_impls.conv(mode, operator, example, *args, **kwargs)
     with mode:
         return torch.empty_permuted(

@@ -11,7 +11,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest import mock
 
-import sympy
 import torch
 from executorch.exir import lowered_backend_module, tensor
 from executorch.exir.dialects._ops import ops
@@ -102,13 +101,8 @@ def _sorted_with_output_last(module: GraphModule) -> None:
 
 def _dim_order(strides: Sequence[Any]) -> Any:
     """Orders the axes as at large sizes. ExecuTorch cannot compare strides that may be 0."""
-
-    def at_large_sizes(stride: Any) -> int:
-        expr = sympy.sympify(stride if isinstance(stride, int) else stride.node.expr)
-        return int(expr.subs(dict.fromkeys(expr.free_symbols, _DEFAULT_BOUND)))
-
     if free_unbacked_symbols(list(strides)):
-        return dim_order_from_stride(list(map(at_large_sizes, strides)))
+        return dim_order_from_stride([bounds.with_symbols_at(x, _DEFAULT_BOUND) for x in strides])
     # The example's order still holds if an axis shrinks to 1.
     return dim_order_from_stride([x if isinstance(x, int) else x.node.hint for x in strides])
 
