@@ -1,37 +1,10 @@
 """Rearranges weights as kernels read them. These run at link time, as steps of a WeightPlan."""
 
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-
-# Winograd's minimal filtering for 3 taps, by outputs per tile: the matrices for the input, the
-# filter and the output. They interpolate at 0, 1, -1 (and 2, -2) and infinity.
-WINOGRAD: dict[int, tuple[list[list[float]], ...]] = {
-    2: (
-        [[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, 1, 0, -1]],
-        [[1, 0, 0], [1 / 2, 1 / 2, 1 / 2], [1 / 2, -1 / 2, 1 / 2], [0, 0, 1]],
-        [[1, 1, 1, 0], [0, 1, -1, -1]],
-    ),
-    4: (
-        [
-            [4, 0, -5, 0, 1, 0],
-            [0, -4, -4, 1, 1, 0],
-            [0, 4, -4, -1, 1, 0],
-            [0, -2, -1, 2, 1, 0],
-            [0, 2, -1, -2, 1, 0],
-            [0, 4, 0, -5, 0, 1],
-        ],
-        [
-            [1 / 4, 0, 0],
-            [-1 / 6, -1 / 6, -1 / 6],
-            [-1 / 6, 1 / 6, -1 / 6],
-            [1 / 24, 1 / 12, 1 / 6],
-            [1 / 24, -1 / 12, 1 / 6],
-            [0, 0, 1],
-        ],
-        [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]],
-    ),
-}
 
 
 def panels(matrices: torch.Tensor, batch_axes: int, width: int) -> torch.Tensor:
@@ -51,10 +24,19 @@ def mirrored_filters(filters: torch.Tensor, groups: int) -> torch.Tensor:
     return torch.unflatten(mirrored, 0, (groups, -1)).transpose(1, 2).flatten(0, 1)
 
 
-def winograd_matrices(filters: torch.Tensor, tile: int) -> torch.Tensor:
-    """Transforms filters (outputs, inputs, 3, 3) to (tile + 2, tile + 2, inputs, outputs)."""
-    transform = torch.tensor(WINOGRAD[tile][1], dtype=torch.float64, device=filters.device)
-    return torch.einsum("ah,bw,oihw->abio", transform, transform, filters.double()).float()
+def phase_filters(
+    filters: torch.Tensor, groups: int, strides: Sequence[int], phases: Sequence[Sequence[int]]
+) -> torch.Tensor:
+    """Returns the forward filters for some phases of a transposed convolution.
+
+    `phases` has a start and an end for each axis. The result's outputs are (group, phases...,
+    output of the group).
+    """
+    parts = []
+    for starts in itertools.product(*(range(*each) for each in phases)):
+        own = filters[(..., *map(slice, starts, itertools.repeat(None), strides))]
+        parts.append(torch.unflatten(mirrored_filters(own, groups), 0, (groups, -1)))
+    return torch.cat(parts, 1).flatten(0, 1)
 
 
 def batch_norm_factors(

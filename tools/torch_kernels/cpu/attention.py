@@ -4,86 +4,120 @@ import math
 from collections.abc import Callable
 
 from torch_kernels.cpu.kernel import Cpu, CpuKernel
-from torch_kernels.cpu.matmul import Pointer, Tiling, knob_choices, lanes_of, multiply_tile, panels
+from torch_kernels.cpu.microkernel import (
+    Microkernel,
+    PackedMatrices,
+    Pointer,
+    RowTiles,
+    Tiling,
+    knob_choices,
+    scratch,
+)
 from torch_kernels.dtypes import compute_dtype
-from torch_kernels.ir import Emit, Expr, Index, Kernel, Method, Size, Value
-from torch_kernels.ir.rows import Row, Term
+from torch_kernels.ir import Emit, Expr, Index, Kernel, Method, Size, Value, Variable
 from torch_kernels.ir.sizes import ceil_div, prod, quotient
 from torch_kernels.ir.target import Attention
-from torch_kernels.ir.values import broadcast_index
-from torch_kernels.ir.vector_math import exp
+from torch_kernels.ir.vector_math import exp_of_negative
 
 
 def fused_attention(method: Method, cpu: Cpu, attention: Attention) -> Value:
-    out, queries, keys, values = attention.out, attention.queries, attention.keys, attention.values
+    out, queries = attention.out, attention.queries
     *batch, rows, columns = out.shape
-    (length, depth), dtype = keys.shape[-2:], compute_dtype(out.dtype)
+    (length, depth), dtype = attention.keys.shape[-2:], compute_dtype(out.dtype)
     default = {"vectors": 2, "fewer_rows": 0, "unroll": 4}
     knobs = {knob: each for knob, each in knob_choices(cpu).items() if knob in default}
     schedule = {"block_kb": 0, "prefetch": 0, **method.scheduler.choose(knobs, default)}
-    tiling, lanes = Tiling.of(schedule, cpu), lanes_of(cpu.lanes, dtype)
-    height, width = min(tiling.rows, method.ranges.upper_bound(rows)), lanes * tiling.vectors
-    key_panels, value_panels = ceil_div(length, width), ceil_div(columns, width)
 
     queries = method.materialize(method.cast(queries, dtype)).expand([*batch, rows, depth])
-    keys, values = (panels(method, x, x.rank - 2, width) for x in (keys.transposed(), values))
+    keys, values = (
+        PackedMatrices.of(method, x, x.rank - 2)
+        for x in (attention.keys.transposed(), attention.values)
+    )
+    tiling = Tiling.of(schedule, cpu, min(keys.lanes(cpu), values.lanes(cpu)))
+    tiles = RowTiles(rows, min(tiling.rows, max(method.ranges.upper_bound(rows), 1)))
+    width, softmax_lanes = tiling.width, 2 * tiling.lanes
+    stride = ceil_div(length, width) * width + softmax_lanes
 
-    def panel_of(packed: Value, item: Index, panel: Size) -> Pointer:
+    def columns_of(kernel: Kernel, right: PackedMatrices, item: Index, tile: Size) -> list[Pointer]:
         if attention.enable_gqa:
-            item = [*item[:-1], quotient(item[-1], batch[-1] // packed.shape[-4])]
-        return Pointer.to(packed, [*broadcast_index(packed.shape[:-3], item), panel])
-
-    def softmax_row(kernel: Kernel, scores: Pointer, query: Index) -> Expr:
-        """Turns a row of scores into weights, and returns what to scale their sum by."""
-
-        def in_place(update: Callable[[Expr, Index], Expr]) -> Term:
-            def term(at: Index) -> Expr:
-                new = update(kernel.load(scores.buffer, scores.offset + at[0]), at)
-                kernel.store(scores.buffer, scores.offset + at[0], new)
-                return new
-
-            return term
-
-        row = Row(kernel, [length], [0], [0], 1)
-        masked = in_place(lambda score, at: attention.score(kernel, score, [*query, *at]))
-        maximum = row.reduce(masked, Expr.maximum, dtype, -math.inf)
-        # As in PyTorch, a query that sees no key gives zeros.
-        sees_none = maximum.equals(-math.inf)
-        maximum = sees_none.select(0, maximum)
-        total = row.sum(in_place(lambda score, _: exp(score - maximum)), dtype)
-        return sees_none.select(0, 1 / total)
+            item = [*item[:-1], quotient(item[-1], batch[-1] // right.panels.shape[-4])]
+        return right.pointers(kernel, item[len(item) - right.batch_axes :], tile, tiling)
 
     def loop_nest(kernel: Kernel, emit: Emit) -> None:
         assert isinstance(kernel, CpuKernel)
         work = prod(batch) * rows * length * (depth + columns)
-        with kernel.parallel_loops([*batch, ceil_div(rows, height)], work) as (*item, tile):
-            first, stride = tile * height, key_panels * width
-            present = kernel.at_most(rows - first, height)
-            scores = kernel.scratch(dtype, height * stride)
-            factors = kernel.scratch(dtype, height)
-            sums = Pointer(kernel.scratch(dtype, height * width), 0)
-            # Rows past the end repeat the last one.
-            numbers = [kernel.at_most(row, present - 1) for row in range(height)]
-            starts = [Pointer.to(queries, [*item, first + number]) for number in numbers]
-            with kernel.outlined(), kernel.loop(key_panels) as panel:
-                terms, result = [(depth, queries.strides()[-1])], Pointer(scores, panel * width)
-                right = panel_of(keys, item, panel)
-                multiply_tile(kernel, starts, terms, right, result, stride, tiling)
-            with kernel.loop(present) as row:
-                factor = softmax_row(kernel, Pointer(scores, row * stride), [*item, first + row])
-                kernel.store(factors, row, factor)
-            starts = [Pointer(scores, number * stride) for number in numbers]
-            with kernel.loop(value_panels) as panel:
-                right = panel_of(values, item, panel)
+        with kernel.on_each_thread(work):
+            scores = scratch(kernel, dtype, tiles.height * stride)
+            with kernel.parallel_loops([*batch, tiles.count], work) as (*item, tile):
+                first = tiles.start(kernel, tile)
+                count = tiles.start(kernel, tile + 1) - first
+                for numbers in tiles.each_height(kernel, count):
+                    starts = [Pointer.to(queries, [*item, first + n]) for n in numbers]
+                    with kernel.loop(ceil_div(length, width)) as panel:
+                        Microkernel(tiling, [(depth, queries.strides()[-1])], keys.width).write(
+                            kernel,
+                            starts,
+                            columns_of(kernel, keys, item, panel),
+                            [scores + n * stride + panel * width for n in range(len(numbers))],
+                        )
+                factors = scratch(kernel, dtype, tiles.height)
                 with kernel.outlined():
-                    multiply_tile(kernel, starts, [(length, 1)], right, sums, width, tiling)
-                count = kernel.chunk_length(panel * width, columns, width)
-                with kernel.loop(present) as row:
-                    factor = kernel.load(factors, row)
-                    for column, _ in kernel.vectors(count, lanes):
-                        element = kernel.load(sums.buffer, row * width + column) * factor
-                        emit([*item, first + row, panel * width + column], element)
+                    with kernel.loop(count) as n:
+                        _mask(kernel, attention, scores + n * stride, [*item, first + n], softmax_lanes)
+                    _softmax(kernel, lambda n: scores + n * stride, count, length, factors, softmax_lanes)
+                sums = scratch(kernel, dtype, tiles.height * width)
+                with kernel.loop(ceil_div(columns, width)) as panel:
+                    for numbers in tiles.each_height(kernel, count):
+                        Microkernel(tiling, [(length, 1)], values.width).write(
+                            kernel,
+                            [scores + n * stride for n in numbers],
+                            columns_of(kernel, values, item, panel),
+                            [sums + n * width for n in range(len(numbers))],
+                        )
+                    with kernel.loop(count) as n:
+                        for at, _ in kernel.chunk_vectors(panel * width, columns, width):
+                            element = sums.load(kernel, n * width + at) * factors.load(kernel, n)
+                            emit([*item, first + n, panel * width + at], element)
 
     # Heads are adjacent in memory, since the next operator nearly always merges them.
     order = [0, 2, 1, 3] if len(out.shape) == 4 else []
     return method.loop_nest(out.shape, out.dtype, loop_nest, order)
+
+
+def _mask(kernel: Kernel, attention: Attention, row: Pointer, query: Index, lanes: int) -> None:
+    """Scales and masks a row of scores, and pads it so that softmax can take whole vectors."""
+    length = attention.keys.shape[-2]
+    for at, _ in kernel.vectors(length):
+        row.store(kernel, at, attention.score(kernel, row.load(kernel, at), [*query, at]))
+    row.store(kernel, length + kernel.lane(lanes), kernel.number(-math.inf, row.buffer.dtype))
+
+
+def _softmax(
+    kernel: Kernel,
+    row_at: Callable[[Size], Pointer],
+    rows: Size,
+    length: Size,
+    factors: Pointer,
+    lanes: int,
+) -> None:
+    """Turns scores into weights in place. `factors` gets what to scale each row's weights by."""
+    dtype, lane = factors.buffer.dtype, kernel.lane(lanes)
+
+    def greater(first: Expr, second: Expr) -> Expr:
+        return (first > second).select(first, second)  # A NaN reaches the sum anyway.
+
+    with kernel.loop(rows) as n:
+        best = Variable(kernel, dtype, lanes, -math.inf)
+        with kernel.loop(ceil_div(length, lanes)) as step:
+            best.set(greater(row_at(n).load(kernel, step * lanes + lane), best.get()))
+        maximum = best.get().reduce_lanes(greater)
+        factors.store(kernel, n, maximum.equals(-math.inf).select(0, maximum))
+    with kernel.loop(rows) as n:
+        total, maximum = Variable(kernel, dtype, lanes, 0), factors.load(kernel, n)
+        with kernel.loop(ceil_div(length, lanes)) as step:
+            weight = exp_of_negative(row_at(n).load(kernel, step * lanes + lane) - maximum)
+            row_at(n).store(kernel, step * lanes + lane, weight)
+            total.set(total.get() + weight)
+        # As in PyTorch, a query that sees no key gives zeros.
+        summed = total.get().reduce_lanes(Expr.__add__)
+        factors.store(kernel, n, summed.equals(0).select(0, 1 / summed))

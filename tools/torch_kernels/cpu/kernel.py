@@ -2,19 +2,20 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 import tvm
+import tvm_ffi
 from tvm import tirx
 
-from torch_kernels.ir import Buffer, Index, Kernel, Size
+from torch_kernels.ir import Buffer, Index, Kernel, Size, Variable
 from torch_kernels.ir.sizes import ceil_div, prod
 
 # With fewer scalar operations than this, the thread pool costs more than it saves.
 _LEAST_PARALLEL_WORK = 2**16
-_CHUNK = 2048  # A long innermost axis is split into tasks of this length.
+_TASK_WORK = 2**13  # A long innermost axis is split into tasks of about this many operations.
 _ENOUGH_TASKS = 48  # With this many, the threads get about equal shares.
 
 
@@ -53,6 +54,38 @@ class CpuKernel(Kernel):
         # Until its next statement TVM keeps that function's debug location, which LLVM refuses.
         self.bind(tirx.IntImm("int64", 0), torch.int64, 1)
 
+    def on_each_thread(self, work: Size) -> contextlib.AbstractContextManager[None]:
+        """Opens a scope for `parallel_loops` of that work, in which each thread has its scratch."""
+        if self.ranges.large(work) < _LEAST_PARALLEL_WORK:
+            return self._scope(lambda body: body)
+        launch, one = "pragma_parallel_launch_point", tirx.IntImm("int32", 1)
+        return self._scope(lambda body: tirx.AttrStmt(0, launch, one, body))
+
+    def while_true(self, flag: Buffer) -> contextlib.AbstractContextManager[None]:
+        test = tirx.BufferLoad(self._declared(flag), [tirx.IntImm("int64", 0)])
+        holds = tirx.NE(test, tirx.IntImm("uint8", 0))
+        # TVM frees scratch buffers at the end of an `if`, but not of a `while`.
+        return self._scope(lambda body: tirx.While(holds, tirx.IfThenElse(holds, body, None)))
+
+    def inline(self, function: Any, arguments: Sequence[Any]) -> None:
+        """Adds the statements of a finished kernel. Each argument is a buffer or a symbol."""
+        own = (self._declared(x) if isinstance(x, Buffer) else self._variable(x) for x in arguments)
+        given = dict(zip(function.params, own, strict=True))
+        replace = tirx.Var, lambda variable: given.get(variable, variable)
+        self._scopes[-1].append(tvm_ffi.structural_map(function.body, replace))
+
+    def when_changed(self) -> Callable[[Size], contextlib.AbstractContextManager[None]]:
+        """Returns a function that opens a scope, which runs unless it got the same number last."""
+        last = Variable(self, torch.int64, 1, -1)
+
+        @contextlib.contextmanager
+        def scope(number: Size) -> Iterator[None]:
+            with self.when(~last.get().equals(self.number(number))):
+                last.set(self.number(number))
+                yield
+
+        return scope
+
     @contextlib.contextmanager
     def parallel_loops(self, counts: Sequence[Size], work: Size) -> Iterator[list[Size]]:
         if self.ranges.large(work) < _LEAST_PARALLEL_WORK:
@@ -72,14 +105,18 @@ class CpuKernel(Kernel):
         self, counts: Sequence[Size], cost: Size, lanes: int
     ) -> Iterator[tuple[Index, int]]:
         *outer, length = counts
+        lanes, typical_cost = lanes or self.lanes, max(self.ranges.typical(cost), 1)
+        chunk = lanes * ceil_div(_TASK_WORK, lanes * typical_cost)
         has_few_rows = self.ranges.typical(prod(outer)) < _ENOUGH_TASKS
-        is_split = has_few_rows and self.ranges.largest(length) > _CHUNK
-        tasks = [*outer, ceil_div(length, _CHUNK) if is_split else 1]
-        with self.parallel_loops(tasks, prod(counts) * cost) as (*index, chunk):
-            start = chunk * _CHUNK
-            count = self.chunk_length(start, length, _CHUNK) if is_split else length
-            for position, width in self.vectors(count, lanes):
-                yield [*index, start + position], width
+        is_parallel = self.ranges.large(prod(counts) * cost) >= _LEAST_PARALLEL_WORK
+        if not (is_parallel and has_few_rows and self.ranges.largest(length) > chunk):
+            with self.parallel_loops(outer, prod(counts) * cost) as index:
+                yield from (([*index, at], width) for at, width in self.vectors(length, lanes))
+            return
+        tasks = [*outer, ceil_div(length, chunk)]
+        with self.parallel_loops(tasks, prod(counts) * cost) as (*index, number):
+            for at, width in self.chunk_vectors(number * chunk, length, chunk, lanes):
+                yield [*index, number * chunk + at], width
 
     def each_update(
         self, shape: Sequence[Size], independent: Sequence[int], vectorize: bool, size: Size

@@ -1,23 +1,29 @@
 """The Target for CPUs. It chooses each operator's algorithm and schedule."""
 
-import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 import tvm
+from tvm import tirx
 
-from torch_kernels.cpu import winograd
+from torch_kernels.cpu import windows, winograd
 from torch_kernels.cpu.attention import fused_attention
-from torch_kernels.cpu.int8_matmul import INT8_SCHEDULE, int8_matmul
+from torch_kernels.cpu.int8_matmul import INT8_SCHEDULE, dequantized_filters, int8_convolution, int8_matmul
 from torch_kernels.cpu.kernel import Cpu, CpuKernel
-from torch_kernels.cpu.matmul import Tiling, default_schedule, knob_choices, tiled_matmul
-from torch_kernels.ir import Kernel, LoopNest, Method, Result, Value, Variable
+from torch_kernels.cpu.matmul import LeftSide, can_prepare_rows, default_schedule, tiled_matmul
+from torch_kernels.cpu.microkernel import PackedMatrices, knob_choices
+from torch_kernels.dtypes import compute_dtype
+from torch_kernels.ir import Buffer, Kernel, LoopNest, Method, Result, Value, Variable
+from torch_kernels.ir.in_place import InPlace
+from torch_kernels.ir.method import Call
 from torch_kernels.ir.module import Module
 from torch_kernels.ir.schedules import Schedule
 from torch_kernels.ir.sizes import Ranges, prod
 from torch_kernels.ir.target import Attention, Convolution, Target
 from torch_kernels.ir.values import channels_last
-from torch_kernels.quant.activations import WORD, quantize
+from torch_kernels.ir.window import WindowReduction
+from torch_kernels.quant.activations import WORD
 from torch_kernels.quant.policy import can_use_int8, in_precision
 
 # Each library holds a copy of the thread pool. Its header says why.
@@ -34,33 +40,86 @@ class CpuTarget(Target):
 
     def matmul(self, method: Method, out: Result, left: Value, right: Value) -> LoopNest:
         cpu, batch_axes, whole = self.cpu, right.rank - 2, (*out.shape[:-1], left.shape[-1])
-        default = default_schedule(cpu, method.ranges.typical(out.shape[-1]))
-        if left.shape == whole and can_use_int8(method, right, left.shape[-1]):
-            schedule = method.scheduler.choose(knob_choices(cpu), default | INT8_SCHEDULE)
-            quantized = quantize(method, left, left.rank - 1)
-            return int8_matmul(method, cpu, quantized, right, batch_axes, schedule)
-        tiling = Tiling.of(method.scheduler.choose(knob_choices(cpu), default), cpu)
-        left = method.materialize(method.cast(left, out.dtype)).expand(whole)
-        return tiled_matmul(method, cpu, left, right, batch_axes, tiling)
+        is_int8 = left.shape == whole and can_use_int8(method, right, left.shape[-1])
+        schedule = method.scheduler.choose(knob_choices(cpu), self._default(method, right, is_int8))
+        left = method.cast(left, out.dtype)
+        if left.shape != whole or not can_prepare_rows(method, left, left.rank - 1):
+            left = method.materialize(left).expand(whole)
+        if is_int8:
+            return int8_matmul(method, cpu, left, right, batch_axes, schedule)
+        return tiled_matmul(method, cpu, LeftSide(left, batch_axes, 1), right, schedule)
 
     def convolution(self, method: Method, convolution: Convolution) -> Value:
         """Convolves by Winograd's method, or as a matmul in floats or in int8."""
-        cpu, schedule = self.cpu, _convolution_schedule(method, self.cpu, convolution)
-        if schedule["winograd"]:
-            return winograd.convolve(method, cpu, convolution, schedule)
-        x, filters = convolution.x, convolution.filters
+        cpu, (_, inputs, *taps) = self.cpu, convolution.filters.shape
         matrices = in_precision(method, convolution.filter_matrices(method))
-        has_whole_words = convolution.groups == 1 or filters.shape[1] % WORD == 0
-        if has_whole_words and can_use_int8(method, matrices, prod(filters.shape[1:])):
-            x = method.contiguous(x, order := channels_last(x.rank))
-            padded = convolution.window.padded(method, x, convolution.out.shape[2:]).permute(order)
-            image = quantize(method, x.permute(order), 1, padded)
-            left = dataclasses.replace(image, words=convolution.windows(image.words))
-            loops = int8_matmul(method, cpu, left, matrices, 1, schedule, lambda at: at[1:2])
+        has_whole_words = convolution.groups == 1 or inputs % WORD == 0
+        is_int8 = has_whole_words and can_use_int8(method, matrices, inputs * prod(taps))
+        schedule = self._convolution_schedule(method, convolution, matrices, is_int8)
+        if schedule["winograd"] and winograd.is_eligible(convolution):
+            if is_int8:
+                filters = dequantized_filters(method, matrices)
+            else:
+                filters = (packed := PackedMatrices.of(method, matrices, 1)), packed.panels.load
+            return winograd.convolve(method, cpu, convolution, filters, schedule)
+
+        if convolution.is_pointwise:
+            x = method.cast(convolution.x, convolution.out.dtype)
+            order = channels_last(x.rank)
+            if not can_prepare_rows(method, x, 1):
+                x = method.contiguous(x, order)
+            rows = convolution.windows(x.permute(order))
+        elif not is_int8:
+            rows = convolution.windows(convolution.padded_image(method))
+        if not is_int8:
+            left = LeftSide(rows, 1, len(taps) + 1)
+            loops = tiled_matmul(method, cpu, left, matrices, schedule)
+        elif convolution.is_pointwise:
+            loops = int8_matmul(method, cpu, rows, matrices, 1, schedule)
         else:
-            windows = convolution.windows(convolution.padded_image(method))
-            loops = tiled_matmul(method, cpu, windows, matrices, 1, Tiling.of(schedule, cpu))
+            loops = int8_convolution(method, cpu, convolution, matrices, schedule)
         return convolution.result(method, loops)
+
+    def _default(self, method: Method, right: Value, is_int8: bool) -> dict[str, int]:
+        itemsize = 1 if is_int8 else right.dtype.itemsize
+        return default_schedule(method, self.cpu, right, itemsize) | (INT8_SCHEDULE if is_int8 else {})
+
+    def _convolution_schedule(
+        self, method: Method, convolution: Convolution, matrices: Value, is_int8: bool
+    ) -> Schedule:
+        largest = method.options.winograd if winograd.is_eligible(convolution) else 0
+        sizes = [size for size in winograd.TILE_SIZES if size <= largest]
+        speed = (4 if self.cpu.has_vnni else 1.8) if is_int8 else 1
+        tile = winograd.default_tile(method, convolution, sizes, speed)
+        default = self._default(method, matrices, is_int8) | {"winograd": tile}
+        choices = {**knob_choices(self.cpu), "winograd": winograd.TILE_SIZES}
+        # Only a direct convolution quantizes its input, and tuning must not change the results.
+        sizes = [size for size in sizes if not is_int8 or bool(size) == bool(tile)]
+        return method.scheduler.choose(
+            choices, default | (winograd.SCHEDULE if tile else {}), searched={"winograd": sizes}
+        )
+
+    def reduce_windows(self, method: Method, reduction: WindowReduction) -> Value:
+        out, x = reduction.out, method.reusable(reduction.x)
+        if not windows.is_eligible(method, reduction):
+            return super().reduce_windows(method, reduction)
+        loops = windows.reduce_windows(self.cpu, reduction)
+        return method.loop_nest(out.shape, compute_dtype(out.dtype), loops, method.order(x))
+
+    def loop_kernel(
+        self, method: Method, updated: Sequence[Buffer], body: InPlace
+    ) -> Call | None:
+        """Inlines the body's kernels. The virtual machine would take longer than small ones do."""
+        if not all(isinstance(call.function, tirx.PrimFunc) for call in body.calls):
+            return None
+        kernel = CpuKernel(method.ranges, self.cpu.lanes)
+        with kernel.while_true(updated[0]):
+            for call in body.calls:
+                arguments = [*call.inputs, *call.outputs]
+                kernel.inline(call.function, [body.buffers.get(x, x) for x in arguments])
+        written = dict.fromkeys(each for call in body.calls for each in call.outputs)
+        temporary = [each for each in written if each not in (*updated, *body.buffers)]
+        return Call("loop", *kernel.function(temporary), temporary, is_check=False)
 
     def attention(self, method: Method, attention: Attention) -> Value:
         return fused_attention(method, self.cpu, attention)
@@ -76,16 +135,3 @@ class CpuTarget(Target):
     def export(self, module: Module, compiler: str, scratch: Path, library: Path) -> None:
         pool = [str(_THREAD_POOL), "-std=c++17", "-O2", "-fPIC", "-fno-exceptions", "-pthread"]
         module.export(self.tvm_target, compiler, scratch, library, pool)
-
-
-def _convolution_schedule(method: Method, cpu: Cpu, convolution: Convolution) -> Schedule:
-    options, columns = method.options, convolution.out.shape[1] // convolution.groups
-    sizes = winograd.tile_sizes(method, cpu, convolution)
-    default = default_schedule(cpu, method.ranges.typical(columns))
-    default["winograd"] = winograd.default_tile(method, sizes, convolution)
-    if options.quantize and default["winograd"] < 4:
-        default |= INT8_SCHEDULE
-    if options.precision or options.quantize:
-        # Each tile size rounds different numbers, and tuning must not change the results.
-        sizes = [default["winograd"]]
-    return method.scheduler.choose({**knob_choices(cpu), "winograd": sizes}, default)

@@ -1,177 +1,255 @@
-"""3x3 convolution by Winograd's method: 16 multiplications for 2x2 outputs, or 36 for 4x4."""
+"""3x3 convolution by Winograd's method: 16 multiplications for 2x2 outputs, or 36 for 4x4.
 
+One kernel takes a block of tiles through all steps, so that they stay in the cache. It transforms
+the filters as it goes, which is quicker than reading four times as many weights from memory.
+"""
+
+import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+import itertools
+import os
+from collections.abc import Sequence
 
 import torch
 
-from torch_kernels import packing
-from torch_kernels.cpu.int8_matmul import int8_matmul
-from torch_kernels.cpu.kernel import Cpu
-from torch_kernels.cpu.matmul import Tiling, tiled_matmul
-from torch_kernels.ir import Buffer, Emit, Expr, Index, Kernel, Method, Size, Value, Variable
+from torch_kernels.cpu import winograd_transforms as transforms
+from torch_kernels.cpu.kernel import Cpu, CpuKernel
+from torch_kernels.cpu.microkernel import (
+    Microkernel,
+    PackedMatrices,
+    Pointer,
+    RowTiles,
+    Tiling,
+    scratch,
+)
+from torch_kernels.ir import Emit, Expr, Index, Kernel, Method, Size, Value, Variable
 from torch_kernels.ir.schedules import Schedule
-from torch_kernels.ir.sizes import ceil_div, offset_in, prod
+from torch_kernels.ir.sizes import ceil_div, prod
 from torch_kernels.ir.target import Convolution
-from torch_kernels.ir.values import LoopNest, channels_last
+from torch_kernels.ir.values import Compute, channels_last
 from torch_kernels.ir.window import pad
-from torch_kernels.quant.activations import quantize
-from torch_kernels.quant.policy import can_use_int8, in_precision
 
-_FEWEST_CHANNELS = 32  # With fewer, the transforms cost more than they save.
-# The transformed filters are larger. With fewer tiles, loading them takes most of the time.
-_FEWEST_TILES = 40
-
-
-def tile_sizes(method: Method, cpu: Cpu, convolution: Convolution) -> list[int]:
-    """Returns the tile sizes that may be used. 0 stands for direct convolution."""
-    options, window, groups = method.options, convolution.window, convolution.groups
-    is_eligible = (
-        (list(window.taps), {*window.stride, *window.dilation}, groups) == ([3, 3], {1}, 1)
-        and convolution.x.dtype is torch.float32
-        and convolution.filters.is_weight
-        # With VNNI, the transforms cost more than the multiplications that they save.
-        and not (options.quantize and cpu.has_vnni)
-    )
-    return [size for size in (0, 2, 4) if size <= (options.winograd if is_eligible else 0)]
+TILE_SIZES = (0, 2, 4)  # 0 stands for direct convolution.
+SCHEDULE = {"vectors": 2, "unroll": 4, "block_kb": 192, "prefetch": 1}
+_FEWEST_CHANNELS = 16  # With fewer, vectors would be mostly padding.
+_CHUNK_ELEMENTS = int(os.environ.get("CHUNK", 1024))  # Filters are transformed for this many inputs times outputs at a time.
+# Rows that lie a power of two apart would compete for the same cache sets.
+_STAGGER = 16
+# The cost of transforming one number, in the multiply-adds of a matmul that take as long.
+_FILTER_COST, _IMAGE_COST = 3, 12
 
 
-def default_tile(method: Method, sizes: Sequence[int], convolution: Convolution) -> int:
+def is_eligible(convolution: Convolution) -> bool:
+    window = convolution.window
+    shape = list(window.taps), {*window.stride, *window.dilation}, convolution.groups
+    is_float32 = convolution.x.dtype is torch.float32 and convolution.filters.is_weight
+    return shape == ([3, 3], {1}, 1) and is_float32
+
+
+def default_tile(
+    method: Method, convolution: Convolution, sizes: Sequence[int], direct_speed: float
+) -> int:
+    """Returns the cheapest of `sizes`. A direct multiply-add is `direct_speed` times as fast."""
     batch, outputs, *places = map(method.ranges.typical, convolution.out.shape)
-    if min(convolution.filters.shape[1], outputs) < _FEWEST_CHANNELS:
-        return 0
-    tiles = {size: batch * prod(ceil_div(each, size) for each in places) for size in sizes if size}
-    return max((size for size, count in tiles.items() if count >= _FEWEST_TILES), default=0)
+    inputs = convolution.filters.shape[1]
+
+    def cost(size: int) -> float:
+        if not size:
+            return float(batch * prod(places) * 9 * inputs * outputs / direct_speed)
+        tiles = batch * prod(ceil_div(each, size) for each in places)
+        images = tiles * (inputs + outputs) * _IMAGE_COST
+        return float(((tiles + _FILTER_COST) * inputs * outputs + images) * (size + 2) ** 2)
+
+    return min(sizes, key=cost) if min(inputs, outputs) >= _FEWEST_CHANNELS else 0
 
 
-def _transform(matrix: Sequence[Sequence[float]], elements: Sequence[Expr]) -> list[Expr]:
-    results = []
-    for row in matrix:
-        (first, total), *terms = (pair for pair in zip(row, elements, strict=True) if pair[0])
-        total = total * first
-        for factor, element in terms:
-            total = element.mul_add(factor, total)
-        results.append(total)
-    return results
-
-
-def _transform_2d(
-    kernel: Kernel, matrix: Sequence[Sequence[float]], tile: Value, lanes: int
-) -> Iterator[tuple[Index, Expr]]:
-    """Computes `matrix @ tile @ matrix.T`, and yields each element with its index."""
-    side = len(matrix[0])
-    between, lane = kernel.scratch(torch.float32, side * side * lanes), kernel.lane(lanes)
-    with kernel.loop(side) as column:
-        results = _transform(matrix, [tile.load(kernel, [row, column]) for row in range(side)])
-        for number, each in enumerate(results):
-            kernel.store(between, (number * side + column) * lanes + lane, each)
-    with kernel.loop(len(matrix)) as row:
-        terms = [kernel.load(between, (row * side + each) * lanes + lane) for each in range(side)]
-        for number, each in enumerate(_transform(matrix, terms)):
-            yield [row, number], each
-
-
-def _matmul(
-    method: Method, cpu: Cpu, inputs: Value, matrices: Value, schedule: Schedule
-) -> LoopNest:
-    # The larger tile would magnify rounding errors a hundredfold, so it stays in float32.
-    if schedule["winograd"] == 2:
-        if can_use_int8(method, matrices, inputs.shape[-1]):
-            quantized = quantize(method, inputs, inputs.rank - 1)
-            return int8_matmul(method, cpu, quantized, matrices, 2, schedule)
-        matrices = in_precision(method, matrices)
-    return tiled_matmul(method, cpu, inputs, matrices, 2, Tiling.of(schedule, cpu))
-
-
-def _any_not_finite(vector: Expr) -> Expr:
-    padded = [lane % vector.lanes for lane in range(1 << (vector.lanes - 1).bit_length())]
-    return (vector.shuffle(padded).reduce_lanes(Expr.__add__) * 0).isnan()
-
-
-def _direct(
-    kernel: Kernel, image: Value, filters: Value, corner: Index, output: Size, lanes: int
-) -> Expr:
-    """Returns the convolution's value for the window at `corner`, summed term by term."""
-    item, top, left = corner
-    total = Variable(kernel, torch.float32, lanes, 0)
-    with kernel.loops([3, 3, image.shape[1]]) as (row, column, channel):
-        pixel = image.load(kernel, [item, channel, top + row, left + column])
-        weight = filters.load(kernel, [0, row, column, channel, output])
-        total.set(weight.mul_add(pixel, total.get()))
-    return total.get()
-
-
-def convolve(method: Method, cpu: Cpu, convolution: Convolution, schedule: Schedule) -> Value:
-    """Transforms the input tiles, multiplies them by the filters, and transforms them back."""
-    out, x, filters = convolution.out, convolution.x, convolution.filters
-    size = schedule["winograd"]
-    to_tiles, _, from_tiles = packing.WINOGRAD[size]
-    side, (batch, _, height, width) = size + 2, out.shape
-    grid = [batch, ceil_div(height, size), ceil_div(width, size)]
-    padded_shape = [*x.shape[:2], grid[1] * size + 2, grid[2] * size + 2]
-    before = [0, 0, *convolution.window.padding]
-    image = pad(method, method.contiguous(x, channels_last(4)), padded_shape, before)
-
-    def tiled(channels: Size) -> Value:
-        """Allocates a tensor of shape (side, side, batch, tile row, tile column, channel)."""
-        shape = [side, side, *grid, channels]
-        # Rows that lie a power of two apart would compete for the same cache sets.
-        plane = prod(shape[2:]) + 16
-
-        def address(at: Index) -> Size:
-            return (at[0] * side + at[1]) * plane + offset_in(shape[2:], at[2:])
-
-        buffer = Buffer(torch.float32, side * side * plane)
-        return Value(tuple(shape), buffer.dtype, address, buffer)
-
-    def each_tile(kernel: Kernel, channels: Size) -> Iterator[tuple[Index, int]]:
-        return kernel.each_vector([*grid, channels], range(4), 8 * side**2, 2 * kernel.lanes)
-
-    inputs, kernel = tiled(x.shape[1]), method.kernel()
-    for (item, down, across, channel), lanes in each_tile(kernel, x.shape[1]):
-        plane = image.select(0, item).select(0, channel)
-        tile = plane.slice(0, down * size, side).slice(1, across * size, side)
-        for at, each in _transform_2d(kernel, to_tiles, tile, lanes):
-            inputs.store(kernel, [*at, item, down, across, channel], each)
-    method.call(kernel, inputs, name="winograd_input")
-
-    matrices = method.precompute(packing.winograd_matrices, filters, size)
-    products, kernel = tiled(out.shape[1]), method.kernel()
-    multiply = _matmul(method, cpu, inputs, matrices, schedule)
-    multiply(kernel, functools.partial(products.store, kernel))
-    method.call(kernel, products, name="winograd_matmul")
-
-    # The fallback below reads these. int8 cannot hold an infinity, and so does not need it.
-    direct_filters = None
-    if not method.options.quantize:
-        direct_filters = in_precision(method, convolution.filter_matrices(method))
+def convolve(
+    method: Method,
+    cpu: Cpu,
+    convolution: Convolution,
+    filters: tuple[PackedMatrices, Compute],
+    schedule: Schedule,
+) -> Value:
+    """`filters` are the packed filter matrices, and a function that reads them as float32."""
+    out, x, size = convolution.out, convolution.x, schedule["winograd"]
+    grid = [out.shape[0], *(ceil_div(each, size) for each in out.shape[2:])]
+    shape = [*x.shape[:2], *(each * size + 2 for each in grid[1:])]
+    x = method.contiguous(x, channels_last(4))
+    image = pad(method, x, shape, [0, 0, *convolution.window.padding])
+    tiling = Tiling.of(schedule, cpu, filters[0].lanes(cpu))
 
     def loop_nest(kernel: Kernel, emit: Emit) -> None:
-        def transform_output(index: Index, lanes: int) -> None:
-            item, down, across, channel = index
-            tile, lane = kernel.scratch(torch.float32, size * size * lanes), kernel.lane(lanes)
-            total = Variable(kernel, torch.float32, lanes, 0)
-
-            def keep(at: Index, each: Expr) -> None:
-                kernel.store(tile, (at[0] * size + at[1]) * lanes + lane, each)
-                total.set(total.get() + each)
-
-            source = products.view([side, side], lambda at: [*at, *index])
-            for at, each in _transform_2d(kernel, from_tiles, source, lanes):
-                keep(at, each)
-            # The transforms subtract inputs from each other, and so turn an infinity into NaN.
-            if direct_filters:
-                with kernel.when(_any_not_finite(total.get())), kernel.loops([size, size]) as at:
-                    corner = [item, down * size + at[0], across * size + at[1]]
-                    keep(at, _direct(kernel, image, direct_filters, corner, channel, lanes))
-            with kernel.loop(size) as step:
-                for number in range(size):
-                    row, column = down * size + step, across * size + number
-                    with kernel.when(kernel.is_below(row, height) & kernel.is_below(column, width)):
-                        each = kernel.load(tile, (step * size + number) * lanes + lane)
-                        emit([item, channel, row, column], each)
-
-        for tile in each_tile(kernel, out.shape[1]):
-            transform_output(*tile)
+        assert isinstance(kernel, CpuKernel)
+        _Writer(kernel, image, *filters, out.shape, grid, size, tiling).write(emit)
 
     return method.loop_nest(out.shape, out.dtype, loop_nest, channels_last(4))
+
+
+@dataclasses.dataclass
+class _Writer:
+    """Writes the kernel. A "point" is one of the (size + 2) ** 2 numbers of a transformed tile."""
+
+    kernel: CpuKernel
+    image: Value
+    filters: PackedMatrices
+    read_filter: Compute
+    out_shape: Sequence[Size]
+    grid: Sequence[Size]  # How many images there are, and tiles down and across each.
+    size: int
+    tiling: Tiling
+
+    def __post_init__(self) -> None:
+        self.side, self.width = self.size + 2, self.tiling.width
+        self.points, self.channels = transforms.POINTS[self.size], self.image.shape[1]
+        longest = max(_CHUNK_ELEMENTS // self.width, _FEWEST_CHANNELS)
+        even = (n for n in range(longest, longest // 3, -1) if self.channels % n == 0)
+        self.chunk = next(even, min(longest, self.channels))  # Input channels at a time.
+        self.chunks = ceil_div(self.channels, self.chunk)
+        fitting = int(os.environ.get("WB", self.tiling.block_kb)) * 1024 // (self.side**2 * self.width * 4)
+        most = self.kernel.ranges.upper_bound(prod(self.grid))
+        self.block = max(min(fitting, most), self.tiling.rows)  # Tiles at a time.
+
+    def write(self, emit: Emit) -> None:
+        kernel, count, columns = self.kernel, self.side**2, self.filters.columns
+        tiles = prod(self.grid)
+        work = tiles * count * self.channels * columns
+        blocks, per_block = kernel.even_chunks(tiles, self.block)
+        with kernel.on_each_thread(work):
+            inputs = self._planes(self.chunks * count, self.block, self.chunk)
+            filters = self._planes(count, self.chunk, self.width)
+            products = self._planes(count, self.block, self.width)
+            when_block_changes = kernel.when_changed()
+            counts = [blocks, ceil_div(columns, self.width)]
+            with kernel.parallel_loops(counts, work) as (block, panel):
+                first = block * per_block
+                present = kernel.at_most(tiles - first, per_block)
+                with when_block_changes(block), kernel.outlined(), kernel.loop(present) as tile:
+                    self._transform_input(kernel.unravel(first + tile, self.grid), inputs, tile)
+                if self.chunks > 1:
+                    with kernel.loops([count, present]) as at:
+                        products.store(kernel, [*at, kernel.lane(self.width)], kernel.number(0))
+                with kernel.loop(self.chunks) as chunk:
+                    with kernel.outlined():
+                        self._transform_filters(panel, chunk, filters)
+                    self._multiply(inputs, filters, products, present, panel, chunk)
+                with kernel.outlined(), kernel.loop(present) as tile:
+                    place = kernel.unravel(first + tile, self.grid)
+                    self._emit_tile(emit, products.select(1, tile), place, panel)
+
+    def _planes(self, count: int, rows: int, columns: int) -> Value:
+        """Allocates a matrix for each of `count` points."""
+        plane = rows * columns + _STAGGER
+        buffer = self.kernel.scratch(torch.float32, count * plane)
+        shape = count, rows, columns
+        return Value(shape, buffer.dtype, lambda at: at[0] * plane + at[1] * columns + at[2], buffer)
+
+    def _transform_input(self, place: Index, inputs: Value, tile: Size) -> None:
+        kernel, side, chunk_size = self.kernel, self.side, self.chunk
+        item, top, left = place[0], place[1] * self.size, place[2] * self.size
+        between = Value.in_buffer(
+            kernel.scratch(torch.float32, side**2 * chunk_size), [side, side, chunk_size]
+        )
+        with kernel.loop(self.chunks) as chunk:
+            start = chunk * chunk_size
+            with kernel.loop(side) as column:
+                for at, _ in kernel.chunk_vectors(start, self.channels, chunk_size):
+                    pixels = [[item, start + at, top + n, left + column] for n in range(side)]
+                    given = [self.image.load(kernel, each) for each in pixels]
+                    for row, each in enumerate(transforms.of_inputs(self.points, given)):
+                        between.store(kernel, [row, column, at], each)
+            with kernel.loop(side) as row:
+                for at, _ in kernel.chunk_vectors(start, self.channels, chunk_size):
+                    given = [between.load(kernel, [row, n, at]) for n in range(side)]
+                    for n, each in enumerate(transforms.of_inputs(self.points, given)):
+                        inputs.store(kernel, [(chunk * side + row) * side + n, tile, at], each)
+
+    def _transform_filters(self, panel: Size, chunk: Size, filters: Value) -> None:
+        kernel, lanes, start = self.kernel, self.tiling.lanes, chunk * self.chunk
+        transform = functools.partial(transforms.of_filter, self.points)
+        places = self.filters.locate(kernel, panel, self.tiling)
+        with kernel.loop(kernel.chunk_length(start, self.channels, self.chunk)) as channel:
+            for vector, place in enumerate(places):
+                taps = [[self._tap(place, [y, x, start + channel]) for y in range(3)] for x in range(3)]
+                at = [channel, vector * lanes + kernel.lane(lanes)]
+                rows = map(transform, zip(*map(transform, taps), strict=True))
+                for point, each in enumerate(itertools.chain.from_iterable(rows)):
+                    filters.store(kernel, [point, *at], each)
+
+    def _tap(self, place: tuple[Size, Size], tap: Index) -> Expr:
+        """Returns a vector of weights. `tap` is (row, column, input channel)."""
+        column = place[1] + self.kernel.lane(self.tiling.lanes)
+        return self.read_filter(self.kernel, [0, place[0], *tap, column])
+
+    def _multiply(
+        self, inputs: Value, filters: Value, products: Value, count: Size, panel: Size, chunk: Size
+    ) -> None:
+        kernel, tiles = self.kernel, RowTiles(count, self.tiling.rows)
+        depth = kernel.chunk_length(chunk * self.chunk, self.channels, self.chunk)
+        microkernel = Microkernel(self.tiling, [(depth, 1)], self.width)
+        with kernel.loop(self.side**2) as point:
+            if self.tiling.prefetch:
+                self._prefetch_filters(panel * self.chunks + chunk + 1, point)
+            with kernel.loop(tiles.count) as tile:
+                first = tiles.start(kernel, tile)
+                for numbers in tiles.each_height(kernel, tiles.start(kernel, tile + 1) - first):
+                    plane, start = chunk * self.side**2 + point, Pointer.to(filters, [point])
+                    microkernel.write(
+                        kernel,
+                        [Pointer.to(inputs, [plane, first + n]) for n in numbers],
+                        [start + n for n in range(0, self.width, self.tiling.lanes)],
+                        [Pointer.to(products, [point, first + n]) for n in numbers],
+                        accumulate=self.chunks > 1,
+                    )
+
+    def _prefetch_filters(self, step: Size, point: Size) -> None:
+        """Fetches one point's share of the weights that the kernel transforms at that step."""
+        kernel, panels = self.kernel, self.filters.panels
+        panel, chunk = kernel.unravel(step, [2**20, self.chunks])
+        rows = ceil_div(panels.shape[-2] * self.chunk, self.channels)  # int8 has fewer.
+        shares = self.side**2 // 9
+        tap, share = kernel.unravel(point, [9, shares])
+        for each, _ in self.filters.locate(kernel, panel, self.tiling)[:: -(-self.filters.width // self.tiling.lanes)]:
+            with kernel.loop(ceil_div(rows, shares)) as row:
+                at = chunk * rows + share * ceil_div(rows, shares) + row
+                start = Pointer.to(panels, [0, each, 0, tap, at])
+                kernel.prefetch(start.buffer, start.offset)
+
+    def _emit_tile(self, emit: Emit, products: Value, place: Index, panel: Size) -> None:
+        kernel, size, side, width = self.kernel, self.size, self.side, self.width
+        lanes, lane = self.tiling.lanes, kernel.lane(self.tiling.lanes)
+        item, top, left = place[0], place[1] * size, place[2] * size
+        between = scratch(kernel, torch.float32, size * side * lanes)
+        results = scratch(kernel, torch.float32, size * size * width)
+        total = Variable(kernel, torch.float32, lanes, 0)
+        for at, _ in kernel.vectors(width, lanes):
+            with kernel.loop(side) as column:
+                given = [products.load(kernel, [n * side + column, at]) for n in range(side)]
+                for row, each in enumerate(transforms.to_outputs(self.points, given)):
+                    between.store(kernel, (row * side + column) * lanes + lane, each)
+            with kernel.loop(size) as row:
+                given = [between.load(kernel, (row * side + n) * lanes + lane) for n in range(side)]
+                outputs = transforms.to_outputs(self.points, given)
+                for column, each in enumerate(outputs):
+                    results.store(kernel, (row * size + column) * width + at, each)
+                total.set(total.get() + (outputs[0] + outputs[-1]))
+        # The transforms subtract inputs from each other, and so turn an infinity into NaN.
+        is_not_finite = (total.get().reduce_lanes(Expr.__add__) * 0).isnan()
+        with kernel.when(is_not_finite), kernel.loops([size, size]) as (row, column):
+            self._direct(results + (row * size + column) * width, [item, top + row, left + column], panel)
+
+        rows, columns = (kernel.at_most(n - x, size) for n, x in zip(self.out_shape[2:], (top, left), strict=True))
+        start, lanes = panel * width, self.tiling.epilogue_lanes
+        with kernel.loops([rows, columns]) as (row, column):
+            for at, _ in kernel.chunk_vectors(start, self.filters.columns, width, lanes):
+                each = results.load(kernel, (row * size + column) * width + at)
+                emit([item, start + at, top + row, left + column], each)
+
+    def _direct(self, results: Pointer, corner: Index, panel: Size) -> None:
+        """Convolves the window at `corner` term by term."""
+        kernel, lanes, (item, top, left) = self.kernel, self.tiling.lanes, corner
+        for vector, place in enumerate(self.filters.locate(kernel, panel, self.tiling)):
+            total = Variable(kernel, torch.float32, lanes, 0)
+            with kernel.loops([3, 3, self.channels]) as (row, column, channel):
+                pixel = self.image.load(kernel, [item, channel, top + row, left + column])
+                total.set(self._tap(place, [row, column, channel]).mul_add(pixel, total.get()))
+            results.store(kernel, vector * lanes + kernel.lane(lanes), total.get())

@@ -39,6 +39,7 @@ class CudaTarget(Target):
         return tiled_matmul(method, left, right, right.rank - 2)
 
     def convolution(self, method: Method, convolution: Convolution) -> Value:
+        method.readable(convolution.x)
         matrices = in_precision(method, convolution.filter_matrices(method))
         windows = convolution.windows(convolution.padded_image(method))
         return convolution.result(method, tiled_matmul(method, windows, matrices, 1))

@@ -47,6 +47,7 @@ class Loop:
 
     test: Buffer
     body: Block
+    kernel: Call | None  # The whole loop as one kernel, if the target has made one.
 
 
 def define_symbol(method: Method, symbol: sympy.Symbol, known: Dim, value: Value) -> None:
@@ -72,13 +73,13 @@ def define_symbol(method: Method, symbol: sympy.Symbol, known: Dim, value: Value
 @contextlib.contextmanager
 def _own_calls(method: Method) -> Iterator[list[Call]]:
     """Collects the calls apart from the method's, and forgets what they have computed."""
-    outer = method.calls, method.quantized, method.is_in_branch, method.ranges.symbols
-    method.calls, method.quantized, method.is_in_branch = [], dict(method.quantized), True
+    outer = method.calls, method.is_in_branch, method.ranges.symbols
+    method.calls, method.is_in_branch = [], True
     method.ranges.symbols = dict(method.ranges.symbols)
     try:
         yield method.calls
     finally:
-        method.calls, method.quantized, method.is_in_branch, method.ranges.symbols = outer
+        method.calls, method.is_in_branch, method.ranges.symbols = outer
 
 
 def _flag(method: Method, test: Value) -> Value:
@@ -117,9 +118,9 @@ def choose(method: Method, test: Value, first: Subgraph, second: Subgraph) -> li
 def loop(method: Method, test: Subgraph, body: Subgraph, initial: Sequence[Value]) -> list[Value]:
     """Returns the carried values once `test` is false of them. A scatter updates them in place."""
     carried = [method.copy(each, range(each.rank)) for each in initial]
-    before = dict(method.ranges.symbols), dict(method.quantized)
+    before = dict(method.ranges.symbols)
     flag = _flag(method, *test(*carried))
-    method.ranges.symbols, method.quantized = before  # Each run of the test computes its own.
+    method.ranges.symbols = before  # Each run of the test computes its own.
     method.state.update(_buffers(carried))
     with _own_calls(method) as calls:
         new = _new_buffers(method, body(*carried), calls, carried)
@@ -133,7 +134,8 @@ def loop(method: Method, test: Subgraph, body: Subgraph, initial: Sequence[Value
         step.calls.extend([*live_calls(calls, [holds.buffer]), method.overwrite(flag, holds)])
     method.state.difference_update(_buffers(carried))
     updated = _buffers([flag, *carried])
-    _add(method, Loop(updated[0], Block(step, updated[:1])), [Block(step)], updated, updated)
+    kernel = method.target.loop_kernel(method, updated, step)
+    _add(method, Loop(updated[0], Block(step, updated[:1]), kernel), [Block(step)], updated, updated)
     return carried
 
 

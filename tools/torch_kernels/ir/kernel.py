@@ -20,6 +20,7 @@ from torch_kernels.ir.sizes import (
     Index,
     Ranges,
     Size,
+    ceil_div,
     index_from,
     is_static,
     prod,
@@ -239,6 +240,30 @@ class Kernel(abc.ABC):
         """Returns the length of the chunk at `start`. The last chunk of an axis may be short."""
         is_even = is_static(length) and length % chunk == 0
         return chunk if is_even else self.at_most(length - start, chunk)
+
+    def chunk_vectors(
+        self, start: Size, length: Size, chunk: int, lanes: int = 0
+    ) -> Iterator[tuple[Size, int]]:
+        """Does what `vectors` does, for the chunk at `start`. Positions count from there."""
+        if not is_static(length):
+            yield from self.vectors(self.chunk_length(start, length, chunk), min(lanes, self.lanes))
+            return
+        whole, rest = divmod(int(length), chunk)
+        if not whole or not rest:
+            yield from self.vectors(rest or chunk, lanes)
+            return
+        is_whole = self.is_below(start, whole * chunk)
+        for condition, count in ((is_whole, chunk), (~is_whole, rest)):
+            with self.when(condition):
+                yield from self.vectors(count, lanes)
+
+    def even_chunks(self, length: Size, longest: int) -> tuple[Size, Size]:
+        """Returns the fewest chunks that cover `length`, and the least length that they need."""
+        count = ceil_div(length, longest)
+        if is_static(count):
+            return count, ceil_div(length, max(count, 1))
+        ratio = self.number(length + count - 1) / self.number(count).maximum(1)
+        return count, self.as_index(ratio)
 
     @abc.abstractmethod
     def intrinsic(self, name: str, *operands: Any) -> Any:

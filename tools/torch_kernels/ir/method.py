@@ -13,11 +13,12 @@ from torch_kernels.dtypes import compute_dtype
 from torch_kernels.ir.expr import Expr
 from torch_kernels.ir.kernel import Buffer, Kernel
 from torch_kernels.ir.schedules import Scheduler
-from torch_kernels.ir.sizes import Index, Ranges, Size, broadcast_shape, symbols_in, try_int
+from torch_kernels.ir.sizes import Index, Ranges, Size, broadcast_shape, is_static, symbols_in, try_int
 from torch_kernels.ir.values import Compute, LoopNest, Value, Weight, broadcast_index, dense
 from torch_kernels.tied_weights import Panels
 from torch_kernels.weight_plan import Step, WeightPlan
 
+EXPENSIVE = 16  # The cost of a function such as exp.
 _MOST_RECOMPUTED_COST = 4  # A lazy value up to this cost is recomputed wherever it is read.
 _MOST_FUSED_COST = 100  # Fusion stops here, so that no expression grows without bound.
 
@@ -57,7 +58,6 @@ class Method:
         self.location = ""  # Where that operator is in the model, for messages.
         self.is_in_branch = False  # Whether a call may skip the kernels that are being added.
         self.blockers: list[Any] = []  # What the caller has found that cannot be lowered.
-        self.quantized: dict[tuple[Value, int], Any] = {}  # A cache of quantized activations.
         self.state: set[Buffer | None] = set()  # The state's buffers, and their updated copies.
         self.tied = tied or {}  # Where lookups read a weight from, by its step.
         self._weights: dict[int, Weight] = {}
@@ -195,22 +195,10 @@ class Method:
 
     def copy(self, value: Value, order: Sequence[int]) -> Value:
         """Writes the value to a new buffer, in a new kernel."""
-        result = Value.allocate(value.dtype, value.shape, order)
-        kernel, producer = self.kernel(), value.producer
-        if producer and value.numel != 0:
-
-            def finish(index: Index, element: Expr) -> None:
-                kernel.computed[producer, *index] = element.to(producer.dtype)
-                result.store(kernel, index, value.load(kernel, index))
-
-            assert producer.loop_nest
-            producer.loop_nest(kernel, finish)
-        else:
-            self.write(kernel, value, result)
-        self.call(kernel, result, name=producer.name if producer else "elementwise")
-        if producer and not value.buffer:
-            # A loop nest is too expensive to run twice.
-            value.buffer, value.address, value.cost = result.buffer, result.address, 0
+        result, kernel = Value.allocate(value.dtype, value.shape, order), self.kernel()
+        name = value.producer.name if value.producer else "elementwise"
+        self.write(kernel, value, result)
+        self.call(kernel, result, name=name)
         return result
 
     def unaliased(self, value: Value, order: Sequence[int], taken: set[Buffer | None]) -> Value:
@@ -236,10 +224,25 @@ class Method:
         return self.calls.pop()
 
     def write(self, kernel: Kernel, value: Value, destination: Value) -> None:
-        if value.numel != 0:
+        producer = value.producer
+
+        def finish(index: Index, element: Expr) -> None:
+            assert producer
+            kernel.computed[producer, *index] = element.to(producer.dtype)
+            destination.store(kernel, index, value.load(kernel, index))
+
+        if producer and producer.loop_nest and value.numel != 0:
+            producer.loop_nest(kernel, finish)
+        elif value.numel != 0:
             order = self.order(destination)
-            for index, _ in kernel.each_vector(value.shape, order, value.cost + 2):
+            # Several vectors at a time hide the latency of a function such as exp.
+            is_wide = value.cost >= EXPENSIVE and is_static(*(value.shape[x] for x in order[-1:]))
+            lanes = kernel.lanes * (4 if is_wide else 1)
+            for index, _ in kernel.each_vector(value.shape, order, value.cost + 2, lanes):
                 destination.store(kernel, index, value.load(kernel, index))
+        if producer:
+            # A loop nest is too expensive to run twice.
+            value.buffer, value.address, value.cost = destination.buffer, destination.address, 0
 
     def require(self, holds: Value, message: str) -> None:
         """Fails the call unless every element is true."""

@@ -14,13 +14,14 @@ if TYPE_CHECKING:
     from torch_kernels.ir.target import Target
 
 Schedule = Mapping[str, int]  # A value for each knob.
+Choices = Mapping[str, Sequence[int]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
     """The rule's `options`, and those of its attributes that change kernels."""
 
-    winograd: int = 2  # The largest Winograd tile to use.
+    winograd: int = 4  # The largest Winograd tile to use.
     precision: str | None = None
     quantize: str | None = None
 
@@ -57,7 +58,8 @@ class Task:
     result: Any
     args: Sequence[Any]  # Each tensor is a TensorInfo.
     kwargs: Mapping[str, Any]
-    choices: Mapping[str, Sequence[int]] = dataclasses.field(default_factory=dict)
+    choices: Choices = dataclasses.field(default_factory=dict)
+    searched: Choices = dataclasses.field(default_factory=dict)  # Those that tuning tries.
     default: Schedule = dataclasses.field(default_factory=dict)
     uses: int = 0
 
@@ -86,15 +88,20 @@ class Scheduler:
         self.current_task: Callable[[], Task] | None = None  # `lower_operator` sets it.
         self._tuned = tuned
 
-    def choose(self, choices: Mapping[str, Sequence[int]], default: Schedule) -> Schedule:
-        """Returns the current operator's tuned schedule, or else `default`. Call it only once."""
+    def choose(
+        self, choices: Choices, default: Schedule, *, searched: Choices | None = None
+    ) -> Schedule:
+        """Returns the current operator's tuned schedule, or else `default`.
+
+        A log may hold any of `choices`. `searched` limits the values that tuning tries for a knob.
+        """
         assert self.current_task
         task = self.current_task()
         task = self.tasks.setdefault(task.name, task)
         task.choices = {knob: sorted({*each, default[knob]}) for knob, each in choices.items()}
+        task.searched = {**task.choices, **(searched or {})}
         task.default = default
         task.uses += 1
-        self.current_task = None
         tuned = self._tuned.get(task.name)
         # TuningLog.task_mismatch reports an invalid schedule, once all tasks are known.
         return tuned if tuned and task.allows(tuned) else default

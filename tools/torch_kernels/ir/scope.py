@@ -45,6 +45,8 @@ class Scope:
                 self._define(call.defines, self.buffers[call.inputs[0]])
             elif isinstance(call.function, Choice):
                 self._choose(call, call.function)
+            elif isinstance(call.function, Loop) and call.function.kernel:
+                self._call_kernel(call.function.kernel)
             elif isinstance(call.function, Loop):
                 self._loop(call, call.function)
             else:

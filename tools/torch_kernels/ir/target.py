@@ -6,14 +6,16 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from torch_kernels import packing
+from torch_kernels.dtypes import compute_dtype
 from torch_kernels.ir.expr import Expr
-from torch_kernels.ir.kernel import Kernel
-from torch_kernels.ir.method import Method
+from torch_kernels.ir.in_place import InPlace
+from torch_kernels.ir.kernel import Buffer, Kernel, Variable
+from torch_kernels.ir.method import Call, Method
 from torch_kernels.ir.module import Module
 from torch_kernels.ir.rows import Row, is_innermost_reduced
-from torch_kernels.ir.sizes import Index, Ranges, index_from, prod
+from torch_kernels.ir.sizes import Index, Ranges, equal, index_from, is_static, prod
 from torch_kernels.ir.values import Emit, LoopNest, Result, Value, channels_last
-from torch_kernels.ir.window import Window
+from torch_kernels.ir.window import Window, WindowReduction
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,10 +33,18 @@ class Convolution:
     """A dense convolution. Its methods make it a matmul of image windows (implicit im2col)."""
 
     out: Result
-    x: Value
+    x: Value  # It may still have a `producer`.
     filters: Value
     window: Window
     groups: int
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether each output pixel is a matmul of one input pixel."""
+        window = self.window
+        # The `output_padding` of a transposed convolution adds pixels that read only padding.
+        is_inside = max(window.stride) > 1 or all(map(equal, self.out.shape[2:], self.x.shape[2:]))
+        return {*window.taps, self.groups} == {1} and {*window.padding} == {0} and is_inside
 
     def filter_matrices(self, method: Method) -> Value:
         """Returns the matmul's right side: (group, taps..., input channel, output channel)."""
@@ -47,8 +57,10 @@ class Convolution:
 
     def padded_image(self, method: Method) -> Value:
         """Returns the input, padded and in memory, as (batch, positions..., channel)."""
-        order = channels_last(self.x.rank)
-        padded = self.window.padded(method, method.cast(self.x, self.out.dtype), self.out.shape[2:])
+        order, x = channels_last(self.x.rank), method.cast(self.x, self.out.dtype)
+        if x.producer and is_static(*self.window.padding):
+            return self.window.stored_with_padding(method, x, order).permute(order)
+        padded = self.window.padded(method, method.readable(x), self.out.shape[2:])
         return method.contiguous(padded, order).permute(order)
 
     def windows(self, image: Value) -> Value:
@@ -101,6 +113,36 @@ class Target(abc.ABC):
     def export(self, module: Module, compiler: str, scratch: Path, library: Path) -> None:
         """Compiles the module into the shared library `library`."""
 
+    def reduce_windows(self, method: Method, reduction: WindowReduction) -> Value:
+        """Pools, or convolves depthwise. Half types are not yet rounded."""
+        out, x, window = reduction.out, reduction.x, reduction.window
+        leading, dtype = x.rank - len(window.taps), compute_dtype(out.dtype)
+        order = method.order(method.reusable(x))
+        x = window.padded(method, x, out.shape[leading:], reduction.initial)
+        if order[-1] >= leading:
+            # Vectors run along the window, and so could not test for padding once for all lanes.
+            x = method.materialize(x)
+
+        def loop_nest(kernel: Kernel, emit: Emit) -> None:
+            for index, width in kernel.each_vector(out.shape, order, prod(window.taps)):
+                total = Variable(kernel, dtype, width, reduction.initial)
+                with kernel.loops(window.taps) as tap:
+                    pixel = window.input_index(index[leading:], tap)
+                    element = x.load(kernel, [*index[:leading], *pixel])
+                    total.set(reduction.fold(kernel, total.get(), element, index, tap))
+                emit(index, total.get())
+
+        return method.loop_nest(out.shape, dtype, loop_nest, order)
+
+    def loop_kernel(
+        self, method: Method, updated: Sequence[Buffer], body: InPlace
+    ) -> Call | None:
+        """Returns a whole loop as one kernel, or None if it cannot be.
+
+        `updated` are the buffers that outlast the loop. It runs while the first of them is true.
+        """
+        return None
+
     def each_row(
         self, kernel: Kernel, x: Value, order: Sequence[int], axes: Sequence[int], cost: int
     ) -> Iterator[Row]:
@@ -116,5 +158,7 @@ class Target(abc.ABC):
             with kernel.parallel_loops(counts, work * prod(counts)) as index:
                 yield Row(kernel, x.shape, reduced_axes, index_from(x.rank, kept, index), 1)
         else:
-            for start, lanes in kernel.each_vector(x.shape, kept, work):
+            # Each step along a row reaches another cache line, so it should use all of that line.
+            wide = kernel.lanes * (4 if is_static(x.shape[kept[-1]]) else 1)
+            for start, lanes in kernel.each_vector(x.shape, kept, work, wide):
                 yield Row(kernel, x.shape, reduced_axes, start, lanes)

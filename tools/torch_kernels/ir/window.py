@@ -1,7 +1,7 @@
 """The sliding window of convolution and pooling, and the padding that it needs."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
@@ -10,7 +10,7 @@ from torch_kernels.ir.expr import Expr
 from torch_kernels.ir.kernel import Kernel
 from torch_kernels.ir.method import Method
 from torch_kernels.ir.sizes import Index, Size, equal
-from torch_kernels.ir.values import Value
+from torch_kernels.ir.values import Result, Value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +48,37 @@ class Window:
         ):
             return x
         return pad(method, x, shape, [*[0] * leading, *self.padding], fill)
+
+    def stored_with_padding(self, method: Method, x: Value, order: Sequence[int]) -> Value:
+        """Has the loop nest that makes the images `x` write them between borders of zeros."""
+        assert x.producer
+        sides = [n + 2 * margin for n, margin in zip(x.shape[2:], self.padding, strict=True)]
+        padded, kernel = Value.allocate(x.dtype, [*x.shape[:2], *sides], order), method.kernel()
+        inside, name = padded, x.producer.name
+        for axis, margin in enumerate(self.padding, 2):
+            for start in (0, margin + x.shape[axis]) if margin else ():
+                border = inside.slice(axis, start, margin)
+                zeros = method.compute(border.shape, x.dtype, lambda k, _: k.number(0, x.dtype))
+                method.write(kernel, zeros, border)
+            inside = inside.slice(axis, margin, x.shape[axis])
+        method.write(kernel, x, inside)
+        method.call(kernel, padded, name=name)
+        return padded
+
+
+# Takes the total so far, an element, the result's index and the tap's.
+Fold = Callable[[Kernel, Expr, Expr, Index, Index], Expr]
+
+
+@dataclasses.dataclass(frozen=True)
+class WindowReduction:
+    """Pooling, or a depthwise convolution. Each total starts from `initial`, which also pads."""
+
+    out: Result
+    x: Value
+    window: Window
+    fold: Fold
+    initial: float
 
 
 def pad(

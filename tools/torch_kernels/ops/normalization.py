@@ -8,10 +8,10 @@ from typing import Any
 from torch_kernels import packing
 from torch_kernels.dtypes import compute_dtype
 from torch_kernels.ir import Emit, Expr, Kernel, Method, Result, Size, Value
+from torch_kernels.ir.method import EXPENSIVE
 from torch_kernels.ir.rows import Row, Term
 from torch_kernels.ir.vector_math import exp
 from torch_kernels.ops.creation import full
-from torch_kernels.ops.pointwise import EXPENSIVE
 from torch_kernels.ops.reductions import axes_of, squared_deviation
 from torch_kernels.ops.registry import aten, lowers
 from torch_kernels.ops.views import reshape

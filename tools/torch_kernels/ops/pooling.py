@@ -1,4 +1,4 @@
-"""Max and average pooling, plain and adaptive. Depthwise convolution shares their loops."""
+"""Max and average pooling, plain and adaptive."""
 
 import math
 from collections.abc import Callable
@@ -10,46 +10,19 @@ import torch
 from torch_kernels.dtypes import compute_dtype, lowest
 from torch_kernels.ir import Emit, Expr, Index, Kernel, Method, Result, Size, Value, Variable
 from torch_kernels.ir.sizes import ceil_div, offset_in, prod, quotient
-from torch_kernels.ir.window import Window
+from torch_kernels.ir.window import Window, WindowReduction
 from torch_kernels.ops.registry import aten, lowers
 
-# Takes the total so far, an element, the result's index and the tap's.
-Fold = Callable[[Kernel, Expr, Expr, Index, Index], Expr]
 # Takes a window's first index, its lengths, and the number of lanes.
 _Pool = Callable[[Kernel, Index, list[Size], int], Expr]
 
 
-def reduce_windows(
-    method: Method, out: Result, x: Value, window: Window, fold: Fold, initial: float
-) -> Value:
-    """Reduces each window from `initial`, which also pads. Half types are not yet rounded."""
-    leading, dtype = x.rank - len(window.taps), compute_dtype(out.dtype)
-    order = method.order(method.reusable(x))
-    x = window.padded(method, x, out.shape[leading:], initial)
-    if order[-1] >= leading:
-        # Vectors run along the window, and so could not test for padding once for all lanes.
-        x = method.materialize(x)
-
-    def loop_nest(kernel: Kernel, emit: Emit) -> None:
-        # Vectors are wide, so that several registers share each test for padding.
-        lanes = kernel.lanes * (4 if order[-1] < leading else 1)
-        for index, width in kernel.each_vector(out.shape, order, prod(window.taps), lanes):
-            total = Variable(kernel, dtype, width, initial)
-            with kernel.loops(window.taps) as tap:
-                pixel = window.input_index(index[leading:], tap)
-                element = x.load(kernel, [*index[:leading], *pixel])
-                total.set(fold(kernel, total.get(), element, index, tap))
-            emit(index, total.get())
-
-    return method.loop_nest(out.shape, dtype, loop_nest, order)
-
-
 def _max_pool(axes: int, method: Method, out: Result, x: Value, *arguments: Any) -> Value:
     window = Window.of(axes, *arguments[:4])
-    maximum = reduce_windows(
-        method, out, x, window, lambda _, best, each, *at: best.maximum(each), lowest(out.dtype)
+    maximum = WindowReduction(
+        out, x, window, lambda _, best, each, *at: best.maximum(each), lowest(out.dtype)
     )
-    return method.cast(maximum, out.dtype)
+    return method.cast(method.target.reduce_windows(method, maximum), out.dtype)
 
 
 def _average_pool(
@@ -76,7 +49,8 @@ def _average_pool(
         return math.prod(counts[1:], start=counts[0])
 
     counts = divisor or method.compute(out.shape[-axes:], torch.int64, count)
-    total = reduce_windows(method, out, x, window, lambda _, total, each, *at: total + each, 0)
+    summing = WindowReduction(out, x, window, lambda _, total, each, *at: total + each, 0)
+    total = method.target.reduce_windows(method, summing)
     return method.map(Expr.__truediv__, [total, counts], out.dtype)
 
 

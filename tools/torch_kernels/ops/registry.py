@@ -18,17 +18,18 @@ aten, prims = torch.ops.aten, torch.ops.prims
 class Lowering:
     function: Callable[..., Any]  # Takes a Method and a Result, then the operator's arguments.
     is_pointwise: bool  # Whether it can be the epilogue of its operand's loop nest.
+    stores_input: bool  # Whether it decides itself how its first operand's loop nest is stored.
 
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _LOWERINGS: dict[Any, Lowering] = {}
 
 
-def lowers(*operators: Any, pointwise: bool = False) -> Callable[[_F], _F]:
+def lowers(*operators: Any, pointwise: bool = False, stores_input: bool = False) -> Callable[[_F], _F]:
     """Registers a lowering. Each operator is one overload, or a packet for all its overloads."""
 
     def register(function: _F) -> _F:
-        _LOWERINGS.update(dict.fromkeys(operators, Lowering(function, pointwise)))
+        _LOWERINGS.update(dict.fromkeys(operators, Lowering(function, pointwise, stores_input)))
         return function
 
     return register
@@ -51,7 +52,7 @@ def lower_operator(
     if not lowering:
         raise Unsupported
     if not lowering.is_pointwise:
-        pytree.tree_map_only(Value, method.readable, (args, kwargs))
+        pytree.tree_map_only(Value, method.readable, (args[lowering.stores_input :], kwargs))
 
     def describe(value: Value) -> TensorInfo:
         return TensorInfo(value.shape, value.dtype, tuple(method.order(value)), value.is_weight)

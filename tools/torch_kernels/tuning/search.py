@@ -72,7 +72,7 @@ class Search:
     def __init__(self, task: Task, start: Schedule, model: Any, target: Any) -> None:
         def sample(schedule: Any) -> None:
             block = schedule.get_sblock(_BLOCK)
-            for knob, values in task.choices.items():
+            for knob, values in task.searched.items():
                 # Most good schedules differ from the best one so far in a knob or two.
                 odds = [max(len(values) - 1, 1) if each == start[knob] else 1 for each in values]
                 value = schedule.sample_categorical(values, [each / sum(odds) for each in odds])

@@ -26,7 +26,7 @@ class _TaskTuner:
             task, entry.schedule or task.default, model, benchmark.target.tvm_target
         )
         # The log does not say which schedules earlier runs tried.
-        self._untried = math.prod(map(len, task.choices.values()))
+        self._untried = math.prod(map(len, task.searched.values()))
         self.is_exhausted = False
 
     def batch(self, most: int, after_trial: Callable[[], None]) -> None:
