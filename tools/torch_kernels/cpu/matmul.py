@@ -1,7 +1,6 @@
 """The loop nest of a matmul on a CPU: blocks of rows, panels of columns, and register tiles."""
 
 import dataclasses
-import os
 
 from torch_kernels.cpu.kernel import Cpu, CpuKernel
 from torch_kernels.cpu.microkernel import (
@@ -19,7 +18,7 @@ from torch_kernels.ir.schedules import Schedule
 from torch_kernels.ir.sizes import ceil_div, is_static, offset_in, prod, quotient
 
 # A right side of up to this size stays in the L2 cache while each tile of rows passes by it.
-_MOST_CACHED_BYTES = int(os.environ.get("CACHED", 2**16))
+_MOST_CACHED_BYTES = 2**17
 _FEW_ROWS = 2  # Up to this many rows, a tile needs more columns to keep the FMA units busy.
 _MOST_PREPARED_COST = 8  # Several threads may prepare the same block.
 

@@ -7,7 +7,6 @@ the filters as it goes, which is quicker than reading four times as many weights
 import dataclasses
 import functools
 import itertools
-import os
 from collections.abc import Sequence
 
 import torch
@@ -15,6 +14,7 @@ import torch
 from torch_kernels.cpu import winograd_transforms as transforms
 from torch_kernels.cpu.kernel import Cpu, CpuKernel
 from torch_kernels.cpu.microkernel import (
+    CACHE_LINE,
     Microkernel,
     PackedMatrices,
     Pointer,
@@ -32,18 +32,17 @@ from torch_kernels.ir.window import pad
 TILE_SIZES = (0, 2, 4)  # 0 stands for direct convolution.
 SCHEDULE = {"vectors": 2, "unroll": 4, "block_kb": 192, "prefetch": 1}
 _FEWEST_CHANNELS = 16  # With fewer, vectors would be mostly padding.
-_CHUNK_ELEMENTS = int(os.environ.get("CHUNK", 1024))  # Filters are transformed for this many inputs times outputs at a time.
+_CHUNK_ELEMENTS = 1024  # This many filters are transformed at a time.
 # Rows that lie a power of two apart would compete for the same cache sets.
 _STAGGER = 16
 # The cost of transforming one number, in the multiply-adds of a matmul that take as long.
-_FILTER_COST, _IMAGE_COST = 3, 12
+_FILTER_COST, _IMAGE_COST = 5, 12
 
 
 def is_eligible(convolution: Convolution) -> bool:
     window = convolution.window
-    shape = list(window.taps), {*window.stride, *window.dilation}, convolution.groups
-    is_float32 = convolution.x.dtype is torch.float32 and convolution.filters.is_weight
-    return shape == ([3, 3], {1}, 1) and is_float32
+    is_3x3 = list(window.taps) == [3, 3] and {*window.stride, *window.dilation} == {1}
+    return is_3x3 and convolution.x.dtype is torch.float32 and convolution.filters.is_weight
 
 
 def default_tile(
@@ -51,7 +50,7 @@ def default_tile(
 ) -> int:
     """Returns the cheapest of `sizes`. A direct multiply-add is `direct_speed` times as fast."""
     batch, outputs, *places = map(method.ranges.typical, convolution.out.shape)
-    inputs = convolution.filters.shape[1]
+    inputs, outputs = convolution.filters.shape[1], outputs // convolution.groups
 
     def cost(size: int) -> float:
         if not size:
@@ -100,30 +99,33 @@ class _Writer:
 
     def __post_init__(self) -> None:
         self.side, self.width = self.size + 2, self.tiling.width
-        self.points, self.channels = transforms.POINTS[self.size], self.image.shape[1]
+        self.points, self.groups = transforms.POINTS[self.size], self.filters.panels.shape[0]
+        self.channels = self.image.shape[1] // self.groups
+        self.group: Size = 0  # The loop variable, once `write` has opened its loop.
         longest = max(_CHUNK_ELEMENTS // self.width, _FEWEST_CHANNELS)
         even = (n for n in range(longest, longest // 3, -1) if self.channels % n == 0)
         self.chunk = next(even, min(longest, self.channels))  # Input channels at a time.
         self.chunks = ceil_div(self.channels, self.chunk)
-        fitting = int(os.environ.get("WB", self.tiling.block_kb)) * 1024 // (self.side**2 * self.width * 4)
+        fitting = self.tiling.block_kb * 1024 // (self.side**2 * self.width * 4)
         most = self.kernel.ranges.upper_bound(prod(self.grid))
         self.block = max(min(fitting, most), self.tiling.rows)  # Tiles at a time.
 
     def write(self, emit: Emit) -> None:
         kernel, count, columns = self.kernel, self.side**2, self.filters.columns
         tiles = prod(self.grid)
-        work = tiles * count * self.channels * columns
+        work = tiles * count * self.image.shape[1] * columns
         blocks, per_block = kernel.even_chunks(tiles, self.block)
         with kernel.on_each_thread(work):
             inputs = self._planes(self.chunks * count, self.block, self.chunk)
             filters = self._planes(count, self.chunk, self.width)
             products = self._planes(count, self.block, self.width)
             when_block_changes = kernel.when_changed()
-            counts = [blocks, ceil_div(columns, self.width)]
-            with kernel.parallel_loops(counts, work) as (block, panel):
+            counts = [blocks, self.groups, ceil_div(columns, self.width)]
+            with kernel.parallel_loops(counts, work) as (block, self.group, panel):
                 first = block * per_block
                 present = kernel.at_most(tiles - first, per_block)
-                with when_block_changes(block), kernel.outlined(), kernel.loop(present) as tile:
+                is_new = when_block_changes(block * self.groups + self.group)
+                with is_new, kernel.outlined(), kernel.loop(present) as tile:
                     self._transform_input(kernel.unravel(first + tile, self.grid), inputs, tile)
                 if self.chunks > 1:
                     with kernel.loops([count, present]) as at:
@@ -154,7 +156,7 @@ class _Writer:
             with kernel.loop(side) as column:
                 for at, _ in kernel.chunk_vectors(start, self.channels, chunk_size):
                     pixels = [[item, start + at, top + n, left + column] for n in range(side)]
-                    given = [self.image.load(kernel, each) for each in pixels]
+                    given = list(map(self._pixel, pixels))
                     for row, each in enumerate(transforms.of_inputs(self.points, given)):
                         between.store(kernel, [row, column, at], each)
             with kernel.loop(side) as row:
@@ -175,10 +177,14 @@ class _Writer:
                 for point, each in enumerate(itertools.chain.from_iterable(rows)):
                     filters.store(kernel, [point, *at], each)
 
+    def _pixel(self, index: Index) -> Expr:
+        item, channel, *place = index
+        return self.image.load(self.kernel, [item, self.group * self.channels + channel, *place])
+
     def _tap(self, place: tuple[Size, Size], tap: Index) -> Expr:
         """Returns a vector of weights. `tap` is (row, column, input channel)."""
         column = place[1] + self.kernel.lane(self.tiling.lanes)
-        return self.read_filter(self.kernel, [0, place[0], *tap, column])
+        return self.read_filter(self.kernel, [self.group, place[0], *tap, column])
 
     def _multiply(
         self, inputs: Value, filters: Value, products: Value, count: Size, panel: Size, chunk: Size
@@ -199,19 +205,26 @@ class _Writer:
                         [start + n for n in range(0, self.width, self.tiling.lanes)],
                         [Pointer.to(products, [point, first + n]) for n in numbers],
                         accumulate=self.chunks > 1,
+                        prefetch=functools.partial(self._prefetch_rows, Pointer.to(inputs, [plane + 1, first])),
                     )
+
+    def _prefetch_rows(self, start: Pointer, term: Size, run: int) -> None:
+        """Fetches the next point's rows, a few cache lines for each run of terms."""
+        for ahead in range(0, run * self.tiling.rows, CACHE_LINE // 4):
+            self.kernel.prefetch(start.buffer, start.offset + term * self.tiling.rows + ahead)
 
     def _prefetch_filters(self, step: Size, point: Size) -> None:
         """Fetches one point's share of the weights that the kernel transforms at that step."""
         kernel, panels = self.kernel, self.filters.panels
-        panel, chunk = kernel.unravel(step, [2**20, self.chunks])
+        panel, chunk = kernel.unravel(step, [panels.shape[1] + 1, self.chunks])
         rows = ceil_div(panels.shape[-2] * self.chunk, self.channels)  # int8 has fewer.
         shares = self.side**2 // 9
         tap, share = kernel.unravel(point, [9, shares])
-        for each, _ in self.filters.locate(kernel, panel, self.tiling)[:: -(-self.filters.width // self.tiling.lanes)]:
+        places = self.filters.locate(kernel, panel, self.tiling)
+        for each, _ in places[:: self.filters.width // self.tiling.lanes]:
             with kernel.loop(ceil_div(rows, shares)) as row:
                 at = chunk * rows + share * ceil_div(rows, shares) + row
-                start = Pointer.to(panels, [0, each, 0, tap, at])
+                start = Pointer.to(panels, [self.group, each, 0, tap, at])
                 kernel.prefetch(start.buffer, start.offset)
 
     def _emit_tile(self, emit: Emit, products: Value, place: Index, panel: Size) -> None:
@@ -242,7 +255,7 @@ class _Writer:
         with kernel.loops([rows, columns]) as (row, column):
             for at, _ in kernel.chunk_vectors(start, self.filters.columns, width, lanes):
                 each = results.load(kernel, (row * size + column) * width + at)
-                emit([item, start + at, top + row, left + column], each)
+                emit([item, self.group * self.filters.columns + start + at, top + row, left + column], each)
 
     def _direct(self, results: Pointer, corner: Index, panel: Size) -> None:
         """Convolves the window at `corner` term by term."""
@@ -250,6 +263,6 @@ class _Writer:
         for vector, place in enumerate(self.filters.locate(kernel, panel, self.tiling)):
             total = Variable(kernel, torch.float32, lanes, 0)
             with kernel.loops([3, 3, self.channels]) as (row, column, channel):
-                pixel = self.image.load(kernel, [item, channel, top + row, left + column])
+                pixel = self._pixel([item, channel, top + row, left + column])
                 total.set(self._tap(place, [row, column, channel]).mul_add(pixel, total.get()))
             results.store(kernel, vector * lanes + kernel.lane(lanes), total.get())

@@ -51,7 +51,11 @@ def _split_exp(x: Expr) -> tuple[Expr, Expr]:
     """Returns two factors of exp(x), for x from -88 to 89. At the ends they give 0 and infinity."""
     shifted = x.mul_add(math.log2(math.e), ROUNDER + _EXPONENT_BIAS)
     rest = (shifted - (ROUNDER + _EXPONENT_BIAS)).mul_add(-math.log(2), x)
-    return _polynomial(rest, _EXP_FIT), (shifted.bitcast(torch.int32) << 23).bitcast(torch.float32)
+    # Estrin's scheme has a shorter chain of dependent steps than Horner's.
+    pairs = [_polynomial(rest, _EXP_FIT[n : n + 2]) for n in range(0, len(_EXP_FIT), 2)]
+    square = rest * rest
+    fraction = pairs[2].mul_add(square, pairs[1]).mul_add(square, pairs[0])
+    return fraction, (shifted.bitcast(torch.int32) << 23).bitcast(torch.float32)
 
 
 def exp_of_negative(x: Expr) -> Expr:
@@ -62,11 +66,11 @@ def exp_of_negative(x: Expr) -> Expr:
     return fraction * power
 
 
-def one_plus_exp(x: Expr) -> Expr:
-    """Returns the denominator of a sigmoid. It is quicker than `exp`, since it cannot underflow."""
+def sigmoid_denominator(x: Expr) -> Expr:
+    """Returns 1 + exp(-x). It is quicker than `exp`, since it need not handle an underflow."""
     if x.dtype is not torch.float32:
-        return 1 + exp(x)
-    fraction, power = _split_exp(x.clamp(-30, _EXP_OVERFLOW))
+        return 1 + exp(-x)
+    fraction, power = _split_exp(-x.clamp(-_EXP_OVERFLOW, 30))
     return fraction.mul_add(power, 1)
 
 
@@ -83,5 +87,5 @@ def tanh(x: Expr) -> Expr:
     if x.dtype is not torch.float32:
         return x.libm("tanh")
     size = abs(x)
-    large = (1 - 2 / one_plus_exp(2 * size)).intrinsic("copysign", x)
+    large = (1 - 2 / sigmoid_denominator(-2 * size)).intrinsic("copysign", x)
     return (size < 0.35).select(x * _polynomial(x * x, _TANH_SERIES), large)

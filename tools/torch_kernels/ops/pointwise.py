@@ -13,7 +13,7 @@ from torch_kernels.dtypes import compute_dtype
 from torch_kernels.ir import Expr, Method, Result, Value
 from torch_kernels.ir.expr import Operand
 from torch_kernels.ir.method import EXPENSIVE
-from torch_kernels.ir.vector_math import erf, exp, one_plus_exp, tanh
+from torch_kernels.ir.vector_math import erf, exp, sigmoid_denominator, tanh
 from torch_kernels.ops.registry import aten, lowers, prims
 
 _Function = Callable[..., Expr]
@@ -96,8 +96,8 @@ _EXPENSIVE: dict[str, _Function] = {
     "exp": exp,
     "erf": erf,
     "tanh": tanh,
-    "sigmoid": lambda x: 1 / one_plus_exp(-x),
-    "silu": lambda x: x / one_plus_exp(-x),
+    "sigmoid": lambda x: 1 / sigmoid_denominator(x),
+    "silu": lambda x: x / sigmoid_denominator(x),
     "softplus": _softplus,
     **{name: _libm(name) for name in _IN_LIBM.split()},
 }
