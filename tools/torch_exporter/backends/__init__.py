@@ -50,6 +50,7 @@ class CompileRequest:
     scratch: Path
     cache: Path | None = None  # A persistent folder, for files that depend only on the SDK.
     cpu: str | None = None  # None if the artifact holds no machine code.
+    other_cpus: Sequence[str] = ()  # The artifact's other CPU levels, which share its weights.
     cuda_archs: Sequence[int] | None = None  # None for the CPU. Empty leaves it to the back end.
     compiler: str = "g++"
     # The rule's own attributes, and the user's settings for the underlying compiler.

@@ -1,6 +1,7 @@
 // Runs AOTInductor packages. The stock package loader would give each method its own weights.
 
 #include <fcntl.h>
+#include <torch/csrc/inductor/aoti_runner/model_container_runner_cpu.h>
 #include <torch/version.h>
 #include <unistd.h>
 
@@ -9,9 +10,10 @@
 #include <mutex>
 #include <nlohmann/json.hpp>
 #include <sstream>
+#include <unordered_map>
 
-#include "torch_artifacts/backends/aoti_model.h"
 #include "torch_artifacts/backends/libtorch.h"
+#include "torch_artifacts/cpus.h"
 #include "torch_artifacts/errors.h"
 #include "torch_artifacts/files.h"
 #include "torch_artifacts/pages.h"
@@ -25,6 +27,8 @@ namespace {
 
 namespace fs = std::filesystem;
 using nlohmann::json;
+using AotiConstants = std::unordered_map<std::string, at::Tensor>;
+using AotiRunner = torch::inductor::AOTIModelContainerRunnerCpu;
 
 // Copies one zip entry. Entries are stored uncompressed, and the manifest has their offsets.
 void copy_entry(const fs::path& package, const json& entry, std::ostream& destination) {
@@ -92,12 +96,25 @@ void move_to(char* blob, AotiConstants& constants) {
   }
 }
 
+// Returns the runner of one method's library. All methods share the constants.
+std::unique_ptr<AotiRunner> borrowing_runner(const std::string& library,
+                                             const AotiConstants& constants) {
+  auto runner = std::make_unique<AotiRunner>(library, /*num_models=*/available_cpus());
+  AotiConstants borrowed;
+  for (const auto& entry : runner->getConstantNamesToOriginalFQNs()) {
+    borrowed.emplace(entry.first, constants.at(entry.first));
+  }
+  runner->update_constant_buffer(borrowed, /*use_inactive=*/false,
+                                 /*validate_full_updates=*/true, /*user_managed=*/true);
+  return runner;
+}
+
 class AotiProgram final : public AtenProgram {
  public:
   explicit AotiProgram(const LoadRequest& request)
       : AtenProgram(request.manifest.signature, /*needs_recovery=*/true, at::kCPU),
         threads_(request.threads) {
-    const json details = json::parse(request.manifest.details_json);
+    const json details = json::parse(request.details_json());
     const fs::path package = request.path("code");
     if (!details.at("state").is_null()) {
       initial_state_ = Safetensors::parse(read_entry(package, details.at("state"))).tensors;
@@ -120,7 +137,7 @@ class AotiProgram final : public AtenProgram {
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     std::vector<Tensor> outputs;
     try {
-      for (at::Tensor& output : models_.at(method.name).run(arguments)) {
+      for (at::Tensor& output : models_.at(method.name)->run(arguments)) {
         outputs.push_back(from_aten(std::move(output)));
       }
     } catch (const std::exception& error) {
@@ -150,17 +167,16 @@ class AotiProgram final : public AtenProgram {
       move_to(mapping_.get() + details.at("weights").at("offset").get<size_t>(), constants);
       weights_owner_.reset();
     }
-    const ThreadCountScope scope(threads_);
     auto library = libraries.begin();
     for (const json& model : details.at("models")) {
-      models_.try_emplace(model.at("method"), *library++, constants, model.at("packing"));
+      models_.emplace(model.at("method"), borrowing_runner(*library++, constants));
     }
   }
 
   const int threads_;
   std::unique_ptr<AotiRunner> weights_owner_;
   std::shared_ptr<char> mapping_;  // With `mmap`, it takes the place of that owner.
-  std::map<std::string, AotiModel> models_;
+  std::map<std::string, std::unique_ptr<AotiRunner>> models_;
 };
 
 std::unique_ptr<Program> load_program(const LoadRequest& request) {

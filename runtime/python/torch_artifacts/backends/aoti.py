@@ -11,9 +11,8 @@ import hashlib
 import os
 import tempfile
 import threading
-import weakref
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,48 +31,17 @@ _Runner: Any = torch._C._aoti.AOTIModelContainerRunnerCpu
 _LOADING = threading.Lock()
 
 
-class _MethodRunner:
-    """Runs one method's library. It borrows the constants, which all methods share."""
-
-    def __init__(
-        self, library: str, constants: Mapping[str, torch.Tensor], packing: Mapping[str, Any]
-    ) -> None:
-        self._plain = _borrowing_runner(library, constants)
-        self._packed = None
-        if not packing["filters"]:
-            return
-        # oneDNN packs convolution weights for one CPU, thread count and input shape.
-        self._packed_for = torch.get_num_threads(), list(map(tuple, packing["shapes"]))
-        pack = torch.ops.mkldnn._reorder_convolution_weight
-        filters = {
-            name: pack(constants[name], **options) for name, options in packing["filters"].items()
-        }
-        self._packed = _borrowing_runner(library, {**constants, **filters})
-        placeholder = torch.zeros(1, dtype=torch.float32, device="cpu").to_mkldnn()
-        # This must not run at exit, when another thread may still be in a call.
-        weakref.finalize(self, _free, filters.values(), placeholder).atexit = False
-
-    def run(self, arguments: list[torch.Tensor]) -> list[torch.Tensor]:
-        runner = self._plain
-        if self._packed and self._packed_for == (
-            torch.get_num_threads(),
-            [each.shape for each in arguments],
-        ):
-            runner = self._packed
-        outputs: list[torch.Tensor] = runner.run(arguments)
-        return outputs
-
-
 class _Program(TorchProgram):
     needs_recovery = True
 
     def __init__(self, request: LoadRequest) -> None:
         super().__init__(request.manifest.signature, initial_state={})
         self._threads, details = request.threads, request.manifest.details
+        models = details["models"]
         with zipfile.ZipFile(request.path("code")) as package, _temporary_folder() as scratch:
             if details["state"]:
                 self.initial_state = TensorFile.parse(package.read(details["state"]["name"])).arrays
-            libraries = [_extract(package, each["entries"], scratch) for each in details["models"]]
+            libraries = [_extract(package, each["entries"], scratch) for each in models]
             # The last library lists every constant.
             self._weights_owner = _Runner(libraries[-1], 1)
             blob = package.extract(details["weights"]["name"], scratch)
@@ -83,11 +51,10 @@ class _Program(TorchProgram):
                 archive = numpy.memmap(request.path("code"), mode="r")
                 self._weights_owner = archive[details["weights"]["offset"] :]
                 constants = _moved_to(self._weights_owner.ctypes.data, constants)
-            with thread_count(request.threads):
-                self._models = {
-                    model["method"]: _MethodRunner(library, constants, model["packing"])
-                    for model, library in zip(details["models"], libraries, strict=True)
-                }
+            self._models = {
+                model["method"]: _borrowing_runner(library, constants)
+                for model, library in zip(models, libraries, strict=True)
+            }
 
     def run(
         self, method: MethodSignature, state: list[torch.Tensor], inputs: list[torch.Tensor]
@@ -95,7 +62,8 @@ class _Program(TorchProgram):
         model = self._models[method.name]
         try:
             with thread_count(self._threads):
-                return model.run(state + inputs)
+                outputs: list[torch.Tensor] = model.run(state + inputs)
+                return outputs
         except RuntimeError as error:
             raise input_error(method.name, error) or error from None
 
@@ -125,6 +93,7 @@ def _moved_to(blob: int, constants: Mapping[str, torch.Tensor]) -> dict[str, tor
 
 
 def _borrowing_runner(library: str, constants: Mapping[str, torch.Tensor]) -> Any:
+    """Returns the runner of one method's library. All methods share the constants."""
     runner = _Runner(library, cpus.available())  # That many calls can run at once.
     _release_gil_in_calls(library)
     borrowed = {name: constants[name] for name in runner.get_constant_names_to_original_fqns()}
@@ -139,12 +108,6 @@ def _release_gil_in_calls(library: str) -> None:
         hooks = ctypes.pythonapi.PyEval_SaveThread, ctypes.pythonapi.PyEval_RestoreThread
         addresses: Any = [ctypes.cast(hook, ctypes.c_void_p) for hook in hooks]
         (ctypes.c_void_p * 2).in_dll(symbols, "torch_artifacts_run_hooks")[:] = addresses
-
-
-def _free(filters: Iterable[torch.Tensor], placeholder: torch.Tensor) -> None:
-    """Frees the packed weights' memory, since compiled code never releases a borrowed tensor."""
-    for tensor in filters:
-        tensor.data = placeholder
 
 
 def _extract(package: zipfile.ZipFile, entries: Sequence[Mapping[str, Any]], folder: str) -> str:

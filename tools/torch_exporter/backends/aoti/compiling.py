@@ -5,9 +5,12 @@ import json
 import math
 from typing import Any
 
+import torch
+
 from torch_exporter.backends import CompileRequest
-from torch_exporter.backends.aoti import common, convolutions, cpp_build, inductor, linking
+from torch_exporter.backends.aoti import common, convolutions, cpp_build, inductor, linking, packed_layers
 from torch_exporter.backends.aoti.state_in_place import put_rows
+from torch_exporter.capture.graph import WeightSpec
 from torch_exporter.errors import ExportError, while_doing
 from torch_exporter.hardware import cpu_level
 from torch_exporter.lowering import method_export, precision, symbols
@@ -29,29 +32,32 @@ def compile(request: CompileRequest) -> None:
     pad_before_convolutions(graph, half)
     specs = precision.weight_specs(graph, half)
     matmul_weights = precision.matmul_weights(graph, half)
+    # All CPU levels share the weights, and so either all use our kernels or none does.
+    has_avx2 = all("avx2" in cpu_level(each).features for each in (request.cpu, *request.other_cpus))
+    packings = packed_layers.rewrite(graph) if has_avx2 and not half else {}
+    for name, packing in packings.items():
+        specs[name] = WeightSpec.of(packing(torch.empty(specs[name].shape, device="meta")))
     if not freeze:  # Freezing picks layouts by itself.
         specs |= convolutions.prepare(graph, specs)
     as_row_scatters(graph, put_rows)
     weights = {name: spec.empty() for name, spec in specs.items()}
     for name, tensor in weights.items():
         if frozen_weights:
-            tensor.copy_(frozen_weights[name])
+            tensor.copy_(packings.get(name, torch.as_tensor)(frozen_weights[name]))
         else:
             # If Inductor does build a value into the code, the NaN makes validation fail.
             tensor.fill_(math.nan if tensor.is_floating_point() else 0)
 
     models, operators = [], {}
     interpreter = precision.interpreter_for(half)
-    smallest = {name: dim.min for name, dim in signature.dims.items()}
     for index, name in enumerate(signature.methods):
         arguments = method_export.argument_specs(signature, name)
-        shapes = [spec.shape_at(smallest) for spec in arguments]
         with while_doing(f"compiling '{name}' with Inductor"):
             module = method_export.module_for(
                 graph, signature, name, weights, in_place=True, interpreter=interpreter
             )
             program = method_export.export(module, signature, name)
-            source = generator.generate(program, shapes)
+            source = generator.generate(program)
         symbols.require_every_size(program.graph_module, arguments, signature.dims, "Inductor")
         sizes = map(inductor.stored_size, generator.constants.values())
         blob_size = linking.BLOB_PADDING + sum(map(linking.aligned, sizes))
@@ -61,8 +67,7 @@ def compile(request: CompileRequest) -> None:
         (request.debug_files / f"{name}.wrapper.cpp").write_text(source.wrapper, encoding="utf-8")
         (request.debug_files / f"{name}.kernels.cpp").write_text(source.kernels, encoding="utf-8")
         operators[name] = common.count_operators(program, source.extern_operators)
-        packing = {"shapes": shapes, "filters": source.packable_weights}
-        models.append({"method": name, "extern": source.extern_operators, "packing": packing})
+        models.append({"method": name, "extern": source.extern_operators})
 
     # The blob holds weights, which linking fills in, and constants that Inductor created.
     attributes = method_export.attribute_names(graph)
@@ -74,7 +79,8 @@ def compile(request: CompileRequest) -> None:
             if attribute in weight_names:
                 name = weight_names[attribute]
                 constant |= {"weight": name, "spec": dataclasses.asdict(specs[name])}
-                constant["given_as"] = graph.weights[name].dtype
+                constant["given_as"] = [graph.weights[name].dtype, graph.weights[name].shape]
+                constant["packing"] = vars(packings[name]) if name in packings else None
             else:
                 created.write(inductor.stored_bytes(tensor))
             constants.append(constant)

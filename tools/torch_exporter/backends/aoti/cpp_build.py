@@ -14,11 +14,13 @@ from pathlib import Path
 
 import torch
 
+from torch_exporter.backends.aoti import packed_operator
 from torch_exporter.backends.aoti.inductor import Source
 from torch_exporter.backends.aoti.sdk_cache import SdkCache
 from torch_exporter.errors import ExportError
 
 _TORCH = Path(torch.__file__).parent
+_KERNELS = Path(__file__).with_name("kernels")
 # With weights outside the library, the runtime reads only the blob's size from this symbol.
 _BLOB_SIZE = """\
 alignas(64) extern const unsigned long long _binary_constants_bin_start[] = {{{size}ULL}};
@@ -75,12 +77,15 @@ def build_library(
     interface = _RUN_HOOKS + interface.replace(_PRINTS_ERROR, "")
     kernels = source.kernels.replace(_KERNEL_HEADERS, "") + _BLOB_SIZE.format(size=blob_size)
     kernel_headers = _KERNEL_HEADERS if source.kernels.strip() else ""
-    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+    has_packed_layers = packed_operator.FUNCTION in wrapper
+    wrapper = packed_operator.DECLARATION * has_packed_layers + wrapper
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
         units = [
             pool.submit(gcc.cached_interface, interface + end, source.wrapper_flags),
             pool.submit(gcc.object, "wrapper", wrapper, source.wrapper_flags, _WRAPPER_HEADERS),
             pool.submit(gcc.object, "kernels", kernels, source.kernel_flags, kernel_headers),
         ]
+        units += [pool.submit(gcc.cached_packed_layer, source.march)] if has_packed_layers else []
     # -ltorch is left out, since it would make a C++ service load gigabytes of CUDA libraries.
     libraries = [f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-lc10", "-l:libgomp.so.1", "-pthread"]
     objects = [unit.result() for unit in units]
@@ -100,6 +105,21 @@ class _Gcc:
             self._compile(folder, folder, "interface", text, flags)
 
         return self.cache.folder([text, *flags], fill, fallback=self.work) / "interface.o"
+
+    def cached_packed_layer(self, march: str) -> Path:
+        """Compiles our own kernels, which are the same for every model."""
+        files = {each.name: each.read_text(encoding="utf-8") for each in sorted(_KERNELS.iterdir())}
+        flags = ["-std=c++17", "-O2", "-fPIC", "-fopenmp", "-fno-math-errno", "-ffp-contract=fast"]
+        flags += [f"-march={march}", f"-I{_TORCH / 'include'}"]
+
+        def fill(folder: Path) -> None:
+            (folder := folder / "packed_layer").mkdir()
+            for name, text in files.items():
+                (folder / name).write_text(text, encoding="utf-8")
+            self.run(folder, "-c", "packed_layer.cc", *self._flags(folder, flags))
+
+        folder = self.cache.folder([*files.values(), *flags], fill, fallback=self.work)
+        return folder / "packed_layer/packed_layer.o"
 
     def object(self, name: str, text: str, flags: Sequence[str], headers: str) -> Path:
         def precompile(folder: Path) -> None:

@@ -1,6 +1,6 @@
 """Makes Inductor generate C++ for a given CPU, and records which constants that code loads.
 
-This module, `weight_packing` and the patches use Inductor's private API, because its public entry
+This module and the patches use Inductor's private API, because its public entry
 point probes the host's CPU, compiles with the host's g++, and gives each method its own blob
 of weights. tests/unit/aoti fails if an upgrade moves any of it.
 """
@@ -11,7 +11,7 @@ import dataclasses
 import hashlib
 import importlib
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 from unittest import mock
 
@@ -28,7 +28,6 @@ from torch_exporter.backends.aoti import (
     inductor_patches,
     openmp_errors,
     shape_patches,
-    weight_packing,
 )
 from torch_exporter.backends.aoti.common import merge_options
 from torch_exporter.capture import guards
@@ -77,9 +76,9 @@ class Source:
     wrapper: str
     kernels: str
     extern_operators: str | None  # JSON for the operators that run through torch's dispatcher.
-    packable_weights: Mapping[str, Any]  # Those that a runtime may prepack, and how.
     wrapper_flags: list[str]
     kernel_flags: list[str]
+    march: str
 
 
 class Generator:
@@ -106,27 +105,21 @@ class Generator:
         }
         self._config = _DEFAULTS | merge_options(options, fixed, _RESERVED_PREFIXES)
 
-    def generate(
-        self, program: torch.export.ExportedProgram, pack_for: Sequence[Sequence[int]]
-    ) -> Source:
-        """Returns the program's C++. `pack_for` has the input shapes to prepack weights for."""
+    def generate(self, program: torch.export.ExportedProgram) -> Source:
         sources: list[Source] = []
 
         def keep_source(graph: Any, wrapper: str, kernels: str, extern: Any, **_: Any) -> list[str]:
             if list(graph.constants) != list(self.constants) or graph.torchbind_constants:
                 raise ExportError("Inductor made constants that cannot be stored with the weights.")
             flags = self._flags(min_optimize=True), self._flags(min_optimize=False)
-            branches = [each for each in graphs if each is not graph]
-            packable = weight_packing.packable_weights(graph, branches, pack_for)
             kernels = openmp_errors.propagate_exceptions(kernels)
-            sources.append(Source(wrapper, kernels, extern, packable, *flags))
+            sources.append(Source(wrapper, kernels, extern, *flags, self._config["cpp.march"]))
             return []
 
         assert program.example_inputs
         with (
             self._targeting_our_cpu(),
-            self._sharing_constants(set(program.state_dict)) as graphs,
-            weight_packing.packing_disabled(),
+            self._sharing_constants(set(program.state_dict)),
             inductor_patches.applied(),
             shape_patches.applied(),
             guards.suppressed_in_convolutions(),
@@ -168,9 +161,8 @@ class Generator:
             yield
 
     @contextlib.contextmanager
-    def _sharing_constants(self, weights: set[str]) -> Iterator[list[GraphLowering]]:
-        """Makes all graphs share `self.constants`. Yields a list that collects the graphs."""
-        graphs: list[GraphLowering] = []
+    def _sharing_constants(self, weights: set[str]) -> Iterator[None]:
+        """Makes all graphs share `self.constants`."""
         construct = GraphLowering.__init__
 
         def register(graph: Any, name: str) -> str:
@@ -181,7 +173,6 @@ class Generator:
 
         def start_with_known(graph: Any, *args: Any, **kwargs: Any) -> None:
             construct(graph, *args, **kwargs)
-            graphs.append(graph)
             for name in self.constants:
                 register(graph, name)
 
@@ -199,7 +190,7 @@ class Generator:
             mock.patch.object(GraphLowering, "__init__", start_with_known),
             mock.patch.object(GraphLowering, "allocate_non_dup_const_name", allocate),
         ):
-            yield graphs
+            yield
 
 
 def stored_size(constant: torch.Tensor) -> int:

@@ -38,10 +38,25 @@ def applied() -> Iterator[None]:
         mock.patch.dict(reinplace.inplaceable_ops, in_place),
         _checking_matches(),
         mock.patch.object(fuse_attention, "_scaled_dot_product_attention", _fused_attention),
+        _without_packing_filters(),
         # This pass computes in float32 whatever the dtype, and checks no index.
         config.patch(optimize_scatter_upon_const_tensor=False),
     ):
         yield
+
+
+def _without_packing_filters() -> contextlib.AbstractContextManager[Any]:
+    """Stops freezing from packing filters for the build machine, which is slow on any other."""
+    pack: Any = mkldnn_fusion.CpuMkldnnDeviceOp.pack_conv_weight
+
+    def keep(self: Any, graph: Any, transposed: bool, weight: Any, params: Any, size: Any) -> Any:
+        is_one = [isinstance(length, int) and length == 1 for length in size]
+        # With plain filters, oneDNN's result follows its input's layout, which must be unambiguous.
+        if transposed or len(size) != 4 or is_one[1] or all(is_one[2:]):
+            return pack(self, graph, transposed, weight, params, size)
+        return weight
+
+    return mock.patch.object(mkldnn_fusion.CpuMkldnnDeviceOp, "pack_conv_weight", keep)
 
 
 def _also_requiring(owner: object, predicate: str, condition: Callable[..., bool]) -> Any:

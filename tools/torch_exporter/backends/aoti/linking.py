@@ -10,6 +10,7 @@ import torch
 
 from torch_artifacts.signature import Signature, dtype_name
 from torch_exporter.backends import Linked
+from torch_exporter.backends.aoti.packing import Packing
 from torch_exporter.backends.link_helpers import call_text, initial_state
 from torch_exporter.capture.files import Weights
 from torch_exporter.capture.graph import WeightSpec
@@ -56,7 +57,7 @@ def link(code: Path, signature: Signature, weights: Weights, outputs: Sequence[P
                 entries.append(_add(package, f"{stem}.json", [model["extern"].encode()]))
             _add(package, f"{stem}_metadata.json", [json.dumps(_METADATA).encode()])
             details["models"].append(
-                {"method": model["method"], "entries": entries, "packing": model["packing"]}
+                {"method": model["method"], "entries": entries}
             )
         details["weights"] = _add(package, _WEIGHTS, _blob(code, compiled["constants"], weights))
         if signature.state:
@@ -95,9 +96,9 @@ def _blob(
 def _weight_bytes(constant: Mapping[str, Any], weights: Weights) -> memoryview:
     name = constant["weight"]
     value, stored = weights[name], WeightSpec(**constant["spec"]).empty()
-    if (dtype_name(value.dtype), value.shape) != (constant["given_as"], stored.shape):
+    if [dtype_name(value.dtype), list(value.shape)] != constant["given_as"]:
         raise ExportError(f"The code was compiled for another '{name}'. Compile it again.")
-    stored.copy_(value)
+    stored.copy_(Packing(**constant["packing"])(value) if constant["packing"] else value)
     return stored.as_strided([stored.numel()], [1]).view(torch.uint8).numpy().data
 
 
