@@ -110,6 +110,7 @@ class _Gcc:
         """Compiles our own kernels, which are the same for every model."""
         files = {each.name: each.read_text(encoding="utf-8") for each in sorted(_KERNELS.iterdir())}
         flags = ["-std=c++17", "-O2", "-fPIC", "-fopenmp", "-fno-math-errno", "-ffp-contract=fast"]
+        flags += ["-fschedule-insns", "-fsched-pressure"]  # They interleave independent work.
         flags += [f"-march={march}", f"-I{_TORCH / 'include'}"]
 
         def fill(folder: Path) -> None:

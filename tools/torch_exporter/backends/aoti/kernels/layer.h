@@ -82,16 +82,22 @@ inline void finish_with(const Layer& layer, const Sums& sums, Activate activate)
     const float* values = sums.values + column;
     const float* residual = layer.residual ? layer.residual + sums.pixel * step + channel : nullptr;
     float* out = layer.out + sums.pixel * step + channel;
-    for (int64_t row = 0; row < rows; ++row) {
-      Vector y = load(values + row * stride) * scale + shift;
-      if (count >= kLanes) {
-        store(out + row * step, activate(residual ? y + load(residual + row * step) : y));
-        continue;
-      }
-      Vector part{};
-      if (residual) std::memcpy(&part, residual + row * step, count * sizeof(float));
-      part = activate(y + part);
-      std::memcpy(out + row * step, &part, count * sizeof(float));
+    int64_t row = 0;
+    // Three rows at a time hide the latency of a function such as exp.
+    for (; count >= kLanes && row + 3 <= rows; row += 3) {
+      Vector y[3];
+#pragma GCC unroll 3
+      for (int n = 0; n < 3; ++n) y[n] = load(values + (row + n) * stride) * scale + shift;
+#pragma GCC unroll 3
+      for (int n = 0; residual && n < 3; ++n) y[n] += load(residual + (row + n) * step);
+#pragma GCC unroll 3
+      for (Vector& each : y) each = activate(each);
+#pragma GCC unroll 3
+      for (int n = 0; n < 3; ++n) store(out + (row + n) * step, y[n]);
+    }
+    for (; row < rows; ++row) {
+      const Vector y = load(values + row * stride) * scale + shift;
+      store(out + row * step, activate(residual ? y + load(residual + row * step, count) : y), count);
     }
   }
 }

@@ -1,5 +1,6 @@
 // The function that Inductor's code calls for a layer with packed weights. See packed_layers.py.
 
+#include <sys/mman.h>
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 
 #include <cmath>
@@ -20,6 +21,14 @@ int64_t length_of(AtenTensorHandle tensor, int64_t axis) {
   int64_t length;
   aoti_torch_get_size(tensor, axis, &length);
   return length;
+}
+
+// malloc gives large blocks back to the system, so each call faults them in again. NumPy does this too.
+void prefer_huge_pages(float* start, int64_t count) {
+  constexpr uintptr_t kPage = 4096, kFewestBytes = 4 << 20;
+  const uintptr_t bytes = count * sizeof(float), skipped = -uintptr_t(start) % kPage;
+  if (bytes < kFewestBytes) return;
+  madvise(reinterpret_cast<char*>(start) + skipped, (bytes - skipped) / kPage * kPage, MADV_HUGEPAGE);
 }
 
 }  // namespace
@@ -43,6 +52,7 @@ extern "C" __attribute__((visibility("hidden"))) AOTITorchError aoti_torch_cpu_p
 
   Layer layer{data_of(x), data_of(weights), data_of(residual)};
   layer.out = data_of(out), layer.groups = groups;
+  prefer_huge_pages(layer.out, count);
   layer.activation = Activation(activation), layer.low = low, layer.high = high;
   layer.inputs = length_of(x, taps_y ? 1 : -1), layer.outputs = length_of(out, taps_y ? 1 : -1);
   layer.down = layer.across = {1, 1, 1, 1, 0, 1};

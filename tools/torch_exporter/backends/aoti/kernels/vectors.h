@@ -1,6 +1,8 @@
 // SIMD vectors of float32, as wide as the target's registers, and activation functions on them.
 #pragma once
 
+#include <immintrin.h>
+
 #include <cstdint>
 #include <cstring>
 
@@ -27,10 +29,26 @@ inline void store(float* destination, Vector vector) {
   std::memcpy(destination, &vector, sizeof vector);
 }
 
-// It keeps a NaN.
+// These two touch no more than `count` numbers.
+inline Vector load(const float* source, int64_t count) {
+  if (count >= kLanes) return load(source);
+  Vector vector{};
+  std::memcpy(&vector, source, count * sizeof(float));
+  return vector;
+}
+
+inline void store(float* destination, Vector vector, int64_t count) {
+  if (count >= kLanes) return store(destination, vector);
+  std::memcpy(destination, &vector, count * sizeof(float));
+}
+
+// These instructions return their second operand if it is NaN, and so keep it.
 inline Vector clamp(Vector x, float low, float high) {
-  x = low > x ? low : x;
-  return high < x ? high : x;
+#ifdef __AVX512F__
+  return _mm512_min_ps(_mm512_set1_ps(high), _mm512_max_ps(_mm512_set1_ps(low), x));
+#else
+  return _mm256_min_ps(_mm256_set1_ps(high), _mm256_max_ps(_mm256_set1_ps(low), x));
+#endif
 }
 
 // The formulas from here on are those of torch_kernels/ir/vector_math.py, which explains them.
