@@ -12,6 +12,7 @@ TorchModelInfo = provider(
         "graph": "File: the graph. It holds no weights or paths, so few edits change it. A torchscript_module has none.",
         "lines": "File: the source lines of the graph's operators, for error messages. A torchscript_module has none.",
         "listing": "File: maps each file in `sources` to its path in the model's folder.",
+        "metric": "str: the name of the function that scores the model; empty if there is none.",
         "references": "File or None: the committed references, if they exist.",
         "references_path": "str: where they belong in their repository; empty if none are named.",
         "sdk_folders": "list of struct: the SDK's wheels among its deps, as `files` and a `tool` that has them as runfiles.",

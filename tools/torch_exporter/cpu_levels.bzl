@@ -17,4 +17,7 @@ CPU_LEVELS = {
     "armv8-a": dict(architecture = "aarch64", march = "generic", lanes = 4, registers = 32, features = [], llvm_attributes = ["+neon"]),
 }
 
-DEFAULT_CPUS = {"aarch64": "armv8-a", "x86_64": "x86-64-v3"}
+DEFAULT_CPUS = {"aarch64": ["armv8-a"], "x86_64": ["x86-64-v3", "x86-64-v4"]}
+
+# int8 gains little from AVX-512 without VNNI.
+DEFAULT_INT8_CPUS = DEFAULT_CPUS | {"x86_64": ["x86-64-v3", "x86-64-v4-vnni"]}

@@ -1,10 +1,11 @@
-"""The hardware that can be targeted. Nothing here comes from the build host."""
+"""The hardware that can be targeted."""
 
 import dataclasses
 import runpy
 from collections.abc import Sequence
 from pathlib import Path
 
+from torch_artifacts import preflight
 from torch_artifacts.manifest import ANY, Target
 from torch_exporter.errors import ExportError
 
@@ -36,6 +37,12 @@ def cpu_target(name: str | None) -> Target:
         return Target("cpu", ANY, ANY, [])
     level = cpu_level(name)
     return Target("cpu", level.architecture, name, list(level.features))
+
+
+def runnable_levels(levels: Sequence[str]) -> list[str]:
+    """Returns those that this machine can run, from the most demanding. No build may ask this."""
+    features = {each: cpu_target(each).cpu_features for each in levels}
+    return preflight.runnable_cpus(dataclasses.replace(cpu_target(levels[0]), variants=features))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -34,7 +34,8 @@ def phase_filters(
     """
     parts = []
     for starts in itertools.product(*(range(*each) for each in phases)):
-        own = filters[(..., *map(slice, starts, itertools.repeat(None), strides))]
+        taps = [slice(start, None, step) for start, step in zip(starts, strides, strict=True)]
+        own = filters[(slice(None), slice(None), *taps)]
         parts.append(torch.unflatten(mirrored_filters(own, groups), 0, (groups, -1)))
     return torch.cat(parts, 1).flatten(0, 1)
 

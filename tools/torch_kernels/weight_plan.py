@@ -64,6 +64,21 @@ class WeightPlan:
         return Step(number)
 
 
+def merge(steps: list[dict[str, Any]], more: Sequence[Mapping[str, Any]]) -> list[int]:
+    """Adds those of another plan's steps that `steps` lacks. Returns the new number of each."""
+    known, numbers = {json.dumps(step): n for n, step in enumerate(steps)}, list[int]()
+
+    def renumbered(node: dict[str, Any]) -> dict[str, Any]:
+        return {"step": numbers[node["step"]]} if node.keys() == {"step"} else node
+
+    for given in more:
+        step = json.loads(json.dumps(given), object_hook=renumbered)
+        numbers.append(known.setdefault(json.dumps(step), len(steps)))
+        if numbers[-1] == len(steps):
+            steps.append(step)
+    return numbers
+
+
 def evaluate(
     steps: Sequence[Mapping[str, Any]], number: int, read: Callable[[str], torch.Tensor]
 ) -> torch.Tensor:

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import torch
 
+from torch_exporter.model.spec import ModelSpec
 from torch_report import page, plan, spans, tables
 from torch_report.measuring import Benchmark, Options
 from torch_report.plan import Candidate, ReportError, Settings, Workload
@@ -50,7 +51,10 @@ def _run(settings: Settings, flags: Sequence[str], scratch: Path, peers: Sequenc
     report = Report(
         settings.model_name, command, _machine(), options.threads, options.rounds, entries
     )
-    measuring = Options(options.seconds, options.profile, options.verbose, scratch)
+    report.metric = ModelSpec.read(settings.model).metric
+    measuring = Options(
+        options.seconds, options.max_noise, options.profile, options.verbose, scratch
+    )
     recordings: dict[str, Sequence[spans.Span]] = {}
     report.not_measured = {str(each): "the run was stopped." for each in workloads}
     status, written = 0, []
@@ -112,6 +116,7 @@ def _parser(settings: Settings) -> argparse.ArgumentParser:
     add("--threads", type=_positive(int), default=cpus, help=f"by default {cpus}")
     add("--rounds", type=_positive(int), default=10, help="how many turns each candidate gets")
     add("--seconds", type=_positive(float), default=0.3, help="the length of a turn")
+    add("--max-noise", type=_positive(float), default=0.25, help="withhold timings that vary more")
     add("--profile", action="store_true", help="add time by operator, and a trace")
     add("--output", type=Path, default=settings.output, help="the folder to write to")
     add("--verbose", action="store_true", help="show what the candidates print")

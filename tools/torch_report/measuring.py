@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -10,20 +11,22 @@ from typing import TypeVar
 from tqdm import tqdm
 
 from torch_artifacts.signature import Axis
-from torch_report import spans
+from torch_report import noise, spans
 from torch_report.plan import EAGER, Candidate, ReportError, Settings, Workload
 from torch_report.processes import CandidateError, WorkerProcess
-from torch_report.results import Comparison, Latency, Measurement, Report
+from torch_report.results import Accuracy, CandidateResult, Comparison, Latency, Measurement, Report
 from torch_report.runners import Job
 from torch_report.worker import Worker
 
 _Item = TypeVar("_Item")
 _PROFILED_CALLS = 10
+_ATTEMPTS = 3
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
     turn_seconds: float
+    max_noise: float
     profile: bool
     verbose: bool
     scratch: Path
@@ -47,12 +50,14 @@ class Benchmark:
             for candidate in self._progress("loading", candidates):
                 with self._dropping_on_failure(candidate.name):
                     self._load(candidate, processes)
-            times = self._take_turns()
+            times = self._steady_times()
             for candidate in self._progress("checking", candidates):
                 if candidate.name in self._running:
                     with self._dropping_on_failure(candidate.name):
                         self._check_and_record(candidate, times)
-            for name in self._progress("profiling", [*self._running] * self._options.profile):
+            for name in self._progress(
+                "profiling", [*self._comparison.measured] * self._options.profile
+            ):
                 traces[name] = self._profile(name)
         self._report.comparisons.append(self._comparison)
         return traces
@@ -73,16 +78,31 @@ class Benchmark:
         process.ask(Worker.prepare_call)
         self._running[candidate.name] = process
 
-    def _take_turns(self) -> dict[str, list[float]]:
-        """Returns latencies by candidate. They run round-robin, so that noise affects all alike."""
-        times: dict[str, list[float]] = {name: [] for name in self._running}
-        turns = list(itertools.product(range(self._report.rounds), self._running))
-        for _, name in self._progress("timing", turns):
+    def _steady_times(self) -> dict[str, list[float]]:
+        """Returns latencies by candidate, without those that stay noisy in every attempt."""
+        for _ in range(_ATTEMPTS):
+            turns = self._take_turns()
+            reasons = {
+                x: noise.why_unreliable(turns[x], self._options.max_noise) for x in self._running
+            }
+            if not any(reasons.values()):
+                break
+        # Every speed is a ratio to eager PyTorch's.
+        shared = reasons[EAGER] and "eager PyTorch's timings are withheld"
+        self._comparison.withheld = {x: str(y or shared) for x, y in reasons.items() if y or shared}
+        steady = self._running.keys() - self._comparison.withheld.keys()
+        return {name: [x for turn in turns[name] for x in turn.latencies] for name in steady}
+
+    def _take_turns(self) -> dict[str, list[noise.Turn]]:
+        """Times the candidates round-robin, so that a passing disturbance affects all alike."""
+        turns: dict[str, list[noise.Turn]] = {name: [] for name in self._running}
+        order = list(itertools.product(range(self._report.rounds), self._running))
+        for _, name in self._progress("timing", order):
             if name in self._running:
                 with self._dropping_on_failure(name):
                     process = self._running[name]
-                    times[name] += process.ask(Worker.take_turn, self._options.turn_seconds)
-        return times
+                    turns[name].append(process.ask(Worker.take_turn, self._options.turn_seconds))
+        return turns
 
     def _check_and_record(self, candidate: Candidate, times: Mapping[str, list[float]]) -> None:
         name = candidate.name
@@ -93,6 +113,10 @@ class Benchmark:
             entry.accuracy += process.ask(Worker.check_references)
         if name != EAGER:
             entry.accuracy += process.ask(Worker.check_timed_call)
+        if self._report.metric and entry.score is None and (name == EAGER or entry.is_artifact):
+            self._score(entry, process)
+        if name not in times:
+            return
         latency = Latency.of(times[name])
         self._comparison.measured[name] = Measurement(
             latency,
@@ -101,6 +125,16 @@ class Benchmark:
             self._load_seconds[name],
             *memory,
         )
+
+    def _score(self, entry: CandidateResult, process: WorkerProcess) -> None:
+        try:
+            score, failures = process.ask(Worker.score)
+        except CandidateError as error:
+            if not entry.is_artifact:
+                raise
+            score, failures = math.nan, [str(error)]
+        entry.score = score if math.isfinite(score) else None
+        entry.accuracy += Accuracy(failures=tuple(failures))
 
     def _profile(self, name: str) -> Sequence[spans.Span]:
         measurement = self._comparison.measured[name]
@@ -123,7 +157,9 @@ class Benchmark:
             self._comparison.not_run[name] = str(error)
 
     def _progress(self, step: str, items: Sequence[_Item]) -> Iterable[_Item]:
-        return tqdm(items, f"{self._workload}: {step}", leave=False, mininterval=1) if items else ()
+        title = f"{self._workload}: {step}"
+        # With `disable=None`, the bar shows only on a terminal.
+        return tqdm(items, title, leave=False, mininterval=1, disable=None) if items else ()
 
 
 def _throughput_unit(settings: Settings, workload: Workload) -> tuple[str, int]:

@@ -88,6 +88,7 @@ class CandidateResult:
     is_artifact: bool
     description: Description | None = None
     accuracy: Accuracy = dataclasses.field(default_factory=Accuracy)
+    score: float | None = None  # By the model's `metric`.
 
 
 @dataclasses.dataclass
@@ -100,6 +101,7 @@ class Comparison:
     item: str  # What throughput counts: the first input's leading dim, or "call".
     measured: dict[str, Measurement] = dataclasses.field(default_factory=dict)
     not_run: dict[str, str] = dataclasses.field(default_factory=dict)  # Reasons by candidate.
+    withheld: dict[str, str] = dataclasses.field(default_factory=dict)  # Likewise, for noisy ones.
 
 
 @dataclasses.dataclass
@@ -112,9 +114,12 @@ class Report:
     candidates: dict[str, CandidateResult]
     comparisons: list[Comparison] = dataclasses.field(default_factory=list)
     not_measured: dict[str, str] = dataclasses.field(default_factory=dict)  # Reasons by workload.
+    metric: str | None = None  # The name of the model's `metric`.
 
     def fastest(self, comparisons: Sequence[Comparison], dtype: str | None = None) -> str | None:
         """Returns the fastest artifact that is within tolerance and ran in every comparison."""
+        if any(each.withheld for each in comparisons):
+            return None
         speeds = {
             name: self.speed(name, comparisons)
             for name, entry in self.candidates.items()

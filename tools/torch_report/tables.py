@@ -38,6 +38,11 @@ def _winners(report: Report) -> list[str]:
     comparisons, eager = report.comparisons, report.candidates[EAGER].description
     assert eager
     fastest, same_precision = report.fastest(comparisons), report.fastest(comparisons, eager.dtype)
+    if any(each.withheld for each in comparisons):
+        return [
+            "No artifact is recommended, since the timings were too noisy even when repeated. "
+            "Run this on an idle machine, with no more --threads than CPUs, or with more --seconds."
+        ]
     if not fastest:
         if any(report.fastest([each]) for each in comparisons):
             return ["No one artifact runs every call within tolerance. See each call's fastest."]
@@ -76,21 +81,30 @@ def latencies(report: Report, comparison: Comparison) -> Table:
     best = report.fastest([comparison])
     notes = [f"Fastest within tolerance: {best}"] if best else []
     notes += [f"{name} did not run: {reason}" for name, reason in comparison.not_run.items()]
+    notes += [f"{name}'s timings are withheld: {why}" for name, why in comparison.withheld.items()]
     return Table(comparison.name, headings, rows, notes, best)
 
 
 def properties(report: Report) -> Table:
     headings = ["", "back end", "precision", "operator coverage", "file MB", "load s"]
-    headings += ["largest error", "least cosine", "in tolerance"]
+    headings += [
+        "largest error",
+        "least cosine",
+        *[report.metric or ""] * bool(report.metric),
+        "in tolerance",
+    ]
     rows, notes = [], []
     for name, entry in report.candidates.items():
         described, accuracy = entry.description, entry.accuracy
         loads = [x.measured[name].load_seconds for x in report.comparisons if name in x.measured]
-        if not described or not loads:
+        if not described or not (loads or any(name in x.withheld for x in report.comparisons)):
             continue
         figures = {".1e": accuracy.largest_error, ".5f": accuracy.least_cosine}
         errors = [_MISSING if x is None else format(x, form) for form, x in figures.items()]
         errors.append("NO" if accuracy.failures else "yes")
+        errors = errors if accuracy.calls else [_MISSING] * len(errors)
+        if report.metric:
+            errors.insert(-1, _MISSING if entry.score is None else f"{entry.score:.4g}")
         rows.append(
             [
                 name,
@@ -98,8 +112,8 @@ def properties(report: Report) -> Table:
                 described.dtype,
                 _MISSING if described.graph_share is None else f"{described.graph_share:.0%}",
                 _megabytes(described.file_bytes),
-                _format_number(statistics.median(loads)),
-                *(errors if accuracy.calls else [_MISSING] * len(errors)),
+                _format_number(statistics.median(loads)) if loads else _MISSING,
+                *errors,
             ]
         )
         notes += [f"{name} is out of tolerance: {each}" for each in accuracy.failures[:1]]

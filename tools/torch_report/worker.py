@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from torch_artifacts.testing.cases import Call, Case, CaseFile, Expected
-from torch_report import accuracy
+from torch_exporter.model.metric import Metric
+from torch_report import accuracy, noise
 from torch_report.results import Accuracy, Description
-from torch_report.runners import ArtifactRunner, EagerRunner, Job, Runner
+from torch_report.runners import ArtifactRunner, EagerRunner, Job, Runner, load_model
 from torch_report.spans import Span
 
 _MIN_CALLS_PER_TURN = 3
@@ -59,10 +60,13 @@ class Worker:
         gc.collect()
         gc.freeze()
 
-    def take_turn(self, seconds: float) -> list[float]:
-        """Warms up the CPU's caches, calls for `seconds`, and returns each call's latency."""
+    def take_turn(self, seconds: float) -> noise.Turn:
+        """Warms up the CPU's caches, and calls for `seconds`."""
         self._time(seconds * _WARM_UP_FRACTION, 1)
-        return self._time(seconds, _MIN_CALLS_PER_TURN)
+        waited, start = noise.seconds_waited(), time.perf_counter()
+        latencies = self._time(seconds, _MIN_CALLS_PER_TURN)
+        waited = (noise.seconds_waited() - waited) / self._job.threads
+        return noise.Turn(latencies, waited / (time.perf_counter() - start))
 
     def peak_memory(self) -> tuple[int, int | None]:
         """Returns the peak bytes in use since loading began, on the host and on the GPU."""
@@ -84,6 +88,15 @@ class Worker:
         runner, path = self._runner, self._job.candidate.cases
         assert isinstance(runner, ArtifactRunner) and path
         return accuracy.on_references(runner.artifact, CaseFile.read(path), runner.tolerances())
+
+    def score(self) -> tuple[float, list[str]]:
+        """Returns the candidate's score by the model's `metric`, and a failure if it is too low."""
+        settings, runner = self._job.settings, self._runner
+        metric = Metric(load_model(settings), has_state=bool(settings.signature.state))
+        if not isinstance(runner, ArtifactRunner):
+            return metric.baseline, []
+        score = metric.of_artifact(runner.artifact)
+        return score, [metric.describe(score)] if metric.is_too_low(score) else []
 
     def profile(self, calls: int) -> list[Span]:
         return self._runner.profile(torch.load(self._inputs_path), calls)

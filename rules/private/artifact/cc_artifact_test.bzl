@@ -26,7 +26,8 @@ _cc_artifact_test = rule(
 def cc_artifact_test(name, artifact, rtol = None, atol = None, min_cosine = None, **kwargs):
     """Checks an artifact from C++, on the same cases and by the same rules as `py_artifact_test`.
 
-    One runner serves all of a back end's artifacts, so a new model compiles no test code.
+    One runner serves all of a back end's artifacts, so a new model compiles no test code. It does not
+    check the model's `metric`, which is Python code.
 
     Args:
         name: The target's name.

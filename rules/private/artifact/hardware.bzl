@@ -1,7 +1,7 @@
 """Chooses the hardware that an artifact is compiled for. The build host has no say."""
 
 load("@bazel_skylib//rules:common_settings.bzl", "BuildSettingInfo")
-load("//tools/torch_exporter:cpu_levels.bzl", "CPU_LEVELS", "DEFAULT_CPUS")
+load("//tools/torch_exporter:cpu_levels.bzl", "CPU_LEVELS", "DEFAULT_CPUS", "DEFAULT_INT8_CPUS")
 
 PLATFORM_ATTRS = {"_aarch64": attr.label(default = "@platforms//cpu:aarch64")}
 CPU_ATTRS = PLATFORM_ATTRS | {"cpu": attr.string(), "_cpu": attr.label(default = "//rules/settings:cpu")}
@@ -15,21 +15,43 @@ def is_x86_64(ctx):
     """Returns whether a rule with PLATFORM_ATTRS builds for x86-64, and not for aarch64."""
     return not ctx.target_platform_has_constraint(ctx.attr._aarch64[platform_common.ConstraintValueInfo])
 
+def encode_cpu(cpu):
+    """Returns a macro's `cpu`, which may be a list, as the value of the rule's attribute."""
+    return ",".join([str(each) for each in cpu]) if type(cpu) in ("list", "tuple") else cpu
+
+def target_cpus(ctx, is_int8 = False):
+    """Chooses the CPU levels.
+
+    Args:
+        ctx: The context of a rule with CPU_ATTRS.
+        is_int8: Whether the artifact is quantized, which changes the default.
+
+    Returns:
+        The rule's `cpu`, else the flag, else the default for the target platform, from the lowest level.
+    """
+    architecture = "x86_64" if is_x86_64(ctx) else "aarch64"
+    known = [name for name, level in CPU_LEVELS.items() if level["architecture"] == architecture]
+    given = ctx.attr.cpu or ctx.attr._cpu[BuildSettingInfo].value
+    cpus = [each.strip() for each in given.split(",")] if given else (DEFAULT_INT8_CPUS if is_int8 else DEFAULT_CPUS)[architecture]
+    for cpu in cpus:
+        if cpu not in known:
+            fail("`cpu` must be one of {}, got {}. --platforms chooses the architecture".format(", ".join(known), repr(cpu)))
+    return [cpu for cpu in known if cpu in cpus]
+
 def target_cpu(ctx):
-    """Chooses the CPU level.
+    """Chooses the CPU level, for a back end whose artifacts have only one.
 
     Args:
         ctx: The context of a rule with CPU_ATTRS.
 
     Returns:
-        The rule's `cpu`, else the flag, else the default for the target platform.
+        The lowest of the rule's `cpu`, else of the flag, else of the default for the target platform.
     """
-    architecture = "x86_64" if is_x86_64(ctx) else "aarch64"
-    cpus = [name for name, level in CPU_LEVELS.items() if level["architecture"] == architecture]
-    cpu = ctx.attr.cpu or ctx.attr._cpu[BuildSettingInfo].value or DEFAULT_CPUS[architecture]
-    if cpu not in cpus:
-        fail("`cpu` must be one of {}, got {}. --platforms chooses the architecture".format(", ".join(cpus), repr(cpu)))
-    return cpu
+    return target_cpus(ctx)[0]
+
+def cpu_args(cpu, cpus):
+    """Returns the exporter's arguments for compiling for `cpu`, which is one of `cpus`."""
+    return ["--cpu", cpu, "--other-cpus"] + [each for each in cpus if each != cpu] if cpu else []
 
 def target_cuda_archs(ctx):
     """Chooses the GPUs.

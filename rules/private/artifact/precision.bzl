@@ -3,8 +3,8 @@
 _CHOICES = {"precision": ["bfloat16", "float16", "tf32"], "quantize": ["int8"]}
 
 def precision_attrs(*names):
-    """Returns the rule attributes `precision`, `quantize` or both, for `precision_settings` to check."""
-    return {name: attr.string() for name in names}
+    """Returns the rule attributes `precision`, `quantize` with `keep_float`, or both, for `precision_settings` to check."""
+    return {name: attr.string() for name in names} | ({"keep_float": attr.string_list()} if "quantize" in names else {})
 
 def precision_settings(ctx, has_tf32 = False):
     """Checks `precision` and `quantize`, where the rule has them.
@@ -24,4 +24,8 @@ def precision_settings(ctx, has_tf32 = False):
         fail('`precision = "tf32"` is for trt_engine, and for torch_aot_library with `device = "cuda"`')
     if len(settings) > 1:
         fail("Give `precision` or `quantize`, not both")
+    if getattr(ctx.attr, "keep_float", []):
+        if "quantize" not in settings:
+            fail("`keep_float` needs `quantize`")
+        settings["keep_float"] = ctx.attr.keep_float
     return settings

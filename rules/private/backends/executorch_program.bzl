@@ -29,7 +29,7 @@ _executorch_program = rule(
     toolchains = [_TOOLCHAIN_TYPE],
 )
 
-def executorch_program(name, model, dims = {}, methods = [], xnnpack = True, quantize = None, separate_weights = False, options = {}, validate = True, **kwargs):
+def executorch_program(name, model, dims = {}, methods = [], xnnpack = True, quantize = None, separate_weights = False, options = {}, validate = True, keep_float = [], **kwargs):
     """Lowers a model to ExecuTorch, into `<name>.pte` and `<name>.manifest.json`.
 
     The output group `debug_files` holds a readable dump of the program.
@@ -44,8 +44,9 @@ def executorch_program(name, model, dims = {}, methods = [], xnnpack = True, qua
         separate_weights: Whether the weights go into a file of their own, `<name>.ptd`.
         options: These fields of `ExecutorchBackendConfig`: `constant_tensor_alignment`, `delegate_alignment`, `segment_alignment`, `extract_delegate_segments`, `remove_view_copy` and `run_reinplace_pass`.
         validate: Whether the build [checks the artifact against eager PyTorch](../how-to/test.md#validation).
+        keep_float: The submodules that `quantize` leaves in float, by their names in `named_modules()` or by patterns such as `*.head`. `bazel run :<name>.debug` ranks the candidates.
         **kwargs: Common attributes, such as `visibility` and `tags`.
     """
     shared = artifact_attributes(model, dims, methods, options, validate) | kwargs
-    _executorch_program(name = name, xnnpack = xnnpack, quantize = quantize, separate_weights = separate_weights, **shared)
+    _executorch_program(name = name, xnnpack = xnnpack, quantize = quantize, keep_float = keep_float, separate_weights = separate_weights, **shared)
     debug_target(name, "executorch_program", kwargs)

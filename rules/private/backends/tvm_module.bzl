@@ -11,7 +11,7 @@ load("//rules/private:source_file.bzl", "if_present", "is_local_file")
 load("//rules/private/artifact:build_artifact.bzl", "ARTIFACT_ATTRS", "artifact_attributes", "build_artifact", "narrowing_args")
 load("//rules/private/artifact:debug_target.bzl", "debug_target")
 load("//rules/private/artifact:gpu.bzl", "gpu_compatibility")
-load("//rules/private/artifact:hardware.bzl", "CPU_ATTRS", "DEVICE_ATTRS", "device_archs", "is_x86_64", "target_cpu")
+load("//rules/private/artifact:hardware.bzl", "CPU_ATTRS", "DEVICE_ATTRS", "cpu_args", "device_archs", "encode_cpu", "is_x86_64", "target_cpus")
 load("//rules/private/artifact:precision.bzl", "precision_attrs", "precision_settings")
 load("//rules/private/model:actions.bzl", "declare_cases")
 
@@ -28,10 +28,14 @@ def _log_path(ctx):
         fail("`tuning_log` must name a .json file in this package, got {}".format(repr(name)))
     return paths.join(ctx.label.package, name.removeprefix(":"))
 
+def _cpus(ctx):
+    cpus = target_cpus(ctx, is_int8 = bool(ctx.attr.quantize))
+    return cpus if device_archs(ctx) == None else cpus[:1]
+
 def _tune_command(ctx, label):
     """Returns the command that runs `label`, with any flag that chose the CPU, since a log is for one CPU."""
     is_from_flag = ctx.attr._cpu[BuildSettingInfo].value and not ctx.attr.cpu
-    flag = " --@rules_torch_export//rules/settings:cpu=" + target_cpu(ctx) if is_from_flag else ""
+    flag = " --@rules_torch_export//rules/settings:cpu=" + ",".join(_cpus(ctx)) if is_from_flag else ""
     return "bazel run{} {}".format(flag, label)
 
 def _tvm_module_impl(ctx):
@@ -48,7 +52,8 @@ def _tvm_module_impl(ctx):
     return build_artifact(
         ctx,
         toolchain_type = _CPU_TYPE if archs == None else _CUDA_TYPE,
-        cpu = target_cpu(ctx),
+        cpu = _cpus(ctx),
+        variant_suffix = ".so",
         cuda_archs = archs,
         settings = precision_settings(ctx) | ({"tune_command": command} if path else {}),
         extra_inputs = {"tuning_log": file for file in ctx.files.tuning_log if path},
@@ -78,7 +83,7 @@ def _tune_impl(ctx):
         "--signature": model.signature,
         "--weights": model.weights,
     }
-    settings = ["--cpu", target_cpu(ctx), "--options", json.encode(decode_dict(ctx, "options")), "--log", path]
+    settings = cpu_args(_cpus(ctx)[0], _cpus(ctx)) + ["--options", json.encode(decode_dict(ctx, "options")), "--log", path]
     settings += ["--settings", json.encode(precision_settings(ctx))]
     return python_program(
         ctx,
@@ -98,9 +103,10 @@ _tune = rule(
     executable = True,
 )
 
-def tvm_module(name, model, dims = {}, methods = [], cpu = None, tuning_log = None, options = {}, device = "cpu", cuda_archs = None, precision = None, quantize = None, validate = True, **kwargs):
+def tvm_module(name, model, dims = {}, methods = [], cpu = None, tuning_log = None, options = {}, device = "cpu", cuda_archs = None, precision = None, quantize = None, validate = True, keep_float = [], **kwargs):
     """Compiles a model with TVM, into `<name>.so`, `<name>.weights.safetensors` and `<name>.manifest.json`.
 
+    Each CPU level beyond the lowest adds a library, such as `<name>.x86-64-v4.so`.
     `bazel run :<name>.tune -- --trials N` writes `tuning_log`. The output group `debug_files` holds
     the Relax module and its kernels.
 
@@ -109,18 +115,20 @@ def tvm_module(name, model, dims = {}, methods = [], cpu = None, tuning_log = No
         model: A `torch_model`.
         dims: Narrower ranges for the model's dims. A single size makes a dim static. Schedules are chosen for the typical sizes.
         methods: The model's methods to keep. By default, all of them.
-        cpu: The CPU level: `x86-64`, `x86-64-v2`, `x86-64-v3` (the default), `x86-64-v4` (AVX-512) or `x86-64-v4-vnni` (which also speeds up `quantize`). For aarch64 it is `armv8-a`. It overrides `--@rules_torch_export//rules/settings:cpu`.
-        tuning_log: The `.json` file in this package that holds tuned schedules. It need not exist yet. Every dim must be pinned.
-        options: `{"winograd": N}` sets the largest output tile of Winograd's algorithm for 3x3 float32 convolutions. The default is 2. A tile of 4 is faster but loses about one digit, and 0 turns the algorithm off.
+        cpu: The CPU level, or a list of them from which loading picks the best: `x86-64`, `x86-64-v2`, `x86-64-v3` (AVX2), `x86-64-v4` (AVX-512) or `x86-64-v4-vnni`. The default is `["x86-64-v3", "x86-64-v4"]`, with VNNI in the second if `quantize` is set. For aarch64 it is `armv8-a`. It overrides `--@rules_torch_export//rules/settings:cpu`.
+        tuning_log: The `.json` file in this package that holds schedules tuned for the typical sizes. It need not exist yet.
+        options: `{"winograd": N}` sets the largest output tile of Winograd's algorithm for 3x3 float32 convolutions. The default is 4. A tile of 2 is slower but rounds less, and 0 turns the algorithm off.
         device: `cpu` or `cuda`. Neither needs a GPU to build.
         cuda_archs: The GPUs' compute capabilities, such as `[80, 90]`. By default, every current one. Later GPUs can run the module too. It overrides `--@rules_torch_export//rules/settings:cuda_archs`.
         precision: `bfloat16` or `float16` stores the weights of matmuls and convolutions in that dtype, which halves what a call reads. Arithmetic stays float32.
         quantize: `"int8"` runs matmuls and convolutions with dynamic quantization, which needs no calibration. It requires `x86-64-v3` or higher.
         validate: Whether the build [checks the artifact against eager PyTorch](../how-to/test.md#validation).
+        keep_float: The submodules that `quantize` leaves in float, by their names in `named_modules()` or by patterns such as `*.head`. `bazel run :<name>.debug` ranks the candidates.
         **kwargs: Common attributes, such as `visibility` and `tags`.
     """
     shared = artifact_attributes(model, dims, methods, options, validate) | dict(
-        cpu = cpu,
+        cpu = encode_cpu(cpu),
+        keep_float = keep_float,
         precision = precision,
         quantize = quantize,
         device = json.encode(device),

@@ -25,7 +25,9 @@ MODEL_ATTRS = MODEL_ACTION_ATTRS | {
     "ignore_keys": attr.string_list(),
     "inputs": attr.string(),
     "main": attr.label(allow_single_file = [".py"]),
+    "max_drop": attr.string(default = "null"),
     "methods": attr.string_list(),
+    "metric": attr.string(),
     "references": attr.label_list(allow_files = True),
     "references_name": attr.string(),
     "rename_keys": attr.string_dict(),
@@ -60,6 +62,7 @@ def _checked_values(ctx):
         "factory": [ctx.attr.factory],
         "inputs": inputs.values() if type(inputs) == "dict" and inputs else [inputs],
         "methods": ctx.attr.methods,
+        "metric": [ctx.attr.metric] if ctx.attr.metric else [],
     }
     for attribute, given in names.items():
         for name in given:
@@ -74,7 +77,10 @@ def _checked_values(ctx):
             fail("`{}` is about the checkpoint, and needs `weights`".format(attribute))
     if not ctx.attr.factory_args.startswith("{"):
         fail("`factory_args` must be a dict of keyword arguments, got {}".format(ctx.attr.factory_args))
-    return values
+    max_drop = json.decode(ctx.attr.max_drop)
+    if max_drop != None and (not ctx.attr.metric or type(max_drop) not in ("int", "float") or max_drop < 0):
+        fail("`max_drop` must be a number from 0, and needs `metric`; got {}".format(repr(max_drop)))
+    return values | {"metric": ctx.attr.metric or None} | ({} if max_drop == None else {"max_drop": max_drop})
 
 def _references_path(ctx):
     name = json.decode(ctx.attr.references_name)
@@ -161,6 +167,7 @@ def model_info(ctx, model, *, graph = None, weights = None, lines = None, assets
         fresh_references = declare_cases(ctx, model, "references", name = "fresh_references"),
         graph = graph,
         lines = lines,
+        metric = ctx.attr.metric,
         update_command = "bazel run {}.update".format(display_label(ctx.label)),
         validation_cases = declare_cases(ctx, model, "validation-cases", ["--reduced-precision", reduced_precision] if reduced_precision else []),
         weights = weights,

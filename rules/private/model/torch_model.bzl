@@ -56,6 +56,8 @@ def torch_model(
         ignore_keys = [],
         allow_narrowing = False,
         assets = [],
+        metric = None,
+        max_drop = None,
         **kwargs):
     """Declares a PyTorch model, and captures it once for all back ends.
 
@@ -84,6 +86,8 @@ def torch_model(
         ignore_keys: Patterns, such as `head.*`, of keys that may be missing, extra or of another shape. Keys that fit still load. Without `seed`, the exported methods must not use one that was left out.
         allow_narrowing: Whether the checkpoint's floats may be rounded to the model's narrower dtype. A value that would overflow still fails.
         assets: Files that a service needs with the model, such as a tokenizer or labels. Each artifact holds copies in `<name>.assets/`, and [loading reads them](runtime.md#assets).
+        metric: A function that [scores a model on your data](../how-to/precision.md#judge-it-by-your-task), where higher is better. `py_artifact_test` and `artifact_report` apply it to eager PyTorch and to the artifact.
+        max_drop: How far below eager PyTorch's score an artifact's may be. The default is 0.01.
         **kwargs: Common attributes, such as `visibility` and `tags`.
     """
     declare_model(
@@ -108,5 +112,7 @@ def torch_model(
         ignore_keys = ignore_keys,
         allow_narrowing = allow_narrowing,
         assets = assets,
+        metric = metric,
+        max_drop = json.encode(max_drop),
         **kwargs
     )

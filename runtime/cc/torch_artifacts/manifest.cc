@@ -61,10 +61,10 @@ static void from_json(const json& node, File& file) {
 }
 
 static void validate_files(const Manifest& manifest) {
-  // Each CPU level has one file of code, and all levels share the other files.
+  // A CPU level may have a file of code to itself, and all levels share the other files.
   using Kind = std::pair<std::string, std::string>;
   std::set<Kind> required = {{"code", ""}}, optional = {{"weights", ""}, {"state", ""}};
-  for (const auto& [cpu, features] : manifest.target.variants) required.emplace("code", cpu);
+  for (const auto& [cpu, features] : manifest.target.variants) optional.emplace("code", cpu);
   bool are_roles_valid = true;
   for (const File& file : manifest.files) {
     for (const char* step : {"//", "/./", "/../"}) {
@@ -114,6 +114,12 @@ static void require_unchanged(json& root) {
   if (stated != digest(root)) {
     throw std::invalid_argument("it was edited or damaged, as its SHA-256 shows");
   }
+}
+
+std::string Manifest::details_for(const std::string& cpu) const {
+  json details = json::parse(details_json);
+  details.update(details.value("cpu_levels", json::object()).value(cpu, json::object()));
+  return details.dump();
 }
 
 Shape TensorSpec::fixed_shape() const {

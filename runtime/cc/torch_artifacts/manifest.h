@@ -96,6 +96,9 @@ struct Manifest {
   // Returns the code, weights or state file, preferring the variant for that CPU level, or null.
   const File* file(std::string_view role, std::string_view cpu = "") const;
 
+  // Returns `details_json`, with the entries of that CPU level in place of the lowest's.
+  std::string details_for(const std::string& cpu) const;
+
   std::string backend;
   std::map<std::string, std::string> versions;
   Target target;

@@ -40,6 +40,12 @@ std::vector<std::string> missing_features(const std::vector<std::string>& featur
   return missing;
 }
 
+std::map<std::string, std::vector<std::string>> levels_of(const Target& target) {
+  auto levels = target.variants;
+  levels[target.cpu] = target.cpu_features;
+  return levels;
+}
+
 std::pair<int, int> major_and_minor(const std::string& version) {
   return {std::stoi(version), std::stoi(version.substr(version.find('.') + 1))};
 }
@@ -116,17 +122,23 @@ DLDevice check_hardware(const Target& target, const std::string& device) {
   return target.device == "cpu" ? kCpu : choose_gpu(target, index);
 }
 
-std::string choose_cpu(const Target& target, const std::string& asked) {
-  std::map<std::string, std::vector<std::string>> levels = target.variants;
-  levels[target.cpu] = target.cpu_features;
-  std::string best = target.cpu;
-  std::vector<std::string> names;
+std::vector<std::string> runnable_cpus(const Target& target) {
+  const auto levels = levels_of(target);
+  std::vector<std::string> usable;
   for (const auto& [level, features] : levels) {
-    names.push_back(level);
-    if (features.size() > levels.at(best).size() && missing_features(features).empty())
-      best = level;
+    if (missing_features(features).empty()) usable.push_back(level);
   }
-  if (asked.empty()) return best;
+  std::stable_sort(usable.begin(), usable.end(), [&](const auto& first, const auto& second) {
+    return levels.at(first).size() > levels.at(second).size();
+  });
+  return usable;
+}
+
+std::string choose_cpu(const Target& target, const std::string& asked) {
+  if (asked.empty()) return runnable_cpus(target).at(0);
+  const auto levels = levels_of(target);
+  std::vector<std::string> names;
+  for (const auto& entry : levels) names.push_back(entry.first);
   if (!levels.count(asked)) {
     throw LoadError(concat("The artifact has code for ", join(names), ", not '", asked, "'."));
   }

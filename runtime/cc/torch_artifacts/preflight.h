@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <string>
+#include <vector>
 
 #include "torch_artifacts/manifest.h"
 
@@ -12,6 +13,9 @@ void check_files(const Manifest& manifest, const std::filesystem::path& folder, 
 
 // Returns the device to run on. An empty `device` accepts the artifact's own.
 DLDevice check_hardware(const Target& target, const std::string& device);
+
+// Returns the target's CPU levels that this machine can run, from the most demanding.
+std::vector<std::string> runnable_cpus(const Target& target);
 
 // Returns the CPU level to run: `asked`, or if that is empty the most demanding that this CPU can.
 std::string choose_cpu(const Target& target, const std::string& asked);

@@ -1,17 +1,23 @@
 """The `torch-artifacts` command, which inspects or verifies an artifact outside Bazel."""
 
 import argparse
+import functools
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from torch_artifacts.artifact import Artifact, load, read_manifest_of
+from torch_artifacts.artifact import Artifact, read_manifest_of
 from torch_artifacts.errors import InputError, LoadError
 from torch_artifacts.manifest import Manifest
 from torch_artifacts.signature import TensorSpec
 from torch_artifacts.testing.cases import Case, CaseFile, CasesError
 from torch_artifacts.testing.compare import Tolerances
-from torch_artifacts.testing.replay import flat_caller, replay, why_unsupported
+from torch_artifacts.testing.replay import (
+    load_every_level,
+    on_every_level,
+    replay_on,
+    why_unsupported,
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -30,10 +36,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if options.command == "inspect":
             print("\n".join(_summary(read_manifest_of(options.path))))
             return
-        artifact = load(options.path, device=options.device)
-        print(f"{options.path} is intact, and loads on {artifact.device}.")
+        levels = load_every_level(options.path, device=options.device)
+        print(f"{options.path} is intact, and loads on {levels[0].device}.")
         if options.references:
-            _replay(artifact, options)
+            _replay(levels, options)
     except LoadError as error:
         sys.exit(f"error: {error}")
 
@@ -63,8 +69,8 @@ def _summary(manifest: Manifest) -> Iterator[str]:
         yield from tensors("  output", method.outputs)
 
 
-def _replay(artifact: Artifact, options: argparse.Namespace) -> None:
-    manifest, passed, failures = artifact.manifest, 0, list[str]()
+def _replay(levels: Sequence[Artifact], options: argparse.Namespace) -> None:
+    manifest, passed, failures = levels[0].manifest, 0, list[str]()
     given = options.rtol, options.atol, options.min_cosine
     tolerances = Tolerances(manifest.precision, *given, is_quantized=bool(manifest.quantize))
     try:
@@ -76,9 +82,8 @@ def _replay(artifact: Artifact, options: argparse.Namespace) -> None:
         if reason := why_unsupported(case, manifest.signature):
             print(f"SKIPPED {case.name}: {reason}")
             continue
-        artifact.reset()
         try:
-            wrong = replay(case, manifest.signature, flat_caller(artifact), tolerances)
+            wrong = on_every_level(levels, functools.partial(replay_on, case, tolerances))
         except InputError as error:
             wrong = [f"case '{case.name}': {error}"]
         print("FAILED" if wrong else "PASSED", case.name)

@@ -130,9 +130,8 @@ def _check_files(files: Sequence[File], target: Target) -> None:
     for file in files:
         if not {"", ".", ".."}.isdisjoint(file.name.split("/")):
             raise ValueError("its files must be in its folder, or below that")
-    # Each CPU level has one file of code, and all levels share the other files.
+    # A CPU level may have a file of code to itself, and all levels share the other files.
     unique = [(file.role, file.cpu) for file in files if (file.role, file.cpu) != ("asset", None)]
-    code = {("code", cpu) for cpu in (None, *target.variants)}
-    others = set(unique) - {("weights", None), ("state", None)}
-    if others != code or len(set(unique)) != len(unique):
+    optional = {("weights", None), ("state", None), *(("code", cpu) for cpu in target.variants)}
+    if set(unique) - optional != {("code", None)} or len(set(unique)) != len(unique):
         raise ValueError("a file's role is missing, repeated or unknown")

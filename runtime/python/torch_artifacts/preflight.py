@@ -48,12 +48,18 @@ def check_hardware(target: Target, device: str | None) -> str:
     return gpu.choose(target, int(asked[3]) if asked[3] else None)
 
 
+def runnable_cpus(target: Target) -> list[str]:
+    """Returns the target's CPU levels that this machine can run, from the most demanding."""
+    levels = {target.cpu: target.cpu_features, **target.variants}
+    usable = [level for level in sorted(levels) if not _missing_features(levels[level])]
+    return sorted(usable, key=lambda level: -len(levels[level]))
+
+
 def choose_cpu(target: Target, asked: str | None) -> str:
     """Returns the CPU level to run: `asked`, or else the most demanding that this CPU can."""
     levels = {target.cpu: target.cpu_features, **target.variants}
     if asked is None:
-        usable = [level for level in sorted(levels) if not _missing_features(levels[level])]
-        return max(usable, key=lambda level: len(levels[level]))
+        return runnable_cpus(target)[0]
     if asked not in levels:
         raise LoadError(f"The artifact has code for {', '.join(sorted(levels))}, not '{asked}'.")
     if missing := _missing_features(levels[asked]):

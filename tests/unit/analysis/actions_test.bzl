@@ -1,17 +1,18 @@
 """What each action sees decides when it runs again."""
 
 load("@bazel_skylib//lib:unittest.bzl", "analysistest", "asserts")
-load("//rules:defs.bzl", "torch_aot_library")
+load("//rules:defs.bzl", "torch_aot_library", "tvm_module")
 
 def _compile_test_impl(ctx):
     env = analysistest.begin(ctx)
-    (action,) = [each for each in analysistest.target_actions(env) if each.mnemonic == ctx.attr.mnemonic]
-    inputs = [file.basename for file in action.inputs.to_list() if file.owner.package == "models"]
-    asserts.equals(env, ctx.attr.model_files, sorted(inputs))
-    asserts.equals(env, ctx.attr.cpu, action.argv[action.argv.index("--cpu") + 1])
+    actions = [each for each in analysistest.target_actions(env) if each.mnemonic == ctx.attr.mnemonic]
+    for action in actions:
+        inputs = [file.basename for file in action.inputs.to_list() if file.owner.package == "models"]
+        asserts.equals(env, ctx.attr.model_files, sorted(inputs))
+    asserts.equals(env, ctx.attr.cpus, [each.argv[each.argv.index("--cpu") + 1] for each in actions])
     return analysistest.end(env)
 
-_ATTRS = {"cpu": attr.string(), "mnemonic": attr.string(default = "AotiCompile"), "model_files": attr.string_list()}
+_ATTRS = {"cpus": attr.string_list(), "mnemonic": attr.string(default = "AotiCompile"), "model_files": attr.string_list()}
 _compile_test = analysistest.make(_compile_test_impl, attrs = _ATTRS)
 _compile_for_v2_test = analysistest.make(_compile_test_impl, attrs = _ATTRS, config_settings = {str(Label("//rules/settings:cpu")): "x86-64-v2"})
 
@@ -53,25 +54,29 @@ def actions_test_suite(name):
     """
     torch_aot_library(name = "frozen_v4", model = "//models:linear", cpu = "x86-64-v4", freeze = True, tags = ["manual"])
     plain = _QUICK | {"model_files": _WITHOUT_WEIGHTS, "target_under_test": "//models:linear_aoti"}
-    _compile_test(name = "defaults_test", cpu = "x86-64-v3", **plain)
-    _compile_for_v2_test(name = "cpu_flag_test", cpu = "x86-64-v2", **plain)
+    _compile_test(name = "defaults_test", cpus = ["x86-64-v3", "x86-64-v4"], **plain)
+    _compile_for_v2_test(name = "cpu_flag_test", cpus = ["x86-64-v2"], **plain)
     _compile_for_v2_test(
         name = "attributes_win_test",
-        cpu = "x86-64-v4",
+        cpus = ["x86-64-v4"],
         model_files = ["linear.captured.safetensors"] + _WITHOUT_WEIGHTS,
         target_under_test = ":frozen_v4",
         **_QUICK
     )
     _compile_test(
         name = "tvm_test",
-        cpu = "x86-64-v3",
+        cpus = ["x86-64-v3", "x86-64-v4"],
         mnemonic = "TvmCompile",
         model_files = ["softmax.graph.json", "softmax.signature.json", "softmax_tvm.tuning.json"],
         target_under_test = "//models:softmax_tvm",
         **_QUICK
     )
+    tvm_module(name = "int8", model = "//models:linear", quantize = "int8", tags = ["manual"])
+    tvm_module(name = "listed", model = "//models:linear", cpu = ["x86-64-v3", "x86-64", "x86-64-v3"], tags = ["manual"])
+    for target, cpus in {"int8": ["x86-64-v3", "x86-64-v4-vnni"], "listed": ["x86-64", "x86-64-v3"]}.items():
+        _compile_test(name = target + "_test", cpus = cpus, mnemonic = "TvmCompile", **(plain | {"target_under_test": target}))
     _built_once_test(name = "built_once_test", target_under_test = "//models:linear_cc", **_QUICK)
-    tests = ["attributes_win_test", "built_once_test", "cpu_flag_test", "defaults_test", "tvm_test"]
+    tests = ["attributes_win_test", "built_once_test", "cpu_flag_test", "defaults_test", "int8_test", "listed_test", "tvm_test"]
     for label, (present, absent) in _TOOLS.items():
         tests.append(label.partition(":")[2] + "_test")
         _tool_test(name = tests[-1], target_under_test = label, present = present, absent = absent, **_QUICK)

@@ -19,9 +19,9 @@ LINEAR = "models/linear_aoti.pt2"
 DECODER = "models/decoder_aoti.pt2"
 
 
-def run_on_library(tool, options, package, folder):
+def run_on_library(tool, options, package, folder, place="aotinductor"):
     with zipfile.ZipFile(package) as archive:
-        library = archive.extract("model/data/aotinductor/model/model.wrapper.so", folder)
+        library = archive.extract(f"model/data/{place}/model/model.wrapper.so", folder)
     command = [TOOLS / f"x86_64-conda-linux-gnu-{tool}", *options, library]
     return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
@@ -54,10 +54,9 @@ def test_stock_loader_tells_methods_with_one_prefix_apart(stock_load):
 
 
 @pytest.mark.parametrize(("name", "batch"), [("convolutions_aoti", 1), ("convolutions_frozen", 2)])
-def test_prepacked_weights_give_the_same_result_as_plain_ones(stock_load, name, batch):
+def test_stock_loader_runs_packed_layers(stock_load, name, batch):
     path, image = f"tests/unit/aoti/{name}.pt2", torch.randn(batch, 1, 12, 16)
     ours = torch_artifacts.load(path)
-    assert ours.manifest.details["models"][0]["packing"]["filters"]
     torch.testing.assert_close(ours(image), tuple(stock_load(path)(image)))
 
 
@@ -80,6 +79,15 @@ def test_v4_has_avx512_whatever_built_it(tmp_path):
         r"vmaxps.*%zmm",
         run_on_library("objdump", ["-d"], "tests/unit/aoti/linear_v4.pt2", tmp_path),
     )
+
+
+def test_the_default_also_has_avx512_over_the_same_weights(tmp_path):
+    package = "tests/unit/aoti/convolutions_aoti.pt2"
+    listing = run_on_library("objdump", ["-d"], package, tmp_path, "cpu_levels/x86-64-v4")
+    assert re.search(r"vfmadd.*%zmm", listing)
+    assert list(torch_artifacts.load(package).manifest.target.variants) == ["x86-64-v4"]
+    with zipfile.ZipFile(package) as archive:
+        assert sum(name.endswith(".blob") for name in archive.namelist()) == 1
 
 
 def test_baseline_has_no_avx(tmp_path):

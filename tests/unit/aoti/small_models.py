@@ -23,7 +23,7 @@ class Counter(nn.Module):
 
 
 class Convolutions(nn.Module):
-    """Has weights that are large enough to be prepacked, and others that must not be."""
+    """Has weights that are packed, and one that must not be."""
 
     def __init__(self):
         super().__init__()

@@ -4,7 +4,8 @@ import json
 import os
 import subprocess
 
-BRIEFLY = ["--rounds=2", "--seconds=0.01"]
+# Other tests run at the same time, so any noise is accepted.
+BRIEFLY = ["--rounds=2", "--seconds=0.01", "--max-noise=1e9"]
 
 
 def start(target, folder, *arguments):

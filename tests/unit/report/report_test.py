@@ -31,7 +31,7 @@ def test_each_artifact_is_measured_beside_eager(run):
     fastest = max(RUNNING[1:], key=lambda name: large["measured"][name]["speed"])
     assert large["fastest"] == fastest and report["fastest"] in RUNNING[1:]
     assert f"Fastest within tolerance: {report['fastest']} (float32)" in run.out
-    assert "timing" in run.err
+    assert "timing" not in run.err and "\r" not in run.err  # A pipe gets no progress bar.
 
 
 def test_size_error_and_share_of_the_graph(run):
@@ -113,3 +113,20 @@ def test_a_wrong_artifact_is_never_the_fastest(tmp_path):
     assert report["fastest"] is None and "No artifact runs here within tolerance" in run.out
     assert report["candidates"]["accumulator_aoti"]["accuracy"]["largest_error"] > 0.1
     assert "accumulator_aoti is out of tolerance: case '" in run.out
+
+
+def test_noisy_timings_are_withheld_but_the_metric_is_still_shown(tmp_path):
+    run = Run("with_metric", tmp_path, "--max-noise=1e-12")
+    report = run.read()
+    (comparison,) = report["comparisons"]
+    assert (
+        not comparison["measured"] and comparison["withheld"].keys() == report["candidates"].keys()
+    )
+    assert report["fastest"] is None and "No artifact is recommended" in run.out
+    assert "timings are withheld" in (run.folder / "report.html").read_text()
+
+    eager, coarse, kept = report["candidates"].values()
+    assert report["metric"] == "top1_agreement" and "top1_agreement" in run.out
+    assert eager["score"] == 1 >= kept["score"] > 0.95 > coarse["score"]
+    assert "`max_drop` is 0.05" in coarse["accuracy"]["failures"][0]
+    assert not kept["accuracy"]["failures"]

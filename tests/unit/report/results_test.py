@@ -5,7 +5,7 @@ import torch
 
 from torch_artifacts.testing.cases import Expected
 from torch_artifacts.testing.compare import distance
-from torch_report import backends, spans, tables
+from torch_report import backends, noise, spans, tables
 from torch_report.results import (
     Accuracy,
     CandidateResult,
@@ -66,6 +66,22 @@ def test_an_output_that_cannot_be_compared_shows_no_error_figures():
     report = report_of({"bad": [2, 2]}, wrong=["bad"])
     report.candidates["bad"].accuracy += Accuracy(1, None, None) + Accuracy(1)
     assert tables.properties(report).rows[1][-3:] == ["-", "-", "NO"]
+
+
+def test_noise_is_rounds_that_disagree_or_threads_that_wait():
+    def reason(medians, waiting=0):
+        return noise.why_unreliable([noise.Turn([x, x, 9], waiting) for x in medians], 0.25)
+
+    assert reason([1, 1.1, 1, 1.05, 40]) is None
+    assert "rounds took from" in reason([1, 1, 2, 2, 3])
+    assert "waited for a CPU for 50%" in reason([1] * 5, waiting=0.5)
+
+
+def test_nothing_is_recommended_if_any_timing_is_withheld():
+    report = report_of({"steady": [2, 2], "noisy": [9, None]})
+    report.comparisons[1].withheld["noisy"] = "its rounds disagree"
+    assert [each["fastest"] for each in report.to_json()["comparisons"]] == ["noisy", None]
+    assert tables.verdict(report)[0].startswith("No artifact is recommended")
 
 
 def test_percentiles():

@@ -2,13 +2,12 @@
 
 import pytest
 import torch
-from scratch_modules import build, build_variant, skip_unless_this_cpu_runs
+from scratch_modules import build, build_to_run, build_variant
 
 from torch_exporter.errors import ExportError
 
 INT8 = {"settings": {"quantize": "int8"}}
 BATCH = {"batch": (1, 8, 16)}
-# A test compiles for each of these, and is then skipped if this CPU cannot run the result.
 LEVELS = ["x86-64-v3", "x86-64-v4", "x86-64-v4-vnni"]
 LINEAR = """
     def Model(): return nn.Linear(256, 64)
@@ -54,9 +53,8 @@ def linear(tmp_path_factory):
 
 @pytest.mark.parametrize("cpu", LEVELS)
 def test_int8_layers_of_every_shape(tmp_path, cpu):
-    built = build_variant(tmp_path, LAYERS, cpu=cpu, dims=BATCH, request=INT8)
+    built = build_to_run(tmp_path, LAYERS, cpu=cpu, dims=BATCH, request=INT8)
     assert built.manifest.quantize == "int8"
-    skip_unless_this_cpu_runs(cpu)
     assert not built.failures()
     found = relative_errors(built, *built.model.inputs("forward", {"batch": 5}, 3).args)
     # Quantization costs about 1%. Groups of 6 channels stay in float32.
@@ -74,8 +72,7 @@ def test_values_on_the_quantization_grid_come_out_exactly(tmp_path, cpu):
             return layer
         def get_inputs(): return torch.randint(255, (6, 64)).float()
     """
-    built = build_variant(tmp_path, source, cpu=cpu, request=INT8)
-    skip_unless_this_cpu_runs(cpu)
+    built = build_to_run(tmp_path, source, cpu=cpu, request=INT8)
     x = torch.randint(255, (6, 64)).float()
     x[:, :4] = 254
     x[3:] *= -1
@@ -141,3 +138,40 @@ def test_quantize_is_refused_for_small_layers_and_other_cpus(tmp_path):
         build(tmp_path / "a", LINEAR.replace("256", "8"), dims=BATCH, seed=0, request=INT8)
     with pytest.raises(ExportError, match="but the target is armv8-a"):
         build(tmp_path / "b", LINEAR, cpu="armv8-a", dims=BATCH, seed=0, request=INT8)
+
+
+@pytest.mark.parametrize("cpu", LEVELS[1:])
+def test_int8_compiles_for_avx512_whatever_this_cpu_has(tmp_path, cpu):
+    built = build_variant(tmp_path, LAYERS, cpu=cpu, dims=BATCH, request=INT8)
+    assert ("vpdpbusd" in (built.folder / "debug/module.py").read_text()) == cpu.endswith("vnni")
+
+
+KEPT = """
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64))
+            self.body_too, self.head = nn.Linear(64, 64), nn.ModuleDict({"out": nn.Linear(64, 64)})
+            self.memory = nn.LSTM(64, 64)
+        def forward(self, x):
+            return self.body(x), self.body_too(x), self.head["out"](x), self.memory(x)[0]
+    def get_inputs(batch): return torch.randn(batch, 2, 64)
+"""
+
+
+@pytest.mark.parametrize(
+    ("patterns", "is_quantized"),
+    [(["body", "*.out"], [False, True, False, True]), (["memory"], [True, True, True, False])],
+)
+def test_keep_float_exempts_submodules_and_what_lies_in_them(tmp_path, patterns, is_quantized):
+    request = {"settings": {"quantize": "int8", "keep_float": patterns}}
+    built = build_variant(tmp_path, KEPT, dims=BATCH, request=request)
+    assert [each > 1e-4 for each in relative_errors(built, torch.randn(5, 2, 64))] == is_quantized
+
+
+def test_a_misspelt_keep_float_is_refused(tmp_path):
+    request = {"settings": {"quantize": "int8", "keep_float": ["head.otu"]}}
+    with pytest.raises(
+        ExportError, match=r"'head\.otu' matches no submodule.*closest are: head\.out"
+    ):
+        build_variant(tmp_path, KEPT, dims=BATCH, request=request)

@@ -3,21 +3,27 @@
 With ON_SIMULATED_GPU=1, the comparisons compile for CUDA and run on a simulated GPU.
 """
 
+import contextlib
 import copy
 import dataclasses
 import os
 import shutil
+from unittest import mock
 
 import pytest
 import simulation
+import torch
 from scratch_artifacts import Built, compiler
 from scratch_models import with_expressions
+from tvm import tirx
 
-from torch_artifacts import LoadError, preflight
 from torch_artifacts.manifest import Manifest
 from torch_exporter import backends
+from torch_exporter.backends.tvm import compiling
 from torch_exporter.capture.files import Weights
-from torch_exporter.hardware import cpu_target
+from torch_exporter.hardware import runnable_levels
+from torch_kernels.cpu import int8_matmul
+from torch_kernels.cpu.target import CpuTarget
 
 COMPILER = compiler()
 ON_GPU = bool(os.environ.get("ON_SIMULATED_GPU"))
@@ -72,11 +78,36 @@ def build_variant(folder, source, *, cpu="x86-64-v3", request=None, dims=None):
     return built
 
 
-def skip_unless_this_cpu_runs(cpu):
-    try:
-        preflight.check_hardware(cpu_target(cpu), None)
-    except LoadError as error:
-        pytest.skip(str(error))
+@contextlib.contextmanager
+def _runnable_here(cpu):
+    """Yields the level to build for. If this CPU lacks AVX-512, its loops are compiled for AVX2."""
+    if runnable_levels([cpu]):
+        yield cpu
+        return
+    real = compiling.cpu_target_named
+    narrow = dataclasses.replace(real(cpu).cpu, llvm_options=real("x86-64-v3").cpu.llvm_options)
+    dot_plus = int8_matmul.dot_plus
+
+    def in_halves(*operands, has_vnni):
+        lanes = operands[-1].lanes
+        parts = [
+            dot_plus(*(x.shuffle(range(n, n + 8)) for x in operands), has_vnni=False).tir
+            for n in range(0, lanes, 8)
+        ]
+        joined = tirx.Shuffle(parts, [tirx.IntImm("int32", n) for n in range(lanes)])
+        return operands[-1].kernel.bind(joined, torch.int32, lanes)
+
+    with (
+        mock.patch.object(compiling, "cpu_target_named", lambda _: CpuTarget(narrow)),
+        mock.patch.object(int8_matmul, "dot_plus", in_halves),
+    ):
+        yield "x86-64-v3"
+
+
+def build_to_run(folder, source, *, cpu, **fields):
+    """Does what `build_variant` does, but the result runs on any CPU that has AVX2."""
+    with _runnable_here(cpu) as level:
+        return build_variant(folder, source, cpu=level, **fields)
 
 
 def failures(built):
@@ -87,10 +118,9 @@ def disagreements(
     folder, expressions, inputs, *, members="pass", dims=None, cpu="x86-64-v3", request=None
 ):
     """Returns how the module differs from eager. Each line of `expressions` is a named output."""
-    skip_unless_this_cpu_runs(cpu)
     source = with_expressions(expressions, inputs, members, dims)
     request = (request or {}) | {"cuda_archs": CUDA_ARCHS}
-    return failures(build_variant(folder, source, cpu=cpu, request=request, dims=dims))
+    return failures(build_to_run(folder, source, cpu=cpu, request=request, dims=dims))
 
 
 def layer_disagreements(folder, definitions, inputs, **fields):

@@ -60,7 +60,7 @@ def module(folder, source=LINEAR, log=None, batch=(2, 2, 2), **request):
 def tasks_of(built, options):
     graph = graph_json.loads((built.folder / "graph").read_text())
     scheduler = Scheduler(cpu_target_named(CPU), options, {})
-    translate_methods(graph, read_signature(built.folder / "signature"), scheduler)
+    translate_methods(graph, read_signature(built.folder / "signature"), scheduler, {})
     return scheduler.tasks
 
 
@@ -175,11 +175,33 @@ def test_an_altered_log_is_refused(tmp_path, log, old, new, message):
         module(tmp_path / "model", log=log)
 
 
-def test_dims_must_be_pinned(tmp_path, log):
-    with pytest.raises(ExportError, match=r'pinned dims.*`dims = {"batch": 2}`'):
-        module(tmp_path / "model", log=log, batch=(1, 2, 8))
-    with pytest.raises(SystemExit, match="pinned dims"):
-        tune(module(tmp_path / "model", batch=(1, 2, 8)), log, 1)
+def test_dynamic_dims_are_tuned_at_their_typical_sizes(tmp_path, monkeypatch, no_comparison):
+    def clock(calls, **_):
+        return {name: 2 if name == "default" else 1 for name in calls}
+
+    monkeypatch.setattr(tuner, "median_seconds", clock)
+    monkeypatch.setattr(search, "BATCH", 2)
+    log, batch = tmp_path / "log.json", (1, 3, 40)
+    result = tune(module(tmp_path / "plain", NETWORK, batch=batch), log, 8)
+    assert result.schedules() and all("float32[3, " in name for name in result.tasks)
+    tuned = module(tmp_path / "tuned", NETWORK, log, batch)
+    assert tuned.manifest.details["schedules"]["tuned"] == len(result.schedules())
+    assert not tuned.failures()
+
+
+def test_a_log_applies_to_its_own_cpu_level_only(tmp_path, log):
+    built = module(tmp_path / "model", log=log, cpu="x86-64-v2", other_cpus=[CPU])
+    assert built.manifest.details["schedules"] == {"default": 1, "tuned": 0}
+
+
+def test_tuning_keeps_to_the_level_of_the_log_unless_told(tmp_path, log):
+    levels, lower = ["x86-64-v2", CPU], tmp_path / "lower.json"
+    assert command._level_to_tune(levels, None, lower) == CPU
+    lower.write_text(log.read_text().replace(CPU, "x86-64-v2"))
+    assert command._level_to_tune(levels, None, lower) == "x86-64-v2"
+    assert command._level_to_tune(levels, CPU, lower) == CPU
+    with pytest.raises(ExportError, match="but the module has x86-64-v2, x86-64-v3"):
+        command._level_to_tune(levels, "x86-64-v4", lower)
 
 
 def test_tuning_resumes_after_an_interruption(tmp_path, monkeypatch, capsys):
@@ -202,7 +224,7 @@ def test_tuning_resumes_after_an_interruption(tmp_path, monkeypatch, capsys):
     assert tuner.trials_in(result) == 10
     assert all(x.speedup >= tuner.LEAST_SPEEDUP for x in result.tasks.values() if x.schedule)
     printed = capsys.readouterr()
-    assert "Before: " in printed.out and "After: " in printed.out and "10/10" in printed.err
+    assert "Before: " in printed.out and "After: " in printed.out and "\r" not in printed.err
     assert not module(tmp_path / "tuned", NETWORK, log).failures()
 
 

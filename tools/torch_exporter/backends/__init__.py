@@ -29,6 +29,7 @@ from typing import Any, Protocol, cast
 from torch_artifacts.manifest import File, Manifest, Target, sha256_of
 from torch_artifacts.signature import PRECISIONS, Signature
 from torch_artifacts.testing.cases import Case
+from torch_exporter.backends import keep_float
 from torch_exporter.backends.variants import Plan
 from torch_exporter.capture.cuts import RangeError
 from torch_exporter.capture.files import Weights
@@ -103,6 +104,14 @@ class Linked:
     roles: Sequence[str] = ("code", "weights", "state")  # The role of each output, in order.
 
 
+@dataclasses.dataclass(frozen=True)
+class CpuVariant:
+    """What compiling for a further CPU level has made. It shares the lowest level's weights."""
+
+    code: Path
+    output: Path | None = None  # The file for its code, unless that goes into the main file.
+
+
 class Compiling(Protocol):
     def compile(self, request: CompileRequest) -> Gpus | None:
         """Fills `request.code`. Returns the GPUs that the code runs on, if it needs one."""
@@ -112,7 +121,12 @@ class Linking(Protocol):
     def link(
         self, code: Path, signature: Signature, weights: Weights, outputs: Sequence[Path]
     ) -> Linked:
-        """Writes `outputs`, one for each of the back end's suffixes, from the code folder."""
+        """Writes `outputs`, one for each of the back end's suffixes, from the code folder.
+
+        If the rule builds several CPU levels, it also gets `variants`, a CpuVariant by level. It
+        lists those that it has included in the details' "cpu_levels", each with the details that
+        replace the lowest level's.
+        """
 
 
 def warm_up(backend: str, module: str) -> None:
@@ -124,6 +138,8 @@ def compile(backend: str, request: CompileRequest) -> None:
     """Runs the back end's `compile`, and records what `link` needs for the manifest."""
     host = cpu_target(request.cpu)
     compiling = cast(Compiling, importlib.import_module(f"{backend}.compiling"))
+    if not request.is_for_debugging:
+        keep_float.require_matches(request.settings, request.graph)
     plan, first_error = Plan(request.signature), None
     while True:
         request.code.mkdir(parents=True, exist_ok=True)
@@ -182,24 +198,39 @@ def link(
     outputs: Sequence[Path],
     manifest: Path,
     assets: Mapping[str, Path] | None = None,
+    variants: Mapping[str, CpuVariant] | None = None,
 ) -> None:
     """Writes the artifact. `assets` are files to copy, by their paths from the manifest."""
     record = json.loads((code / _BUILD_RECORD).read_bytes())
     signature = Signature.from_json(record["signature"])
     compiled = signature.with_variants_as_methods()
     linking = cast(Linking, importlib.import_module(f"{backend}.linking"))
-    linked = dict(vars(linking.link(code, compiled, weights, outputs)))
+    variants = {cpu: x for cpu, x in (variants or {}).items() if x.output or _agrees(x, record)}
+    more: dict[str, Any] = {"variants": variants} if variants else {}
+    linked = dict(vars(linking.link(code, compiled, weights, outputs, **more)))
     roles = {path.name: role for path, role in zip(outputs, linked.pop("roles"), strict=False)}
+    levels = {cpu: cpu_target(cpu).cpu_features for cpu in linked["details"].get("cpu_levels", ())}
+    own_files = [
+        File.of(manifest.parent, x.output.name, "code", cpu)
+        for cpu, x in variants.items()
+        if x.output
+    ]
     for name, source in (assets or {}).items():
         (manifest.parent / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, manifest.parent / name)
         roles[name] = "asset"
     Manifest(
         **linked,
-        target=Target(**record["target"]),
+        target=Target(**record["target"] | {"variants": levels}),
         precision=record["precision"],
         quantize=record["quantize"],
         weights=weights.source | {"sha256": sha256_of(weights.path)},
-        files=tuple(File.of(manifest.parent, name, role) for name, role in roles.items()),
+        files=(*(File.of(manifest.parent, name, role) for name, role in roles.items()), *own_files),
         signature=signature,
     ).write(manifest)
+
+
+def _agrees(variant: CpuVariant, record: Mapping[str, Any]) -> bool:
+    """Returns whether its compiler split the dims as the lowest level's did, as it must have."""
+    own = json.loads((variant.code / _BUILD_RECORD).read_bytes())
+    return bool(own["signature"] == record["signature"])

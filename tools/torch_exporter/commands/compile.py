@@ -34,6 +34,7 @@ def add_rule_attributes(parser: argparse.ArgumentParser) -> None:
     add_narrowing(parser)
     add_named_files(parser, "--extra-input", "one more file for the back end to read")
     parser.add_argument("--cpu", help="for a back end that makes machine code")
+    parser.add_argument("--other-cpus", nargs="*", default=[], help="the artifact's other levels")
     parser.add_argument("--cuda-archs", type=int, nargs="*", help="such as 80 86; may be empty")
     parser.add_argument("--on-gpu", action="store_true", help="let the compiler see the GPUs")
     parser.add_argument("--compiler", default=os.environ.get("CXX", "g++"), help="a g++")
@@ -50,6 +51,7 @@ def partial_request(options: argparse.Namespace) -> Callable[..., backends.Compi
         scratch=options.scratch,
         cache=options.cache,
         cpu=options.cpu,
+        other_cpus=options.other_cpus,
         cuda_archs=options.cuda_archs and sorted(set(options.cuda_archs)),
         compiler=os.path.abspath(shutil.which(options.compiler) or options.compiler),
         settings=options.settings,

@@ -9,6 +9,7 @@ from torch_exporter.commands import add_paths, compile
 from torch_exporter.commands._model import add_model, load_model
 from torch_exporter.debugging.debugger import Debugger
 from torch_exporter.debugging.runner import Runner
+from torch_exporter.hardware import runnable_levels
 
 warm_up = compile.warm_up
 
@@ -28,10 +29,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     options.cache = options.scratch / "cache"  # Bisecting compiles many times.
-    make_request = compile.partial_request(options)
-    runner = Runner(options.backend, options.suffixes, options.scratch, make_request)
     tolerances = {name: getattr(options, name) for name in ("atol", "min_cosine", "rtol")}
     output = Path(os.environ.get("BUILD_WORKING_DIRECTORY", ""), options.output)
-    debugger = Debugger(runner, tolerances, options.rule, options.attributes, output, options.say)
     model, narrowing = load_model(options), (options.dims, options.methods)
-    debugger.run(model, options.root, narrowing, options.references, options.case)
+    levels = [options.cpu, *options.other_cpus]
+    runnable = (runnable_levels(levels) if options.other_cpus else []) or levels[:1]
+    for cpu in runnable:
+        if len(runnable) > 1:
+            options.say(f"Checking the code for {cpu}.")
+        options.cpu, options.other_cpus = cpu, [each for each in levels if each != cpu]
+        make_request = compile.partial_request(options)
+        runner = Runner(options.backend, options.suffixes, options.scratch, make_request)
+        attributes = options.attributes | ({"cpu": cpu} if len(levels) > 1 else {})
+        debugger = Debugger(runner, tolerances, options.rule, attributes, output, options.say)
+        if not debugger.run(model, options.root, narrowing, options.references, options.case):
+            return

@@ -13,6 +13,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_paths(parser, code="from compile", weights="from capture", manifest="to write")
     parser.add_argument("--outputs", type=Path, nargs="+", required=True, help="artifact first")
     add_named_files(parser, "--asset", "a file to copy, named by its path from the manifest")
+    add_named_files(parser, "--variant", "from compile, for a further CPU level")
+    add_named_files(parser, "--variant-output", "the file for that level's code, if it gets one")
 
 
 def warm_up(options: argparse.Namespace) -> None:
@@ -22,4 +24,6 @@ def warm_up(options: argparse.Namespace) -> None:
 def run(options: argparse.Namespace) -> None:
     weights = Weights(options.weights)
     outputs = options.outputs, options.manifest
-    backends.link(options.backend, options.code, weights, *outputs, dict(options.asset))
+    files = dict(options.variant_output)
+    variants = {cpu: backends.CpuVariant(code, files.get(cpu)) for cpu, code in options.variant}
+    backends.link(options.backend, options.code, weights, *outputs, dict(options.asset), variants)

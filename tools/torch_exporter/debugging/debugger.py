@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import json
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping
@@ -15,7 +16,7 @@ from torch_artifacts.testing.replay import replay
 from torch_exporter.capture import source_lines
 from torch_exporter.capture.capture import capture
 from torch_exporter.capture.graph import submodule_of
-from torch_exporter.debugging import bisection, repro
+from torch_exporter.debugging import bisection, layer_errors, repro
 from torch_exporter.debugging.debugged_model import DebuggedModel, Narrowing
 from torch_exporter.debugging.runner import Runner
 from torch_exporter.errors import ExportError, explain
@@ -24,6 +25,8 @@ from torch_exporter.model.spec import ModelSpec
 from torch_exporter.model.user_model import UserModel
 
 _CONFIRMED = "fails too"
+_MOST_RANKED = 20
+_ROUNDING = 1e-5  # A layer that adds no more error than this has stayed in float.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +45,8 @@ class Debugger:
         narrowing: Narrowing,
         stored: Path | None,
         only_case: str | None,
-    ) -> None:
+    ) -> bool:
+        """Returns whether the artifact agrees with eager PyTorch."""
         self.say("Compiling the model, and replaying its cases.")
         captured, texts = source_lines.capture_with_lines(model, root)
         graphs = captured.graph.methods.items()
@@ -50,19 +54,21 @@ class Debugger:
             (name, x.name): texts[x] for name, each in graphs for x in each.program.graph.nodes
         }
         debugged = DebuggedModel(self.runner, self.tolerances, model, captured, narrowing, stored)
+        if debugged.request.settings.get("quantize"):
+            self._rank_layers(debugged)
         failures = debugged.failures(self._cases_that_eager_passes(debugged, model, only_case))
         if not failures and not only_case and (symptom := debugged.failure_over_all_calls()):
             self.say(
                 f"{symptom}\nNo operator is at fault: int8 is too coarse for the small "
-                "differences between this model's results. Build it without `quantize`."
+                "differences between this model's results. Try `keep_float`, or no `quantize`."
             )
-            return
+            return False
         if not failures:
             self.say(
                 "The artifact agrees with eager PyTorch. For a test with its own tolerances, "
                 "give them after `--`: --rtol, --atol or --min-cosine."
             )
-            return
+            return True
         case, symptom = failures[0]
         self.say(f"{symptom}\nBisecting: a prefix is compiled, and eager PyTorch runs the rest.")
         fault = bisection.find(debugged, case, self.say)
@@ -71,7 +77,7 @@ class Debugger:
                 "No operator is at fault: by itself, each call is right. Look at what passes "
                 "between calls, such as state, or at errors that add up over them."
             )
-            return
+            return False
         self.say(
             f"\nIn call {fault.call_number} ({fault.method.name}) of case '{case.name}', the "
             f"artifact diverges from eager PyTorch at{' one of' * (len(fault.suspects) > 1)}:"
@@ -81,6 +87,23 @@ class Debugger:
             self.say(f"{node.target}{place}\n{sources.get((fault.method.name, node.name), '')}")
         self.say(f"Compiled up to there, {fault.symptom}\n")
         self._write_repro(debugged, fault)
+        return False
+
+    def _rank_layers(self, debugged: DebuggedModel) -> None:
+        try:
+            ranked = [pair for pair in layer_errors.ranking(debugged) if pair[1] > _ROUNDING]
+        except ExportError as error:
+            self.say(f"The layers cannot be ranked by their int8 error: {explain(error, None)}")
+            return
+        if ranked:
+            self.say("The relative error of the results if only one submodule is in int8:")
+        for submodule, relative in ranked[:_MOST_RANKED]:
+            self.say(f"  {relative:9.3%}  {submodule or '(the model itself)'}")
+        if worst := next((submodule for submodule, _ in ranked if submodule), None):
+            kept = [*debugged.request.settings.get("keep_float", ()), worst]
+            self.say(
+                f"To leave out the worst: keep_float = {json.dumps(kept, ensure_ascii=False)}\n"
+            )
 
     def _cases_that_eager_passes(
         self, debugged: DebuggedModel, model: UserModel, only_case: str | None
@@ -113,7 +136,8 @@ class Debugger:
             spec = repro.write_model(folder, fault, subgraph, debugged)
             if (verdict := self._test_repro(spec, folder)) == _CONFIRMED:
                 break
-        repro.write_build_file(folder, spec, self.rule, self.attributes, self.tolerances)
+        attributes = {**self.attributes, "keep_float": None}  # The repro has no submodules.
+        repro.write_build_file(folder, spec, self.rule, attributes, self.tolerances)
         names = (f"{self.output}_{n}" if n > 1 else str(self.output) for n in itertools.count(1))
         output = next(name for name in names if not Path(name).exists())
         shutil.copytree(folder, output, ignore=shutil.ignore_patterns("__pycache__"))

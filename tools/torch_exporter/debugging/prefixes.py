@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 
 from torch_artifacts.pytree import TreeSpec
-from torch_artifacts.signature import MethodSignature, Parameter, Signature
+from torch_artifacts.signature import MethodSignature, Parameter, Signature, TensorSpec, dtype_name
 from torch_exporter.capture.graph import Graph, MethodGraph
 from torch_exporter.capture.tracing import output_specs
 from torch_exporter.lowering import method_export
@@ -21,11 +21,12 @@ VIEWS = (_aten.view.default, _aten._unsafe_view.default)
 
 @dataclasses.dataclass(frozen=True)
 class Prefix:
-    """The first operators of a method, as a model that a back end can compile."""
+    """Some operators of a method, such as the first few, as a model that a back end can compile."""
 
     graph: Graph
     signature: Signature
     results: Sequence[Node]  # Its outputs, as nodes of the whole method.
+    inputs: Sequence[torch.Tensor] = ()  # Its arguments, if they are not the whole method's.
 
 
 class PureMethod:
@@ -66,14 +67,42 @@ class PureMethod:
         for node in inside:
             copies[node] = graph.node_copy(node, copies.__getitem__)
         graph.output(tuple(copies[node] for node in results))
+        return Prefix(
+            self._as_model(graph, weights), self._signature_of(graph, self.specs), results
+        )
 
+    def side_by_side(
+        self, operators: Sequence[Node], constants: Collection[Node], values: Mapping[Node, Any]
+    ) -> Prefix:
+        """Returns the operators unconnected. `values` has their results, and their other operands."""
+        needed, graph = set(operators), torch.fx.Graph()
+        for node in reversed(self.module.graph.nodes):
+            if node in needed:
+                needed.update(each for each in node.all_input_nodes if each in constants)
+        weights = [node for node in self.weights if node in needed]
+        copies: dict[Node, Any] = {node: graph.node_copy(node) for node in weights}
+        given = {x: values[x] for each in operators for x in each.all_input_nodes if x in values}
+        inputs = {node: each.contiguous() for node, each in given.items() if is_tensor(node)}
+        given |= {node: graph.placeholder(f"x{number}") for number, node in enumerate(inputs)}
+        for node in self.module.graph.nodes:
+            if node in needed and node not in copies:
+                copies[node] = graph.node_copy(node, (copies | given).__getitem__)
+        results = tensor_results(operators)
+        copies |= {x: graph.node_copy(x, copies.__getitem__) for x in results if x not in copies}
+        for node in results:  # Their sizes are fixed now.
+            copies[node].meta["val"] = values[node].contiguous()
+        graph.output(tuple(copies[node] for node in results))
+        specs = [TensorSpec("", dtype_name(x.dtype), tuple(x.shape)) for x in inputs.values()]
+        signature = self._signature_of(graph, specs)
+        return Prefix(self._as_model(graph, weights), signature, results, list(inputs.values()))
+
+    def _as_model(self, graph: torch.fx.Graph, weights: Sequence[Node]) -> Graph:
         module = torch.fx.GraphModule(self.module, graph)
         # Back ends read only these two attributes of an ExportedProgram.
         program = cast(Any, types.SimpleNamespace(graph_module=module, graph=graph))
         reads = [self.weights[node] for node in weights]
         specs = {name: self._graph.weights[name] for name in reads}
-        as_model = Graph({self.name: MethodGraph(program, reads, [])}, specs, self._graph.precision)
-        return Prefix(as_model, self._signature_of(graph), results)
+        return Graph({self.name: MethodGraph(program, reads, [])}, specs, self._graph.precision)
 
     def run(
         self,
@@ -108,9 +137,9 @@ class PureMethod:
         with torch.no_grad():
             return list(Interpreter(self.module).run(enable_io_processing=False)), kept
 
-    def _signature_of(self, graph: torch.fx.Graph) -> Signature:
+    def _signature_of(self, graph: torch.fx.Graph, specs: Sequence[TensorSpec]) -> Signature:
         tensor = TreeSpec("tensor")
-        inputs = tuple(dataclasses.replace(x, name=f"x{n}") for n, x in enumerate(self.specs))
+        inputs = tuple(dataclasses.replace(x, name=f"x{n}") for n, x in enumerate(specs))
         names = [f"y{n}" for n in range(len(graph.output_node().args[0]))]  # type: ignore[arg-type]
         method = MethodSignature(
             self.name,
@@ -124,6 +153,12 @@ class PureMethod:
 
 def is_tensor(node: Node) -> bool:
     return isinstance(node.meta.get("val"), torch.Tensor)
+
+
+def tensor_results(operators: Sequence[Node]) -> list[Node]:
+    """Returns the nodes of the operators' tensors. One with several has a `getitem` for each."""
+    parts = (x for node in operators for x in ([node] if is_tensor(node) else node.users))
+    return list(filter(is_tensor, parts))
 
 
 def is_getitem(node: Node) -> bool:

@@ -31,6 +31,8 @@ class ModelSpec:
     strict: bool = False
     cases: str | None = None
     calibration: str | None = None
+    metric: str | None = None
+    max_drop: float = 0.01
     # For a torchscript_module: the spec of each artifact's model, by the factory's keyword.
     submodels: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
@@ -41,7 +43,7 @@ class ModelSpec:
         fields["factory_args"] = _literal(fields.get("factory_args", "{}"))
         # The rule writes these as pairs, since their order matters and Bazel's JSON sorts a dict.
         fields["rename_keys"] = dict(fields.get("rename_keys", {}))
-        for key in ("factory", "inputs", "methods", "cases", "calibration"):
+        for key in ("factory", "inputs", "methods", "cases", "calibration", "metric"):
             if fields.get(key):
                 fields[key] = _normalized(fields[key])
         return cls(**fields)

@@ -34,7 +34,7 @@ class UserModel:
         # The fused path of nn.Transformer cannot be exported, and treats padding differently.
         torch.backends.mha.set_fastpath_enabled(False)
         # Rebuilding cannot reveal random weights that were made on import, so the RNG is watched.
-        _seed_everything(spec.seed or 0)
+        seed_everything(spec.seed or 0)
         before = torch.get_rng_state()
         self.main = sources.import_main(spec, root)
         self.import_roots = [*sources.import_roots(spec, root), str((root / spec.main).parent)]
@@ -42,6 +42,8 @@ class UserModel:
         self.loaded = checkpoints.Loaded()  # This describes the module that was built last.
         self.module = self._build(spec.seed or 0)
         self.methods = self._method_names()
+        if spec.metric:
+            self.function("metric", spec.metric)  # A wrong name then fails the build, not a test.
 
     def rebuild(self, seed: int) -> None:
         # Two models and their checkpoint would take three times its size in memory.
@@ -85,7 +87,7 @@ class UserModel:
                 f"`dims` names {list(self.spec.dims)}: {error}. It is called with the names in "
                 "`dims` as keywords, so rename the parameter or the dim."
             ) from None
-        _seed_everything(seed)
+        seed_everything(seed)
         with while_doing(f"making inputs for '{method}' with {kwargs}"):
             return Arguments.of(function(**kwargs))
 
@@ -93,8 +95,8 @@ class UserModel:
         """Returns the sequences of calls that the `cases` function yields, by name."""
         if not self.spec.cases:
             return {}
-        function = self._function("cases", self.spec.cases)
-        _seed_everything(seed)
+        function = self.function("cases", self.spec.cases)
+        seed_everything(seed)
         cases: dict[str, list[tuple[str, Arguments]]] = {}
         limits = CaseLimits("`cases`")
         with while_doing("`cases`, which must yield (name, [(method, inputs), ...]),"):
@@ -109,10 +111,10 @@ class UserModel:
     def calibration_data(self, seed: int) -> list[list[tuple[str, Arguments]]]:
         """Returns the sequences of calls that the `calibration` function yields."""
         assert self.spec.calibration
-        function = self._function("calibration", self.spec.calibration)
+        function = self.function("calibration", self.spec.calibration)
         limits = CaseLimits("`calibration`")
         default = self.methods[0] if len(self.methods) == 1 else "forward"
-        _seed_everything(seed)
+        seed_everything(seed)
         with while_doing("`calibration`, which must yield inputs or [(method, inputs), ...],"):
             sequences = (_as_calls(item, default) for item in function())
             return [
@@ -131,7 +133,7 @@ class UserModel:
         factory = getattr(self.main, self.spec.factory, None)
         if not callable(factory):
             raise ExportError(f"`factory` names '{self.spec.factory}', {self._not_in_main}.")
-        _seed_everything(seed)
+        seed_everything(seed)
         with (
             _require_unchanged(submodules),
             while_doing(f"`factory` {self.spec.factory}, with `factory_args`,"),
@@ -156,7 +158,7 @@ class UserModel:
         names = list(self.spec.methods)
         if not names and hasattr(self.module, "get_methods_to_export"):
             with while_doing("get_methods_to_export"):
-                names = list(self._function("methods", "get_methods_to_export")())
+                names = list(self.function("methods", "get_methods_to_export")())
         names = list(dict.fromkeys(names)) or ["forward"]
         for name in names:
             method = getattr(self.module, name, None)
@@ -170,9 +172,10 @@ class UserModel:
 
     def _inputs_function(self, method: str) -> Callable[..., Any]:
         names = self.spec.inputs
-        return self._function("inputs", names if isinstance(names, str) else names[method])
+        return self.function("inputs", names if isinstance(names, str) else names[method])
 
-    def _function(self, attribute: str, name: str) -> Callable[..., Any]:
+    def function(self, attribute: str, name: str) -> Callable[..., Any]:
+        """Returns the function in `main`, or the model's method, that an attribute names."""
         function = getattr(self.main, name, None) or getattr(self.module, name, None)
         if not callable(function):
             raise ExportError(
@@ -241,7 +244,7 @@ def identical(first: torch.Tensor, second: torch.Tensor) -> bool:
     )
 
 
-def _seed_everything(seed: int) -> None:
+def seed_everything(seed: int) -> None:
     random.seed(seed)
     numpy.random.seed(seed % 2**32)
     torch.manual_seed(seed)

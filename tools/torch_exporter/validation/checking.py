@@ -13,7 +13,7 @@ from torch_artifacts import preflight
 from torch_artifacts.manifest import Manifest
 from torch_artifacts.testing.cases import Case, CaseFile, Expected
 from torch_artifacts.testing.compare import Tolerances, mismatch
-from torch_artifacts.testing.replay import flat_caller
+from torch_artifacts.testing.replay import flat_caller, load_every_level, on_every_level
 from torch_exporter.errors import ExportError, listing
 from torch_exporter.validation.agreement import disagreement
 from torch_exporter.validation.cases import WITH_ROUNDING
@@ -40,7 +40,7 @@ def validate(manifest_path: Path, cases: Path, debug_command: str | None, scratc
         return
     advice = [listing("the artifact disagrees with eager PyTorch", lines)]
     if manifest.quantize:
-        advice.append("int8 may be too coarse for this model. Try it without `quantize`.")
+        advice.append("int8 may be too coarse for this model. Try `keep_float`, or no `quantize`.")
     if debug_command:
         advice.append(f"To find the operator at fault:\n  {debug_command}")
     raise ExportError("\n".join([*advice, "`validate = False` builds it unchecked."]))
@@ -48,8 +48,10 @@ def validate(manifest_path: Path, cases: Path, debug_command: str | None, scratc
 
 def _write_report(manifest: Path, cases: Path, report: Path) -> int:
     try:
-        artifact = torch_artifacts.load(manifest, threads=_THREADS, verify=False)
-        lines = list(failures(artifact, CaseFile.read(cases).cases))
+        levels = load_every_level(manifest, threads=_THREADS, verify=False)
+        lines = on_every_level(
+            levels, functools.partial(failures, cases=CaseFile.read(cases).cases)
+        )
     except Exception as error:
         lines = [f"it raises {type(error).__name__}: {error}".partition("\n")[0]]
     report.write_text("\n".join(lines))

@@ -63,8 +63,16 @@ def fused_attention(method: Method, cpu: Cpu, attention: Attention) -> Value:
                 factors = scratch(kernel, dtype, tiles.height)
                 with kernel.outlined():
                     with kernel.loop(count) as n:
-                        _mask(kernel, attention, scores + n * stride, [*item, first + n], softmax_lanes)
-                    _softmax(kernel, lambda n: scores + n * stride, count, length, factors, softmax_lanes)
+                        _mask(
+                            kernel,
+                            attention,
+                            scores + n * stride,
+                            [*item, first + n],
+                            softmax_lanes,
+                        )
+                    _softmax(
+                        kernel, lambda n: scores + n * stride, count, length, factors, softmax_lanes
+                    )
                 sums = scratch(kernel, dtype, tiles.height * width)
                 with kernel.loop(ceil_div(columns, width)) as panel:
                     for numbers in tiles.each_height(kernel, count):

@@ -116,7 +116,9 @@ def dequantized_filters(method: Method, matrices: Value) -> tuple[PackedMatrices
 
 
 def _quantized(method: Method, matrices: Value, batch_axes: int) -> tuple[Value, Value]:
-    words, factors = (method.precompute(x, matrices, batch_axes) for x in (int8_words, int8_factors))
+    words, factors = (
+        method.precompute(x, matrices, batch_axes) for x in (int8_words, int8_factors)
+    )
     return words, factors
 
 

@@ -124,7 +124,7 @@ def _write_loops(
 
             def pointer_to(row: Size) -> Pointer:
                 if left.scratch_length:
-                    return prepared + (row - block_start) * left.scratch_length
+                    return Pointer(prepared.buffer, (row - block_start) * left.scratch_length)
                 return Pointer.to(left.value, index_of(row))
 
             if left.scratch_length:

@@ -9,7 +9,12 @@ from tvm import tirx
 
 from torch_kernels.cpu import windows, winograd
 from torch_kernels.cpu.attention import fused_attention
-from torch_kernels.cpu.int8_matmul import INT8_SCHEDULE, dequantized_filters, int8_convolution, int8_matmul
+from torch_kernels.cpu.int8_matmul import (
+    INT8_SCHEDULE,
+    dequantized_filters,
+    int8_convolution,
+    int8_matmul,
+)
 from torch_kernels.cpu.kernel import Cpu, CpuKernel
 from torch_kernels.cpu.matmul import LeftSide, can_prepare_rows, default_schedule, tiled_matmul
 from torch_kernels.cpu.microkernel import PackedMatrices, knob_choices
@@ -82,7 +87,9 @@ class CpuTarget(Target):
 
     def _default(self, method: Method, right: Value, is_int8: bool) -> dict[str, int]:
         itemsize = 1 if is_int8 else right.dtype.itemsize
-        return default_schedule(method, self.cpu, right, itemsize) | (INT8_SCHEDULE if is_int8 else {})
+        return default_schedule(method, self.cpu, right, itemsize) | (
+            INT8_SCHEDULE if is_int8 else {}
+        )
 
     def _convolution_schedule(
         self, method: Method, convolution: Convolution, matrices: Value, is_int8: bool
@@ -106,9 +113,7 @@ class CpuTarget(Target):
         loops = windows.reduce_windows(self.cpu, reduction)
         return method.loop_nest(out.shape, compute_dtype(out.dtype), loops, method.order(x))
 
-    def loop_kernel(
-        self, method: Method, updated: Sequence[Buffer], body: InPlace
-    ) -> Call | None:
+    def loop_kernel(self, method: Method, updated: Sequence[Buffer], body: InPlace) -> Call | None:
         """Inlines the body's kernels. The virtual machine would take longer than small ones do."""
         if not all(isinstance(call.function, tirx.PrimFunc) for call in body.calls):
             return None

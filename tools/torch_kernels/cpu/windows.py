@@ -47,12 +47,16 @@ def reduce_windows(cpu: Cpu, reduction: WindowReduction) -> LoopNest:
             first, start = number * run, group * chunk
             results = scratch(kernel, dtype, run * chunk)
             for at, lanes in kernel.chunk_vectors(start, channels, chunk):
-                totals = _reduce_run(kernel, reduction, [item, start + at, *place, first], run, lanes)
+                totals = _reduce_run(
+                    kernel, reduction, [item, start + at, *place, first], run, lanes
+                )
                 for n, total in enumerate(totals):
                     results.store(kernel, n * chunk + at, total.get())
             with kernel.loop(kernel.chunk_length(first, width, run)) as n:
                 for at, _ in kernel.chunk_vectors(start, channels, chunk, _EPILOGUE * kernel.lanes):
-                    emit([item, start + at, *place, first + n], results.load(kernel, n * chunk + at))
+                    emit(
+                        [item, start + at, *place, first + n], results.load(kernel, n * chunk + at)
+                    )
 
     return loop_nest
 
@@ -79,14 +83,21 @@ def _reduce_run(
             for offset in sorted(uses):
                 column: Size = start + offset
                 furthest = last_run + offset - window.padding[-1]
-                if offset >= window.padding[-1] and kernel.ranges.upper_bound(furthest - x.shape[-1]) < 0:
+                if (
+                    offset >= window.padding[-1]
+                    and kernel.ranges.upper_bound(furthest - x.shape[-1]) < 0
+                ):
                     element = x.load(kernel, [*first[:2], *row, column])
                 else:
                     wanted = kernel.number(column)
                     nearest = wanted.clamp(0, kernel.number(x.shape[-1] - 1))
                     element = x.load(kernel, [*first[:2], *row, kernel.as_index(nearest)])
-                    element = nearest.equals(wanted).select(element, kernel.number(reduction.initial, dtype))
+                    element = nearest.equals(wanted).select(
+                        element, kernel.number(reduction.initial, dtype)
+                    )
                 for n, tap in uses[offset]:
                     total = totals[n]
-                    total.set(reduction.fold(kernel, total.get(), element, first, [*outer_tap, tap]))
+                    total.set(
+                        reduction.fold(kernel, total.get(), element, first, [*outer_tap, tap])
+                    )
     return totals

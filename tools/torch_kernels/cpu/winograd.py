@@ -143,7 +143,9 @@ class _Writer:
         plane = rows * columns + _STAGGER
         buffer = self.kernel.scratch(torch.float32, count * plane)
         shape = count, rows, columns
-        return Value(shape, buffer.dtype, lambda at: at[0] * plane + at[1] * columns + at[2], buffer)
+        return Value(
+            shape, buffer.dtype, lambda at: at[0] * plane + at[1] * columns + at[2], buffer
+        )
 
     def _transform_input(self, place: Index, inputs: Value, tile: Size) -> None:
         kernel, side, chunk_size = self.kernel, self.side, self.chunk
@@ -171,7 +173,9 @@ class _Writer:
         places = self.filters.locate(kernel, panel, self.tiling)
         with kernel.loop(kernel.chunk_length(start, self.channels, self.chunk)) as channel:
             for vector, place in enumerate(places):
-                taps = [[self._tap(place, [y, x, start + channel]) for y in range(3)] for x in range(3)]
+                taps = [
+                    [self._tap(place, [y, x, start + channel]) for y in range(3)] for x in range(3)
+                ]
                 at = [channel, vector * lanes + kernel.lane(lanes)]
                 rows = map(transform, zip(*map(transform, taps), strict=True))
                 for point, each in enumerate(itertools.chain.from_iterable(rows)):
@@ -205,7 +209,9 @@ class _Writer:
                         [start + n for n in range(0, self.width, self.tiling.lanes)],
                         [Pointer.to(products, [point, first + n]) for n in numbers],
                         accumulate=self.chunks > 1,
-                        prefetch=functools.partial(self._prefetch_rows, Pointer.to(inputs, [plane + 1, first])),
+                        prefetch=functools.partial(
+                            self._prefetch_rows, Pointer.to(inputs, [plane + 1, first])
+                        ),
                     )
 
     def _prefetch_rows(self, start: Pointer, term: Size, run: int) -> None:
@@ -248,14 +254,27 @@ class _Writer:
         # The transforms subtract inputs from each other, and so turn an infinity into NaN.
         is_not_finite = (total.get().reduce_lanes(Expr.__add__) * 0).isnan()
         with kernel.when(is_not_finite), kernel.loops([size, size]) as (row, column):
-            self._direct(results + (row * size + column) * width, [item, top + row, left + column], panel)
+            self._direct(
+                results + (row * size + column) * width, [item, top + row, left + column], panel
+            )
 
-        rows, columns = (kernel.at_most(n - x, size) for n, x in zip(self.out_shape[2:], (top, left), strict=True))
+        rows, columns = (
+            kernel.at_most(n - x, size)
+            for n, x in zip(self.out_shape[2:], (top, left), strict=True)
+        )
         start, lanes = panel * width, self.tiling.epilogue_lanes
         with kernel.loops([rows, columns]) as (row, column):
             for at, _ in kernel.chunk_vectors(start, self.filters.columns, width, lanes):
                 each = results.load(kernel, (row * size + column) * width + at)
-                emit([item, self.group * self.filters.columns + start + at, top + row, left + column], each)
+                emit(
+                    [
+                        item,
+                        self.group * self.filters.columns + start + at,
+                        top + row,
+                        left + column,
+                    ],
+                    each,
+                )
 
     def _direct(self, results: Pointer, corner: Index, panel: Size) -> None:
         """Convolves the window at `corner` term by term."""

@@ -16,10 +16,10 @@ POINTS = {2: (1.0,), 4: (0.625, 1.5)}
 
 
 def of_inputs(points: Sequence[float], x: Sequence[Expr]) -> list[Expr]:
-    every = polyfromroots([p * p for p in points])
+    every = polyfromroots([p * p for p in points]).tolist()
     results = [_weighted_sum(every, x[::2])]
     for p in points:
-        others = polyfromroots([q * q for q in points if q != p])
+        others = polyfromroots([q * q for q in points if q != p]).tolist()
         even, odd = _weighted_sum(others, x[2::2]), _weighted_sum(others, x[1:-1:2])
         results += [odd.mul_add(p, even), odd.mul_add(-p, even)]
     return [*results, _weighted_sum(every, x[1::2])]
@@ -52,7 +52,7 @@ def to_outputs(points: Sequence[float], products: Sequence[Expr]) -> list[Expr]:
 
 
 def _weighted_sum(factors: Sequence[float], terms: Sequence[Expr]) -> Expr:
-    total = terms[-1] * float(factors[-1])  # Most last factors are 1, which LLVM drops.
+    total = terms[-1] * factors[-1]  # Most last factors are 1, which LLVM drops.
     for factor, term in zip(factors[:-1], terms[:-1], strict=True):
-        total = term.mul_add(float(factor), total)
+        total = term.mul_add(factor, total)
     return total

@@ -135,7 +135,9 @@ def loop(method: Method, test: Subgraph, body: Subgraph, initial: Sequence[Value
     method.state.difference_update(_buffers(carried))
     updated = _buffers([flag, *carried])
     kernel = method.target.loop_kernel(method, updated, step)
-    _add(method, Loop(updated[0], Block(step, updated[:1]), kernel), [Block(step)], updated, updated)
+    _add(
+        method, Loop(updated[0], Block(step, updated[:1]), kernel), [Block(step)], updated, updated
+    )
     return carried
 
 

@@ -13,7 +13,15 @@ from torch_kernels.dtypes import compute_dtype
 from torch_kernels.ir.expr import Expr
 from torch_kernels.ir.kernel import Buffer, Kernel
 from torch_kernels.ir.schedules import Scheduler
-from torch_kernels.ir.sizes import Index, Ranges, Size, broadcast_shape, is_static, symbols_in, try_int
+from torch_kernels.ir.sizes import (
+    Index,
+    Ranges,
+    Size,
+    broadcast_shape,
+    is_static,
+    symbols_in,
+    try_int,
+)
 from torch_kernels.ir.values import Compute, LoopNest, Value, Weight, broadcast_index, dense
 from torch_kernels.tied_weights import Panels
 from torch_kernels.weight_plan import Step, WeightPlan
@@ -56,6 +64,8 @@ class Method:
         self.calls: list[Call] = []
         self.operator = "copy"  # The operator that is being lowered. Kernels are named after it.
         self.location = ""  # Where that operator is in the model, for messages.
+        self.submodule = ""  # The path of the model's submodule that calls that operator.
+        self.keeps_float: Callable[[str], bool] = lambda _: False  # Whether `quantize` skips one.
         self.is_in_branch = False  # Whether a call may skip the kernels that are being added.
         self.blockers: list[Any] = []  # What the caller has found that cannot be lowered.
         self.state: set[Buffer | None] = set()  # The state's buffers, and their updated copies.

@@ -139,8 +139,7 @@ def _variables(shapes: Sequence[Sequence[Size]]) -> tuple[dict[Size, Any], dict[
     lengths: dict[Size, Any] = {}
     symbols: dict[Size, Any] = {}
     for length in (length for shape in shapes for length in shape if not is_static(length)):
-        (symbol,) = length.free_symbols
-        if symbol not in symbols:
+        for symbol in length.free_symbols - symbols.keys():
             offset, scale = length.xreplace({symbol: sympy.Integer(0)}), length.coeff(symbol)
             if not is_static(offset, scale) or scale <= 0:
                 raise KernelError(f"TVM cannot take an axis of length {length}. Pin its dim.")

@@ -4,11 +4,13 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import sympy
 import torch
+from torch.utils import _pytree as pytree
 
 from torch_artifacts.signature import dtype_name
 from torch_kernels.errors import KernelError
-from torch_kernels.ir.sizes import Size
+from torch_kernels.ir.sizes import Ranges, Size
 
 if TYPE_CHECKING:
     from torch_kernels.ir.target import Target
@@ -49,15 +51,20 @@ class TensorInfo:
         kind = "weight " if self.is_weight else ""
         return f"{kind}{dtype_name(self.dtype)}{list(self.shape)}"
 
+    def typical(self, ranges: Ranges) -> "TensorInfo":
+        return dataclasses.replace(self, shape=tuple(map(ranges.typical, self.shape)))
+
 
 @dataclasses.dataclass
 class Task:
-    """An operator at one size. Every use of it in a model shares one schedule."""
+    """An operator at one typical size. Every use of it in a model shares one schedule."""
 
     operator: Any
     result: Any
     args: Sequence[Any]  # Each tensor is a TensorInfo.
     kwargs: Mapping[str, Any]
+    ranges: Ranges
+    keeps_float: bool  # Whether `keep_float` exempts it from `quantize`.
     choices: Choices = dataclasses.field(default_factory=dict)
     searched: Choices = dataclasses.field(default_factory=dict)  # Those that tuning tries.
     default: Schedule = dataclasses.field(default_factory=dict)
@@ -65,8 +72,16 @@ class Task:
 
     @property
     def name(self) -> str:
-        named = [f"{name}={value}" for name, value in self.kwargs.items()]
-        return f"{self.operator}({', '.join([*map(str, self.args), *named])})"
+        def text(argument: Any) -> str:
+            typical = pytree.tree_map_only(sympy.Basic, self._typical, argument)
+            return str(typical.typical(self.ranges) if isinstance(typical, TensorInfo) else typical)
+
+        named = [f"{name}={text(value)}" for name, value in self.kwargs.items()]
+        arguments = ", ".join([*map(text, self.args), *named])
+        return f"{self.operator}({arguments}){' in float' * self.keeps_float}"
+
+    def _typical(self, number: Any) -> Any:
+        return self.ranges.typical(number) if number.is_integer else "varying"
 
     def allows(self, schedule: Schedule) -> bool:
         return schedule.keys() == self.choices.keys() and all(

@@ -134,9 +134,7 @@ class Target(abc.ABC):
 
         return method.loop_nest(out.shape, dtype, loop_nest, order)
 
-    def loop_kernel(
-        self, method: Method, updated: Sequence[Buffer], body: InPlace
-    ) -> Call | None:
+    def loop_kernel(self, method: Method, updated: Sequence[Buffer], body: InPlace) -> Call | None:
         """Returns a whole loop as one kernel, or None if it cannot be.
 
         `updated` are the buffers that outlast the loop. It runs while the first of them is true.

@@ -94,7 +94,13 @@ def _by_phases(method: Method, transposed: Convolution) -> Value:
         convolved = method.target.convolution(
             method, Convolution(part, transposed.x, filters, forward, groups)
         )
-        shape = [batch, groups, *(end - first for first, end in phases), channels // groups, *places]
+        shape = [
+            batch,
+            groups,
+            *(end - first for first, end in phases),
+            channels // groups,
+            *places,
+        ]
 
         def to_result(at: Index, phases: Any = phases) -> Index:
             steps = zip(at[-count:], window.stride, phases, at[2:], strict=False)

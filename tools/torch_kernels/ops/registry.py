@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 from torch_kernels.errors import Unsupported
 from torch_kernels.ir import Method, Result, Value
 from torch_kernels.ir.schedules import Task, TensorInfo
+from torch_kernels.ir.sizes import Ranges
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -25,7 +26,9 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 _LOWERINGS: dict[Any, Lowering] = {}
 
 
-def lowers(*operators: Any, pointwise: bool = False, stores_input: bool = False) -> Callable[[_F], _F]:
+def lowers(
+    *operators: Any, pointwise: bool = False, stores_input: bool = False
+) -> Callable[[_F], _F]:
     """Registers a lowering. Each operator is one overload, or a packet for all its overloads."""
 
     def register(function: _F) -> _F:
@@ -59,6 +62,11 @@ def lower_operator(
 
     method.operator = operator.overloadpacket.__name__.strip("_")
     method.scheduler.current_task = lambda: Task(
-        operator, out, *pytree.tree_map_only(Value, describe, (args, kwargs))
+        operator,
+        out,
+        pytree.tree_map_only(Value, describe, args),
+        pytree.tree_map_only(Value, describe, kwargs),
+        Ranges(method.ranges.symbols),
+        method.keeps_float(method.submodule),
     )
     return lowering.function(method, out, *args, **kwargs)

@@ -22,5 +22,6 @@ def in_precision(method: Method, matrices: Value) -> Value:
 
 def can_use_int8(method: Method, matrices: Value, terms: Size) -> bool:
     """Returns whether to quantize a matmul that sums `terms` terms, given its right side."""
+    is_wanted = bool(method.options.quantize) and not method.keeps_float(method.submodule)
     is_eligible = matrices.is_weight and matrices.dtype is torch.float32
-    return bool(method.options.quantize) and is_eligible and _FEWEST_TERMS <= terms <= _MOST_TERMS
+    return is_wanted and is_eligible and _FEWEST_TERMS <= terms <= _MOST_TERMS

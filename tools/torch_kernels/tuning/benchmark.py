@@ -20,7 +20,7 @@ from torch_kernels.ir import Buffer, Method, Value
 from torch_kernels.ir.in_place import InPlace, live_calls
 from torch_kernels.ir.module import Module
 from torch_kernels.ir.schedules import Options, Schedule, Scheduler, Task, TensorInfo
-from torch_kernels.ir.sizes import Ranges, prod
+from torch_kernels.ir.sizes import Ranges, prod, symbols_in
 from torch_kernels.ops.registry import lower_operator
 from torch_kernels.weight_plan import WeightPlan, evaluate
 
@@ -41,13 +41,14 @@ class Benchmark:
     def build(self, task: Task, schedule: Schedule) -> Run:
         """Returns a function that runs the task. Every schedule of a task gets the same data."""
         scheduler = Scheduler(self.target, self._options, {task.name: schedule})
-        method = Method(Ranges({}), WeightPlan(), scheduler)
+        method = Method(Ranges(task.ranges.symbols), WeightPlan(), scheduler)
+        method.keeps_float = lambda _: task.keeps_float
         generator = torch.Generator().manual_seed(0)
         inputs: dict[Buffer, torch.Tensor] = {}
         weights: dict[str, torch.Tensor] = {}
 
         def supply(tensor: TensorInfo) -> Value:
-            data = _random(tensor, generator)
+            data = _random(tensor.typical(task.ranges), generator)
             if tensor.is_weight:
                 weights[name := str(len(weights))] = data
                 return method.weight(method.weight_plan.read(name, tensor.shape, tensor.dtype))
@@ -60,8 +61,16 @@ class Benchmark:
         result = method.contiguous(result, method.order(result))
         assert list(scheduler.tasks) == [task.name] and scheduler.tasks[task.name].allows(schedule)
         assert result.buffer
-        module, ends = Module(), [(each, [each.length]) for each in [*inputs, result.buffer]]
         calls = live_calls(method.calls, [result.buffer])
+        # The task is timed with dynamic sizes, as it will run. Each is the length of an argument.
+        lengths = [each.length for each in (*inputs, result.buffer)]
+        needed = [x for call in calls for x in call.needs() if not isinstance(x, Buffer)]
+        sizes = {
+            Buffer(torch.uint8, each): torch.empty(task.ranges.typical(each), dtype=torch.uint8)
+            for each in symbols_in(*lengths, *needed)
+        }
+        module, inputs = Module(), sizes | inputs
+        ends = [(each, [each.length]) for each in [*inputs, result.buffer]]
         used = module.add("task", ends[:-1], InPlace(calls, {}, False), ends[-1:])
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
         self.target.export(module, self._compiler, folder, folder / "task.so")

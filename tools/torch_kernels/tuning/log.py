@@ -5,7 +5,7 @@ docs/reference/formats.md describes it.
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -47,7 +47,10 @@ class TuningLog:
                     f"reads version {FORMAT_VERSION}. Upgrade rules_torch_export."
                 )
             tasks = {name: Entry(**entry) for name, entry in content["tasks"].items()}
-            return cls(content["cpu"], Options(**content["options"]), tasks)
+            options = Options(**content["options"])
+            if type(options.winograd) is not int:
+                raise ValueError(f"its winograd is {options.winograd!r}")
+            return cls(content["cpu"], options, tasks)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise KernelError(
                 f"{path} is damaged, or is not a tuning log ({type(error).__name__}: {error}). "
@@ -66,11 +69,15 @@ class TuningLog:
     def schedules(self) -> dict[str, Schedule]:
         return {name: entry.schedule for name, entry in self.tasks.items() if entry.schedule}
 
-    def target_mismatch(self, cpu: str, options: Options) -> str | None:
-        """Returns why the log is for another CPU or other options, or None if it is not."""
-        if self.cpu != cpu:
-            return f"it was made for the CPU {self.cpu}, and the target is {cpu}"
-        if self.options != options:
+    def target_mismatch(self, cpus: Sequence[str], options: Options) -> str | None:
+        """Returns why the log is for none of these CPUs or for other options, or None if not."""
+        if self.cpu not in cpus:
+            return f"it was made for the CPU {self.cpu}, and the target is {' or '.join(cpus)}"
+        # Schedules stay valid if larger Winograd tiles are allowed.
+        allowed = dataclasses.replace(
+            self.options, winograd=max(self.options.winograd, options.winograd)
+        )
+        if allowed != options:
             return f"it was made with the options {vars(self.options)}, not {vars(options)}"
         return None
 

@@ -53,7 +53,10 @@ class _Features(meta_schedule.feature_extractor.PyFeatureExtractor):  # type: ig
     def extract_from(self, context: Any, candidates: Sequence[Any]) -> list[Any]:
         task = self.tasks[context.task_name]
         knobs = sorted({knob for each in self.tasks.values() for knob in each.choices})
-        sizes = [list(self.tasks).index(task.name), *[0, 0, 0, *task.result.shape][-4:]]
+        sizes = [
+            list(self.tasks).index(task.name),
+            *[0, 0, 0, *map(task.ranges.typical, task.result.shape)][-4:],
+        ]
         rows = [
             sizes + [each.get(knob, -1) for knob in knobs] for each in map(_schedule_of, candidates)
         ]

@@ -35,7 +35,10 @@ def profile(runner: ArtifactRunner, inputs: Sequence[torch.Tensor], calls: int) 
 
     signature = runner.manifest.signature
     manifest = dataclasses.replace(runner.manifest, signature=signature.with_variants_as_methods())
-    program = tvm.Program(LoadRequest(manifest, runner.folder, runner.job.threads), instrument)
+    request = LoadRequest(
+        manifest, runner.folder, runner.job.threads, cpu=runner.artifact.cpu_level
+    )
+    program = tvm.Program(request, instrument)
     name = signature.methods[runner.method.name].code_for([each.shape for each in inputs])
     for count in (1, calls):  # A warm-up call fills the memory pool.
         spans.clear()

@@ -114,7 +114,7 @@ class AotiProgram final : public AtenProgram {
   explicit AotiProgram(const LoadRequest& request)
       : AtenProgram(request.manifest.signature, /*needs_recovery=*/true, at::kCPU),
         threads_(request.threads) {
-    const json details = json::parse(request.details_json());
+    const json details = json::parse(request.manifest.details_for(request.cpu));
     const fs::path package = request.path("code");
     if (!details.at("state").is_null()) {
       initial_state_ = Safetensors::parse(read_entry(package, details.at("state"))).tensors;

@@ -169,7 +169,8 @@ std::unique_ptr<Program> load_program(const LoadRequest& request) {
   const Manifest& manifest = request.manifest;
   check_version(manifest, "tvm", TVM_WHEEL_VERSION);
   if (manifest.target.device == "cuda") load_tvm_cuda();
-  return std::make_unique<TvmProgram>(request, nlohmann::json::parse(manifest.details_json));
+  const auto details = nlohmann::json::parse(manifest.details_for(request.cpu));
+  return std::make_unique<TvmProgram>(request, details);
 }
 
 const bool kRegistered = register_backend("tvm", load_program);

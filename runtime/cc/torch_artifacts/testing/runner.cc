@@ -7,6 +7,7 @@
 
 #include "torch_artifacts/arguments.h"
 #include "torch_artifacts/artifact.h"
+#include "torch_artifacts/preflight.h"
 #include "torch_artifacts/testing/cases.h"
 #include "torch_artifacts/testing/compare.h"
 #include "torch_artifacts/text.h"
@@ -86,10 +87,21 @@ std::string described(const std::exception& error) {
   return error.what();
 }
 
+// Loads the artifact once for each of its CPU levels that this machine can run.
+std::vector<Artifact> load_every_level(const std::string& path) {
+  std::vector<Artifact> levels = {load(path)};
+  LoadOptions options;
+  for (const std::string& cpu : runnable_cpus(levels[0].manifest().target)) {
+    options.cpu = cpu;
+    if (cpu != levels[0].cpu_level()) levels.push_back(load(path, options));
+  }
+  return levels;
+}
+
 bool run(const json& settings) {
-  const Artifact artifact = load(settings.at("manifest").get<std::string>());
+  const std::vector<Artifact> levels = load_every_level(settings.at("manifest"));
   CaseFile file = CaseFile::read(settings.at("cases").get<std::string>());
-  check_output_names(settings.at("tolerances"), artifact.manifest().signature);
+  check_output_names(settings.at("tolerances"), levels[0].manifest().signature);
 
   if (file.cases.empty() && file.problems.empty()) file.problems.push_back("there are no cases");
   for (const std::string& problem : file.problems) std::cout << "FAILED " << problem << "\n";
@@ -97,10 +109,16 @@ bool run(const json& settings) {
   bool references_differ = failed > 0;
   for (const Case& test_case : file.cases) {
     std::string failures;
-    try {
-      failures = replay(test_case, artifact, settings.at("tolerances"));
-    } catch (const std::exception& error) {
-      failures = concat("case '", test_case.name, "': ", described(error), "\n");
+    for (const Artifact& artifact : levels) {
+      std::string own;
+      try {
+        own = replay(test_case, artifact, settings.at("tolerances"));
+      } catch (const std::exception& error) {
+        own = concat("case '", test_case.name, "': ", described(error), "\n");
+      }
+      const bool names_level = levels.size() > 1 && !own.empty();
+      failures +=
+          names_level ? concat("With the code for ", artifact.cpu_level(), ":\n", own) : own;
     }
     std::cout << (failures.empty() ? "PASSED " : "FAILED ") << test_case.name << "\n" << failures;
     ++(failures.empty() ? passed : failed);

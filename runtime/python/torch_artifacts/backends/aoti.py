@@ -36,12 +36,11 @@ class _Program(TorchProgram):
 
     def __init__(self, request: LoadRequest) -> None:
         super().__init__(request.manifest.signature, initial_state={})
-        self._threads, details = request.threads, request.manifest.details
-        models = details["models"]
+        self._threads, details = request.threads, request.details
         with zipfile.ZipFile(request.path("code")) as package, _temporary_folder() as scratch:
             if details["state"]:
                 self.initial_state = TensorFile.parse(package.read(details["state"]["name"])).arrays
-            libraries = [_extract(package, each["entries"], scratch) for each in models]
+            libraries = [_extract(package, each["entries"], scratch) for each in details["models"]]
             # The last library lists every constant.
             self._weights_owner = _Runner(libraries[-1], 1)
             blob = package.extract(details["weights"]["name"], scratch)
@@ -53,7 +52,7 @@ class _Program(TorchProgram):
                 constants = _moved_to(self._weights_owner.ctypes.data, constants)
             self._models = {
                 model["method"]: _borrowing_runner(library, constants)
-                for model, library in zip(models, libraries, strict=True)
+                for model, library in zip(details["models"], libraries, strict=True)
             }
 
     def run(

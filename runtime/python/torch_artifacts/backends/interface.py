@@ -26,6 +26,12 @@ class LoadRequest:
             raise ValueError(f"its manifest lists no file of {role}")
         return self.folder / file.name
 
+    @property
+    def details(self) -> Mapping[str, Any]:
+        """The manifest's details, with those of the chosen CPU level in place of the lowest's."""
+        details = self.manifest.details
+        return {**details, **details.get("cpu_levels", {}).get(self.cpu, {})}
+
 
 class Session(Protocol):
     """One instance's state. If the model has state, the runtime makes one call at a time."""

@@ -24,7 +24,7 @@ class Program(BaseProgram):
     def __init__(self, request: LoadRequest, instrument: Instrument | None = None) -> None:
         manifest = request.manifest
         self._instrument, self._threads = instrument, request.threads
-        self.needs_recovery = manifest.details["needs_recovery"]
+        self.needs_recovery = request.details["needs_recovery"]
         preflight.check_version(manifest, "tvm", tvm_process.load_runtime())
         self._library = tvm_process.load_library(request.path("code").read_bytes())
         self._view = tvm_ffi.get_global_func("runtime.TVMTensorCreateView")
@@ -34,7 +34,7 @@ class Program(BaseProgram):
             for spec in manifest.signature.state
         }
         super().__init__(manifest.signature, state)
-        methods = manifest.details["methods"]
+        methods = request.details["methods"]
         self._functions = {name: each["function"] for name, each in methods.items()}
         used = {name for each in methods.values() for name in each["weights"]}
         weights = {name: self.on_device(arrays.writable(stored[name])) for name in used}

@@ -1,11 +1,12 @@
 """Makes a case's calls on an artifact, or on anything else that has its signature."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy
 
-from torch_artifacts import arrays
+from torch_artifacts import arrays, preflight
 from torch_artifacts.arguments import check_inputs
 from torch_artifacts.artifact import Artifact
 from torch_artifacts.errors import InputError
@@ -72,6 +73,29 @@ def why_unsupported(case: Case, signature: Signature) -> str | None:
         except InputError as error:
             return str(error)
     return None
+
+
+def replay_on(case: Case, tolerances: Tolerances, artifact: Artifact) -> list[str]:
+    return replay(case, artifact.manifest.signature, flat_caller(artifact), tolerances)
+
+
+def load_every_level(path: Path, **options: Any) -> list[Artifact]:
+    """Loads the artifact once for each of its CPU levels that this machine can run, best first."""
+    best = Artifact.load(path, **options)
+    others = preflight.runnable_cpus(best.manifest.target)[1:]
+    return [best, *(Artifact.load(path, cpu=each, **options) for each in others)]
+
+
+def on_every_level(
+    levels: Sequence[Artifact], check: Callable[[Artifact], Iterable[str]]
+) -> list[str]:
+    """Returns what `check` finds wrong with each, from its initial state."""
+    failures = []
+    for artifact in levels:
+        artifact.reset()
+        prefix = f"with the code for {artifact.cpu_level}, " if len(levels) > 1 else ""
+        failures += [prefix + line for line in check(artifact)]
+    return failures
 
 
 def flat_caller(artifact: Artifact) -> FlatCaller:

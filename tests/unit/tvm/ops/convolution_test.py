@@ -6,6 +6,7 @@ from scratch_modules import (
     IMAGES,
     cpu_only,
     layer_disagreements,
+    on_each_vector_width,
 )
 
 
@@ -18,23 +19,43 @@ def test_convolutions(tmp_path):
         nn.Conv2d(6, 12, 2, padding="same", groups=6)
         nn.Conv2d(6, 4, 3, padding=1, padding_mode="reflect")
         nn.ConvTranspose2d(6, 4, 3, stride=2, padding=1, output_padding=1, groups=2)
+        nn.ConvTranspose2d(6, 5, (2, 7), stride=(2, 3), padding=(0, 4), output_padding=(1, 0))
+        nn.ConvTranspose2d(6, 3, 1, stride=2, output_padding=1)
+        nn.Sequential(nn.Conv2d(6, 5, 1), nn.SiLU(), nn.Conv2d(5, 4, (3, 2), 2, (1, 3)))
         nn.Sequential(nn.Flatten(2), nn.Conv1d(6, 7, 5, stride=2))
         nn.Sequential(nn.Unflatten(1, (2, 3)), nn.Conv3d(2, 3, 2, padding=1))
     """
     assert not layer_disagreements(tmp_path, definitions, IMAGES, dims=IMAGE_DIMS)
 
 
+@on_each_vector_width
+def test_depthwise_convolutions_and_pooling_of_channels_last_images(tmp_path, cpu):
+    definitions = """
+        nn.Sequential(nn.Conv2d(267, 267, 3, padding=1, groups=267), nn.SiLU(), nn.Conv2d(267, 24, 1))
+        nn.Conv2d(267, 267, 7, padding=3, groups=267)
+        nn.Conv2d(267, 267, (2, 5), (3, 2), (0, 6), (2, 3), groups=267)
+        nn.Sequential(nn.MaxPool2d(3, 2, 1, ceil_mode=True), nn.AvgPool2d((1, 2), 1, (0, 1)))
+    """
+    inputs = {"x": "torch.randn(2, 267, 5, width).to(memory_format=torch.channels_last)"}
+    dims = {"width": (2, 9, 20)}
+    assert not layer_disagreements(tmp_path, definitions, inputs, dims=dims, cpu=cpu)
+
+
 @cpu_only
-@pytest.mark.parametrize("tile", [0, 2, 4])
-def test_winograd(tmp_path, tile):
+@pytest.mark.parametrize(
+    ("tile", "cpu"), [(0, "x86-64-v3"), (2, "x86-64-v3"), *((4, f"x86-64-v{n}") for n in (2, 3, 4))]
+)
+def test_winograd(tmp_path, tile, cpu):
     definitions = """
         nn.Sequential(nn.Conv2d(35, 33, 3, padding=1), nn.BatchNorm2d(33), nn.ReLU())
-        nn.Conv2d(35, 32, 3, padding=(0, 2))
+        nn.Sequential(nn.Conv2d(35, 134, 3, padding=(0, 2)), nn.Conv2d(134, 48, 3, 1, 1, groups=2))
     """
     inputs = {"x": "torch.randn(batch, 35, height, 23).to(memory_format=torch.channels_last)"}
     dims, request = {"batch": (1, 2, 3), "height": (4, 21, 30)}, {"options": {"winograd": tile}}
-    assert not layer_disagreements(tmp_path, definitions, inputs, dims=dims, request=request)
-    assert ("winograd" in (tmp_path / "debug/module.py").read_text()) == bool(tile)
+    fields = {"dims": dims, "request": request, "cpu": cpu}
+    assert not layer_disagreements(tmp_path, definitions, inputs, **fields)
+    # Only Winograd's output transform tests for NaN.
+    assert ("isnan" in (tmp_path / "debug/module.py").read_text()) == bool(tile)
 
 
 def test_pooling(tmp_path):

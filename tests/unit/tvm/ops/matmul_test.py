@@ -8,10 +8,11 @@ def test_matmul(tmp_path, cpu):
     expressions = """
         self.wide(x).relu(), self.narrow(x), x @ x.mT, x.mT @ x, x[..., :4] @ x[:, :1, :4].mT
         x @ x[0, 0], torch.addmm(x[0], x[0], self.square, beta=0.5, alpha=2), x + x @ self.square
+        self.wider(x * 2).sigmoid(), self.wider(x[:, 0])
     """
     members = (
         "self.wide = nn.Linear(21, 70); self.narrow = nn.Linear(21, 2); "
-        "self.square = nn.Parameter(torch.randn(21, 21))"
+        "self.wider = nn.Linear(21, 1603); self.square = nn.Parameter(torch.randn(21, 21))"
     )
     inputs, dims = {"x": "torch.randn(batch, rows, 21)"}, {"batch": (1, 2, 3), "rows": (1, 13, 300)}
     assert not disagreements(tmp_path, expressions, inputs, members=members, dims=dims, cpu=cpu)

@@ -60,7 +60,9 @@ def main() -> None:
     options = parser.parse_args()
     measured = subprocess.check_output([options.machine_limits, str(options.threads)])
     options.flops, options.bandwidth = map(float, measured.split())
-    print(f"FMA peak: {options.flops / 1e9:.0f} GFLOP/s. Memory: {options.bandwidth / 1e9:.0f} GB/s.")
+    print(
+        f"FMA peak: {options.flops / 1e9:.0f} GFLOP/s. Memory: {options.bandwidth / 1e9:.0f} GB/s."
+    )
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
         options.exports = options.exports or Path(scratch)
         rows = [row for name in options.only or _TABLE["NETWORKS"] for row in _rows(name, options)]
@@ -136,7 +138,7 @@ def _latencies(rows: Sequence[Row], suffix: str) -> str:
         + [cell(row, engine) for engine in engines]
         for row in rows
     ]
-    return tabulate.tabulate(cells, ["Network", "Bound", *engines], "github")
+    return str(tabulate.tabulate(cells, ["Network", "Bound", *engines], "github"))
 
 
 def _summary(rows: Sequence[Row]) -> str:
@@ -146,7 +148,7 @@ def _summary(rows: Sequence[Row]) -> str:
             speedups = ([row.speedup(x) for row in chosen] for x in _TABLE["ARTIFACTS"])
             figures = (f"{statistics.geometric_mean(x):.2f}×, {min(x):.2f}×" for x in speedups)
             cells.append([title, *figures])
-    return tabulate.tabulate(cells, ["Mean, worst", *_TABLE["ARTIFACTS"]], "github")
+    return str(tabulate.tabulate(cells, ["Mean, worst", *_TABLE["ARTIFACTS"]], "github"))
 
 
 if __name__ == "__main__":

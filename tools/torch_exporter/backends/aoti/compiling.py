@@ -8,7 +8,14 @@ from typing import Any
 import torch
 
 from torch_exporter.backends import CompileRequest
-from torch_exporter.backends.aoti import common, convolutions, cpp_build, inductor, linking, packed_layers
+from torch_exporter.backends.aoti import (
+    common,
+    convolutions,
+    cpp_build,
+    inductor,
+    linking,
+    packed_layers,
+)
 from torch_exporter.backends.aoti.state_in_place import put_rows
 from torch_exporter.capture.graph import WeightSpec
 from torch_exporter.errors import ExportError, while_doing
@@ -33,7 +40,9 @@ def compile(request: CompileRequest) -> None:
     specs = precision.weight_specs(graph, half)
     matmul_weights = precision.matmul_weights(graph, half)
     # All CPU levels share the weights, and so either all use our kernels or none does.
-    has_avx2 = all("avx2" in cpu_level(each).features for each in (request.cpu, *request.other_cpus))
+    has_avx2 = all(
+        "avx2" in cpu_level(each).features for each in (request.cpu, *request.other_cpus)
+    )
     packings = packed_layers.rewrite(graph) if has_avx2 and not half else {}
     for name, packing in packings.items():
         specs[name] = WeightSpec.of(packing(torch.empty(specs[name].shape, device="meta")))

@@ -92,6 +92,7 @@ class Generator:
     ) -> None:
         # Weights are keyed by attribute name, and constants that Inductor creates by a number.
         self.constants: dict[str, torch.Tensor] = {}
+        self._march = cpu.march
         self._by_content: dict[str, str] = {}
         # Outside of _targeting_our_cpu, calling bool() on an ISA would probe the host.
         self._isas = [_VECTOR_ISAS[cpu.lanes]()] if cpu.lanes in _VECTOR_ISAS else []
@@ -113,7 +114,7 @@ class Generator:
                 raise ExportError("Inductor made constants that cannot be stored with the weights.")
             flags = self._flags(min_optimize=True), self._flags(min_optimize=False)
             kernels = openmp_errors.propagate_exceptions(kernels)
-            sources.append(Source(wrapper, kernels, extern, *flags, self._config["cpp.march"]))
+            sources.append(Source(wrapper, kernels, extern, *flags, self._march))
             return []
 
         assert program.example_inputs

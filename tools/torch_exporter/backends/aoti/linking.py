@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
+from torch_artifacts.manifest import sha256_of
 from torch_artifacts.signature import Signature, dtype_name
-from torch_exporter.backends import Linked
+from torch_exporter.backends import CpuVariant, Linked
 from torch_exporter.backends.aoti.packing import Packing
 from torch_exporter.backends.link_helpers import call_text, initial_state
 from torch_exporter.capture.files import Weights
@@ -39,31 +40,51 @@ _HEADERS = {
 _METADATA = {"AOTI_DEVICE_KEY": "cpu", "AOTI_PLATFORM": "linux", "AOTI_MACHINE": "x86_64"}
 
 
-def link(code: Path, signature: Signature, weights: Weights, outputs: Sequence[Path]) -> Linked:
+def link(
+    code: Path,
+    signature: Signature,
+    weights: Weights,
+    outputs: Sequence[Path],
+    variants: Mapping[str, CpuVariant] | None = None,
+) -> Linked:
     compiled = json.loads((code / DETAILS).read_bytes())
     require_fit(weights, compiled["matmul_weights"])
     names = _model_names(list(signature.methods))
-    details: dict[str, Any] = {"frozen": compiled["frozen"], "models": [], "state": None}
+    details: dict[str, Any] = {"frozen": compiled["frozen"], "state": None}
     details["operators"] = compiled["operators"]
     with zipfile.ZipFile(outputs[0], "w") as package:
         for name, content in _HEADERS.items():
             _add(package, name, [content])
-        for index, model in enumerate(compiled["models"]):
-            name = names[model["method"]]
-            stem = f"data/aotinductor/{name}/model.wrapper"
-            library = code / LIBRARY.format(index)
-            entries = [_add(package, f"{stem}.so", [library.read_bytes()])]
-            if model["extern"]:
-                entries.append(_add(package, f"{stem}.json", [model["extern"].encode()]))
-            _add(package, f"{stem}_metadata.json", [json.dumps(_METADATA).encode()])
-            details["models"].append(
-                {"method": model["method"], "entries": entries}
-            )
+        details["models"] = _add_libraries(package, "aotinductor", code, names)
+        for cpu, variant in (variants or {}).items():
+            # A level is left out if Inductor has made other constants for it.
+            if _constants_of(variant.code) == _constants_of(code):
+                models = _add_libraries(package, f"cpu_levels/{cpu}", variant.code, names)
+                details.setdefault("cpu_levels", {})[cpu] = {"models": models}
         details["weights"] = _add(package, _WEIGHTS, _blob(code, compiled["constants"], weights))
         if signature.state:
             details["state"] = _add(package, _STATE, [initial_state(signature, weights)])
     calls = {name: _stock_call(signature, name, model) for name, model in names.items()}
     return Linked("aoti", {"torch": str(torch.__version__)}, calls, details)
+
+
+def _add_libraries(
+    package: zipfile.ZipFile, folder: str, code: Path, names: Mapping[str, str]
+) -> list[dict[str, Any]]:
+    """Stores each method's library in the archive, and returns its details for the manifest."""
+    models = []
+    for index, model in enumerate(json.loads((code / DETAILS).read_bytes())["models"]):
+        stem = f"data/{folder}/{names[model['method']]}/model.wrapper"
+        entries = [_add(package, f"{stem}.so", [(code / LIBRARY.format(index)).read_bytes()])]
+        if model["extern"]:
+            entries.append(_add(package, f"{stem}.json", [model["extern"].encode()]))
+        _add(package, f"{stem}_metadata.json", [json.dumps(_METADATA).encode()])
+        models.append({"method": model["method"], "entries": entries})
+    return models
+
+
+def _constants_of(code: Path) -> tuple[Any, str]:
+    return json.loads((code / DETAILS).read_bytes())["constants"], sha256_of(code / CONSTANTS)
 
 
 def aligned(size: int) -> int:

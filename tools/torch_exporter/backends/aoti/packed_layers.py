@@ -34,7 +34,12 @@ _FEWEST_DEPTHWISE_CHANNELS = 16  # They must fill a vector.
 _FEWEST_COLUMNS = 4  # With fewer outputs for each group, a panel would be mostly padding.
 # These follow `Activation` in kernels/layer.h.
 _CLAMP = 1
-_ACTIVATIONS = {aten.silu.default: 2, aten.gelu.default: 3, aten.hardswish.default: 4, aten.sigmoid.default: 5}
+_ACTIVATIONS = {
+    aten.silu.default: 2,
+    aten.gelu.default: 3,
+    aten.hardswish.default: 4,
+    aten.sigmoid.default: 5,
+}
 _CLAMPS = {aten.relu.default: (0, math.inf), aten.relu6.default: (0, 6)}
 
 
@@ -51,7 +56,7 @@ class _Layer:
 
 def rewrite(graph: Graph) -> dict[str, Packing]:
     """Rewrites the graph in place, and returns how to pack each weight that the kernels read."""
-    packings, layers = {}, []
+    packings, layers = {}, list[_Layer]()
     for name, uses in graph.uses_of_constants().items():
         spec = graph.weights[name]
         if spec.dtype != "float32" or math.prod(spec.shape) < _FEWEST_WEIGHTS:
@@ -61,10 +66,10 @@ def rewrite(graph: Graph) -> dict[str, Packing]:
         if len(ways := {each and each.packing for each in found}) == 1 and (packing := ways.pop()):
             packings[name] = packing
             layers += filter(None, found)
-    for call in list(map(_fuse, layers)):
+    for layer, call in [(each, _fuse(each)) for each in layers]:
         # Later views were traced for another layout. Inductor optimizes this copy away.
         users = [each for each in call.users if each.target is not packed_layer]
-        if users and call.kwargs["integers"][2]:
+        if users and any(layer.window):
             restore_format(call, memory_format_of(call.meta["val"]), users)
     return packings
 
@@ -90,7 +95,8 @@ def _layer_of(weight: Node, node: Any) -> _Layer | None:
     """Returns the layer that this node is, if the kernels can compute it with that weight."""
     shape, uses = weight.meta["val"].shape, [*node.args, *node.kwargs.values()].count(weight)
     if node.target in _LINEAR and len(shape) == 2 and not node.kwargs and uses == 1:
-        x, own, bias = ([*node.args, None][position] for position in _LINEAR[node.target])
+        operands: list[Any] = [*node.args, None]
+        x, own, bias = (operands[position] for position in _LINEAR[node.target])
         packing = Packing(is_transposed=node.target is not aten.linear.default)
         outputs = shape[packing.is_transposed]
         fits = bias is None or tuple(bias.meta["val"].shape) == (outputs,)
@@ -122,14 +128,17 @@ def _layer_of(weight: Node, node: Any) -> _Layer | None:
 def _fuse(layer: _Layer) -> Node:
     """Turns the last of the layer and the operators that fuse into it into one call, and returns it."""
     chain, is_image = [layer.node], layer.node.target in _CONVOLUTIONS
-    norm, residual, activation, bounds, epsilon = [None] * 4, None, 0, (0, 0), 0.0
+    norm, residual, activation, epsilon = [None] * 4, None, 0, 0.0
+    bounds: Sequence[float] = (0, 0)
 
     def next_user(*targets: Any) -> Any:
         users = list(chain[-1].users)
         return users[0] if len(users) == 1 and users[0].target in targets else None
 
     has_channels_second = is_image or layer.node.meta["val"].dim() == 2
-    if has_channels_second and (user := next_user(aten._native_batch_norm_legit_no_training.default)):
+    if has_channels_second and (
+        user := next_user(aten._native_batch_norm_legit_no_training.default)
+    ):
         used = [each for each in user.users if each.users]
         is_float32 = all(x.meta["val"].dtype is torch.float32 for x in user.all_input_nodes)
         is_plain = len(used) == 1 and used[0].target is operator.getitem and used[0].args[1] == 0
@@ -165,5 +174,10 @@ def _residual(addition: Any, result: Node) -> Node | None:
     if addition.kwargs or len(others) != 1 or not isinstance(others[0], Node):
         return None
     mine, other = result.meta["val"], others[0].meta["val"]
-    is_alike = isinstance(other, torch.Tensor) and (other.dtype, other.dim()) == (mine.dtype, mine.dim())
-    return others[0] if is_alike and statically_known_true(sym_eq(other.shape, mine.shape)) else None
+    is_alike = isinstance(other, torch.Tensor) and (other.dtype, other.dim()) == (
+        mine.dtype,
+        mine.dim(),
+    )
+    return (
+        others[0] if is_alike and statically_known_true(sym_eq(other.shape, mine.shape)) else None
+    )

@@ -16,7 +16,9 @@ from torch.utils._sympy.functions import FloorDiv
 
 FUNCTION = "aoti_torch_cpu_packed_layer"
 _NAME = "torch_exporter::packed_layer"
-_PARAMETERS = "Tensor x, Tensor weight, Tensor?[] optional, int outputs, int[] integers, float[] floats"
+_PARAMETERS = (
+    "Tensor x, Tensor weight, Tensor?[] optional, int outputs, int[] integers, float[] floats"
+)
 DECLARATION = (
     f'extern "C" AOTITorchError {FUNCTION}'
     f"({', '.join(['AtenTensorHandle'] * 9 + ['int64_t'] * 12 + ['double'] * 3)});\n"
@@ -57,13 +59,13 @@ def _strides(shape: Sequence[Any], is_image: bool) -> list[Any]:
     return strides
 
 
-@torch.library.register_fake(_NAME)
+@torch.library.register_fake(_NAME)  # type: ignore[untyped-decorator]
 def _traced(x: Tensor, _weight: Any, _optional: Any, outputs: int, integers: Any, _: Any) -> Tensor:
     shape = _result_shape(x.shape, outputs, integers, operator.floordiv)
     return x.new_empty_strided(shape, _strides(shape, bool(integers[2])))
 
 
-@lowering.register_lowering(_OPERATOR, type_promotion_kind=None)  # type: ignore[untyped-decorator]
+@lowering.register_lowering(_OPERATOR, type_promotion_kind=None)
 def _lowered(x: Any, weight: Any, optional: Any, outputs: int, integers: Any, floats: Any) -> Any:
     def in_memory(tensor: Any) -> Any:
         shape = tensor.get_size()
@@ -78,4 +80,6 @@ def _lowered(x: Any, weight: Any, optional: Any, outputs: int, integers: Any, fl
     strides = list(map(sympy.sympify, _strides(shape, bool(integers[2]))))
     layout = ir.FixedLayout(x.get_device(), torch.float32, shape, strides)
     inputs, constants = [x, weight, *tensors], [given, *integers, *floats]
-    return ir.TensorBox.create(ir.ExternKernelOut(layout, inputs, constants, cpp_kernel_name=FUNCTION))
+    return ir.TensorBox.create(
+        ir.ExternKernelOut(layout, inputs, constants, cpp_kernel_name=FUNCTION)
+    )

@@ -13,10 +13,11 @@ from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import (
 from torch.fx import Node
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
-from torch_exporter.backends import CompileRequest
+from torch_exporter.backends import CompileRequest, keep_float
 from torch_exporter.backends.executorch import attention, rewrites, tracing
 from torch_exporter.errors import ExportError, while_doing
 from torch_exporter.lowering import method_export
+from torch_exporter.lowering.provenance import origin_of
 
 _aten = torch.ops.aten
 _SCALAR_OVERLOADS = {_aten.add.Tensor: _aten.add.Scalar, _aten.mul.Tensor: _aten.mul.Scalar}
@@ -70,7 +71,7 @@ def to_int8(
             sample = next((call.inputs for call in samples if call.method == name), None)
             state_values = [weights[each] for each in signature.methods[name].state]
             arguments = None if sample is None else [*state_values, *sample.values()]
-            observed[name] = _with_observers(program, arguments, is_dynamic)
+            observed[name] = _with_observers(program, arguments, request)
 
     uncalibrated = set(request.signature.methods)
     with while_doing("calibrating"), torch.no_grad():
@@ -101,10 +102,12 @@ def to_int8(
 
 
 def _with_observers(
-    program: torch.export.ExportedProgram, sample: list[torch.Tensor] | None, is_dynamic: bool
+    program: torch.export.ExportedProgram,
+    sample: list[torch.Tensor] | None,
+    request: CompileRequest,
 ) -> torch.nn.Module:
     """Inserts observers, except on integers and on masks, whose range would ruin the scale."""
-    module = program.module(check_guards=False)
+    module, is_dynamic = program.module(check_guards=False), not request.calibration
     for node in module.graph.nodes:
         has_scalar = node.target in _SCALAR_OVERLOADS and not isinstance(node.args[1], Node)
         if has_scalar and node.meta["val"].dtype != torch.float32:
@@ -118,7 +121,10 @@ def _with_observers(
         get_symmetric_quantization_config(is_per_channel=True, is_dynamic=is_dynamic)
     )
     quantizer.set_filter_function(
-        lambda node: finder.masks.isdisjoint(each.name for each in (node, *node.all_input_nodes))
+        lambda node: (
+            finder.masks.isdisjoint(each.name for each in (node, *node.all_input_nodes))
+            and not keep_float.applies_to(request.settings, origin_of(node).submodule)
+        )
     )
     # It leaves a convolution before a ReLU to a fused pattern, which takes only fixed ranges.
     unfused = mock.patch.object(xnnpack_quantizer_utils, "is_relu_node", lambda _: False)

@@ -3,7 +3,6 @@
 import json
 from typing import Any
 
-from torch_artifacts.signature import Signature
 from torch_exporter.backends import CompileRequest
 from torch_exporter.backends.tvm import as_export_errors
 from torch_exporter.backends.tvm.linking import DETAILS, LIBRARY, WEIGHT_PLAN
@@ -27,11 +26,13 @@ def compile(request: CompileRequest) -> Gpus | None:
         raise ExportError("`options` and `tuning_log` are for the CPU. On CUDA, leave them out.")
     options, log = Options.parse(request.options, request.settings), _tuning_log(request)
     if log:
-        _refuse_stale(request, log.target_mismatch(request.cpu, options))
+        _refuse_stale(request, log.target_mismatch([request.cpu, *request.other_cpus], options))
     tuned = log.schedules() if log else {}
     target, gpus = _target(request, cpu_target_named(request.cpu))
     scheduler = Scheduler(target, options, tuned)
-    module, plan, details = translate_methods(request.graph, request.signature, scheduler)
+    module, plan, details = translate_methods(
+        request.graph, request.signature, scheduler, request.settings
+    )
     if not request.is_for_debugging:
         _require_an_effect(options, plan)
     if log and not request.is_for_debugging:
@@ -54,7 +55,7 @@ def _require_an_effect(options: Options, plan: WeightPlan) -> None:
         if getattr(options, attribute) and step.__name__ not in steps:
             raise ExportError(
                 f"`{attribute}` would change nothing: no matmul or convolution with float32 "
-                "weights is large enough. Leave it out."
+                "weights is large enough, or `keep_float` names them all. Leave it out."
             )
 
 
@@ -74,20 +75,11 @@ def _target(request: CompileRequest, host: CpuTarget) -> tuple[Target, Gpus | No
     return target, Gpus(target.archs, later=True)
 
 
-def require_pinned_dims(signature: Signature) -> None:
-    free = {name: dim.typical for name, dim in signature.dims.items() if dim.min < dim.max}
-    if free:
-        raise ExportError(
-            f"Tuning works on pinned dims. Give the module `dims = {json.dumps(free)}`, with the "
-            "sizes that it will serve, or remove `tuning_log`."
-        )
-
-
 def _tuning_log(request: CompileRequest) -> TuningLog | None:
+    """Returns the rule's log, unless it is for one of the artifact's other CPU levels."""
     path = request.extra_inputs.get("tuning_log")
-    if path or ("tune_command" in request.settings and not request.is_for_debugging):
-        require_pinned_dims(request.signature)
-    return TuningLog.read(path) if path else None
+    log = TuningLog.read(path) if path else None
+    return None if log and log.cpu in request.other_cpus else log
 
 
 def _refuse_stale(request: CompileRequest, reason: str | None) -> None:

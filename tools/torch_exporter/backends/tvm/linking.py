@@ -12,22 +12,34 @@ import torch
 
 from torch_artifacts.signature import MethodSignature, Signature, dtype_name
 from torch_artifacts.tensor_file import ALIGNMENT, header
-from torch_exporter.backends import Linked
+from torch_exporter.backends import CpuVariant, Linked
 from torch_exporter.backends.tvm import as_export_errors
 from torch_exporter.capture.files import Weights
 from torch_exporter.errors import ExportError
 from torch_kernels.dtypes import storage_dtype
-from torch_kernels.weight_plan import evaluate
+from torch_kernels.weight_plan import evaluate, merge
 
 # The files that compiling leaves for linking.
 LIBRARY, WEIGHT_PLAN, DETAILS = "library.so", "weight_plan.json", "details.json"
 
 
 @as_export_errors()
-def link(code: Path, signature: Signature, weights: Weights, outputs: Sequence[Path]) -> Linked:
+def link(
+    code: Path,
+    signature: Signature,
+    weights: Weights,
+    outputs: Sequence[Path],
+    variants: Mapping[str, CpuVariant] | None = None,
+) -> Linked:
     library, weights_path = outputs
-    shutil.copyfile(code / LIBRARY, library)
-    plan, details = (json.loads((code / name).read_bytes()) for name in (WEIGHT_PLAN, DETAILS))
+    plan: dict[str, Any] = {"steps": [], "results": {}}
+    details = _add_level(CpuVariant(code, library), plan)
+    if variants:
+        levels = {cpu: _add_level(each, plan).items() for cpu, each in variants.items()}
+        details["cpu_levels"] = {
+            cpu: {key: value for key, value in own if value != details[key]}
+            for cpu, own in levels.items()
+        }
     state = {f"state.{spec.name}": spec for spec in signature.state}
 
     def make(name: str) -> torch.Tensor:
@@ -53,6 +65,18 @@ def link(code: Path, signature: Signature, weights: Weights, outputs: Sequence[P
         },
         details=details,
     )
+
+
+def _add_level(level: CpuVariant, plan: dict[str, Any]) -> dict[str, Any]:
+    """Copies a CPU level's library, and adds its weights to the plan. Returns its details."""
+    assert level.output
+    shutil.copyfile(level.code / LIBRARY, level.output)
+    own, details = (json.loads((level.code / name).read_bytes()) for name in (WEIGHT_PLAN, DETAILS))
+    names = list(map(str, merge(plan["steps"], own["steps"])))
+    plan["results"] |= {names[int(step)]: result for step, result in own["results"].items()}
+    for method in details["methods"].values():
+        method["weights"] = [names[int(step)] for step in method["weights"]]
+    return dict(details)
 
 
 def _stock_call(method: MethodSignature, details: Mapping[str, Any], weights_name: str) -> str:

@@ -1,6 +1,7 @@
 """Translates every method of a model into one module, with its arguments and results."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.export.graph_signature import InputKind
 
 from torch_artifacts.signature import Signature, TensorSpec
 from torch_artifacts.tensors import DTYPES
+from torch_exporter.backends import keep_float
 from torch_exporter.backends.tvm import as_export_errors, decomposition, translation
 from torch_exporter.blockers import Blocked, Blocker
 from torch_exporter.capture.graph import Graph
@@ -28,7 +30,7 @@ from torch_kernels.weight_plan import Step, WeightPlan
 
 
 def translate_methods(
-    graph: Graph, signature: Signature, scheduler: Scheduler
+    graph: Graph, signature: Signature, scheduler: Scheduler, settings: Mapping[str, Any]
 ) -> tuple[Module, WeightPlan, dict[str, Any]]:
     """Returns the module, the weight plan, and the manifest's details of the methods.
 
@@ -47,6 +49,7 @@ def translate_methods(
             specs = method_export.argument_specs(signature, name)
             ranges = symbols.ranges(program.graph_module, specs, signature.dims)
             method = Method(Ranges(ranges), plan, scheduler, tied)
+            method.keeps_float = functools.partial(keep_float.applies_to, settings)
             with while_doing(f"translating '{name}' for TVM"), as_export_errors():
                 lowered[name] = _lower(method, graph, signature, name, program)
             blockers += method.blockers

@@ -118,7 +118,7 @@ def _lower_node(method: Method, node: Node, args: Any, kwargs: dict[str, Any]) -
     examples = pytree.tree_leaves(example)
     leaves = pytree.tree_leaves((args, kwargs))
     values = [each for each in leaves if isinstance(each, Value)]
-    method.location = origin_of(node).place
+    method.location, method.submodule = origin_of(node).place, origin_of(node).submodule
     if target is operator.getitem:
         return args[0][args[1]]
     if target is aten._local_scalar_dense.default:

@@ -21,13 +21,13 @@ from torch_artifacts.testing.cases import Case, CaseFile
 from torch_artifacts.testing.replay import flat_caller
 from torch_exporter import backends, errors
 from torch_exporter.backends.tvm import as_export_errors
-from torch_exporter.backends.tvm.compiling import cpu_target_named, require_pinned_dims
+from torch_exporter.backends.tvm.compiling import cpu_target_named
 from torch_exporter.backends.tvm.methods import translate_methods
 from torch_exporter.backends.variants import Plan
 from torch_exporter.capture import graph_json
 from torch_exporter.capture.files import Weights, read_signature
 from torch_exporter.capture.narrowing import narrow
-from torch_exporter.hardware import cpu_target
+from torch_exporter.hardware import cpu_target, runnable_levels
 from torch_kernels.ir.schedules import Options, Scheduler, Task
 from torch_kernels.tuning import tuner
 from torch_kernels.tuning.benchmark import Benchmark, median_seconds
@@ -57,13 +57,16 @@ def _tune(arguments: argparse.Namespace, scratch: Path) -> None:
     whole = read_signature(arguments.signature)
     options = Options.parse(arguments.options, arguments.settings)
     signature = narrow(whole, arguments.dims, arguments.methods)
-    require_pinned_dims(signature)
+    levels = [arguments.cpu, *arguments.other_cpus]
+    arguments.cpu = _level_to_tune(levels, arguments.level, arguments.log)
     preflight.check_hardware(cpu_target(arguments.cpu), None)
     graph = graph_json.loads(arguments.graph.read_text())
     target = cpu_target_named(arguments.cpu)
     scheduler = Scheduler(target, options, {})
     plan = Plan(signature)
-    translate_methods(plan.graph(graph, is_modified=True), plan.for_back_end(), scheduler)
+    translate_methods(
+        plan.graph(graph, is_modified=True), plan.for_back_end(), scheduler, arguments.settings
+    )
     log = _resumed(arguments.log, TuningLog(arguments.cpu, options), scheduler.tasks)
     log.write(arguments.log)
 
@@ -74,7 +77,9 @@ def _tune(arguments: argparse.Namespace, scratch: Path) -> None:
         target, options, arguments.compiler, scratch, arguments.weights.stat().st_size
     )
     done = tuner.trials_in(log)
-    with tqdm(desc="Tuning", unit="trial", initial=done, total=max(arguments.trials, done)) as bar:
+    print(f"Tuning {len(log.tasks)} tasks for {arguments.cpu}.", flush=True)
+    total = max(arguments.trials, done)
+    with tqdm(desc="Tuning", unit="trial", initial=done, total=total, disable=None) as bar:
 
         def after_trial() -> None:
             log.write(arguments.log)
@@ -105,10 +110,24 @@ def _tune(arguments: argparse.Namespace, scratch: Path) -> None:
     print(f"Wrote {arguments.log}")
 
 
+def _level_to_tune(levels: Sequence[str], asked: str | None, log: Path) -> str:
+    """Returns the level that was asked for, else that of the log, else the best that runs here."""
+    if asked and asked not in levels:
+        raise errors.ExportError(f"--level is {asked}, but the module has {', '.join(levels)}.")
+    runnable = runnable_levels(levels) or levels
+    earlier = TuningLog.read(log).cpu if log.exists() else None
+    if not asked and earlier in runnable[1:]:
+        print(
+            f"This machine runs the code for {runnable[0]}. To tune that, pass --level {runnable[0]}."
+        )
+        return str(earlier)
+    return asked or runnable[0]
+
+
 def _resumed(path: Path, fresh: TuningLog, tasks: Mapping[str, Task]) -> TuningLog:
     """Returns a log with those entries of the file at `path` that still apply."""
     earlier = TuningLog.read(path) if path.exists() else fresh
-    if reason := earlier.target_mismatch(fresh.cpu, fresh.options):
+    if reason := earlier.target_mismatch([fresh.cpu], fresh.options):
         print(f"Replacing the log: {reason}.")
         earlier = fresh
     kept = {
@@ -158,10 +177,12 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--threads", type=_positive, default=torch.get_num_threads(), help="as many as in serving"
     )
+    parser.add_argument("--level", help="the CPU level to tune (default: the best that runs here)")
     given = parser.add_argument_group("set by the .tune target, as for `torch_exporter compile`")
     for name in ("graph", "signature", "weights", "examples", "log"):
         given.add_argument(f"--{name}", type=Path, required=True)
     given.add_argument("--cpu", required=True)
+    given.add_argument("--other-cpus", nargs="*", default=[])
     given.add_argument("--compiler", default=os.environ.get("CXX", "g++"))
     given.add_argument("--dims", type=json.loads, default={})
     given.add_argument("--methods", type=json.loads, default=[])

@@ -48,7 +48,9 @@ def build(model: UserModel, paths: Mapping[str, Path], mode: str, output: Path) 
     changes_buffers = converting.changes_its_buffers(script, signature)
     torchscript_files.save(script, output)
 
-    on_cpu = [each.target for each in inner.values() if each.target.device == "cpu"]
+    # Each artifact chooses among its own CPU levels when it is loaded.
+    targets = (dataclasses.replace(each.target, variants={}) for each in inner.values())
+    on_cpu = [each for each in targets if each.device == "cpu"]
     dtypes |= {each.precision for each in inner.values()}
     manifest = Manifest(
         backend="torchscript",

@@ -5,7 +5,7 @@
 
 namespace {
 
-constexpr int64_t kBlockBytes = 192 << 10;  // This much of the input meets each panel in turn.
+constexpr int64_t kBlockBytes = 192 << 10;       // This much of the input meets each panel in turn.
 constexpr int64_t kMostCachedBytes = 128 << 10;  // Smaller weights stay in the L2 cache anyway.
 constexpr int64_t kFewChannels = 8;  // With fewer, a pointer for each tap costs more than im2col.
 

@@ -97,7 +97,8 @@ inline void finish_with(const Layer& layer, const Sums& sums, Activate activate)
     }
     for (; row < rows; ++row) {
       const Vector y = load(values + row * stride) * scale + shift;
-      store(out + row * step, activate(residual ? y + load(residual + row * step, count) : y), count);
+      store(out + row * step, activate(residual ? y + load(residual + row * step, count) : y),
+            count);
     }
   }
 }

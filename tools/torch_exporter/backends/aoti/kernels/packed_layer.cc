@@ -23,12 +23,14 @@ int64_t length_of(AtenTensorHandle tensor, int64_t axis) {
   return length;
 }
 
-// malloc gives large blocks back to the system, so each call faults them in again. NumPy does this too.
+// malloc gives large blocks back to the system, so each call faults them in again. NumPy does this
+// too.
 void prefer_huge_pages(float* start, int64_t count) {
   constexpr uintptr_t kPage = 4096, kFewestBytes = 4 << 20;
   const uintptr_t bytes = count * sizeof(float), skipped = -uintptr_t(start) % kPage;
   if (bytes < kFewestBytes) return;
-  madvise(reinterpret_cast<char*>(start) + skipped, (bytes - skipped) / kPage * kPage, MADV_HUGEPAGE);
+  madvise(reinterpret_cast<char*>(start) + skipped, (bytes - skipped) / kPage * kPage,
+          MADV_HUGEPAGE);
 }
 
 }  // namespace

@@ -26,8 +26,8 @@ void multiply(const Tile& tile, int64_t present) {
   if (tile.accumulate) {
 #pragma GCC unroll 24
     for (int n = 0; n < kRows * kVectors; ++n) {
-      sums[n / kVectors][n % kVectors] =
-          load(tile.sums + least(n / kVectors, present - 1) * tile.sums_stride + n % kVectors * kLanes);
+      sums[n / kVectors][n % kVectors] = load(
+          tile.sums + least(n / kVectors, present - 1) * tile.sums_stride + n % kVectors * kLanes);
     }
   }
   const float* weights = tile.weights;

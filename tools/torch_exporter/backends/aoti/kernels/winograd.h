@@ -1,5 +1,5 @@
-// 3x3 convolution by Winograd's method, with tiles of 4x4 outputs. torch_kernels/cpu/winograd.py has
-// the same algorithm, and winograd_transforms.py derives these transforms.
+// 3x3 convolution by Winograd's method, with tiles of 4x4 outputs. torch_kernels/cpu/winograd.py
+// has the same algorithm, and winograd_transforms.py derives these transforms.
 #pragma once
 
 #include "tile.h"
@@ -7,10 +7,10 @@
 namespace {
 
 constexpr int kSide = 6, kPoints = kSide * kSide;
-constexpr int64_t kWidth = 2 * kLanes;          // Output channels at a time.
-constexpr int64_t kChunk = 1024 / kWidth;       // Input channels at a time.
-constexpr int64_t kMostTiles = 1344 / kWidth;   // Their products fill about 192 KiB.
-constexpr int64_t kStagger = 16;                // It keeps the points in different cache sets.
+constexpr int64_t kWidth = 2 * kLanes;         // Output channels at a time.
+constexpr int64_t kChunk = 1024 / kWidth;      // Input channels at a time.
+constexpr int64_t kMostTiles = 1344 / kWidth;  // Their products fill about 192 KiB.
+constexpr int64_t kStagger = 16;               // It keeps the points in different cache sets.
 constexpr float kA = 0.625f, kB = 1.5f, kAA = kA * kA, kBB = kB * kB;
 
 inline void transform_input(const Vector (&x)[kSide], float* out, int64_t step) {
@@ -82,7 +82,8 @@ class Winograd {
     int64_t prepared = -1;
 #pragma omp parallel for num_threads(threads) schedule(static) firstprivate(prepared)
     for (int64_t task = 0; task < blocks * layer_.groups * runs; ++task) {
-      const int64_t first = task / runs / layer_.groups * block_, group = task / runs % layer_.groups;
+      const int64_t first = task / runs / layer_.groups * block_,
+                    group = task / runs % layer_.groups;
       const int64_t count = least(block_, tiles_ - first), column = task % runs * kWidth;
       for (int64_t n = 0; task / runs != prepared && n < count; ++n) {
         transform_tile(first + n, group, inputs.mine() + n * kChunk);
@@ -123,13 +124,15 @@ class Winograd {
       for (int x = 0; x < kSide; ++x) {
         for (int64_t at = 0; at < count; at += kLanes) {
           const auto in = [&](int y) { return load(pixels[y][x] + start + at); };
-          transform_input({in(0), in(1), in(2), in(3), in(4), in(5)}, &between[0][x][at], kSide * kChunk);
+          transform_input({in(0), in(1), in(2), in(3), in(4), in(5)}, &between[0][x][at],
+                          kSide * kChunk);
         }
       }
       for (int y = 0; y < kSide; ++y) {
         for (int64_t at = 0; at < count; at += kLanes) {
           const auto in = [&](int x) { return load(&between[y][x][at]); };
-          transform_input({in(0), in(1), in(2), in(3), in(4), in(5)}, out + y * kSide * input_plane_ + at, input_plane_);
+          transform_input({in(0), in(1), in(2), in(3), in(4), in(5)},
+                          out + y * kSide * input_plane_ + at, input_plane_);
         }
       }
     }
@@ -186,10 +189,12 @@ class Winograd {
     alignas(64) float between[4][kSide][kLanes], sums[4][4][kWidth];
     for (int64_t at = 0; at < present; at += kLanes) {
       for (int x = 0; x < kSide; ++x) {
-        transform_output(products + x * product_plane_ + at, kSide * product_plane_, between[0][x], kSide * kLanes);
+        transform_output(products + x * product_plane_ + at, kSide * product_plane_, between[0][x],
+                         kSide * kLanes);
       }
       Vector total{};
-      for (int y = 0; y < 4; ++y) total += transform_output(between[y][0], kLanes, &sums[y][0][at], kWidth);
+      for (int y = 0; y < 4; ++y)
+        total += transform_output(between[y][0], kLanes, &sums[y][0][at], kWidth);
       // The transforms subtract inputs from each other, and so turn an infinity into NaN.
       const Vector zeros = total * 0;
       uint32_t bits = 0;
@@ -200,7 +205,8 @@ class Winograd {
     const int64_t height = layer_.down.outputs, width = layer_.across.outputs;
     for (int64_t y = 0; y < least(4, height - top); ++y) {
       const int64_t pixel = (tile / across_ / down_ * height + top + y) * width + left;
-      finish(layer_, {sums[y][0], kWidth, pixel, least(4, width - left), group * columns_ + column, present});
+      finish(layer_, {sums[y][0], kWidth, pixel, least(4, width - left), group * columns_ + column,
+                      present});
     }
   }
 
@@ -212,7 +218,8 @@ class Winograd {
       Vector total{};
       for (int tap = 0; tap < 9; ++tap) {
         const float* pixel = pixels[place / 4 + tap / 3][place % 4 + tap % 3];
-        for (int64_t at = 0; at < channels_; ++at, weights += kPanel) total += pixel[at] * load(weights);
+        for (int64_t at = 0; at < channels_; ++at, weights += kPanel)
+          total += pixel[at] * load(weights);
       }
       store(sums + place * kWidth, total);
     }
