@@ -25,7 +25,7 @@ LAYERS = """
                 nn.Conv2d(32, 9, 1, stride=2),
                 nn.Conv2d(32, 12, 3, padding=2, dilation=2, groups=4),
                 nn.Conv2d(12, 6, 3, groups=2),
-                nn.ConvTranspose2d(5, 6, 3, stride=2),
+                nn.ConvTranspose2d(32, 6, 3, stride=2),
             ])
             self.signal = nn.Conv1d(13, 8, 5, padding=1)
         def forward(self, x, image):

@@ -43,7 +43,7 @@ VERSION_1 = {
     "tasks": {
         LINEAR_TASK: {
             "trials": 12,
-            "schedule": {"vectors": 3, "fewer_rows": 2, "unroll": 8, "block_kb": 16, "prefetch": 0},
+            "schedule": {"vectors": 1, "fewer_rows": 2, "unroll": 8, "block_kb": 16, "prefetch": 0},
             "speedup": 1.1,
         }
     },
@@ -161,8 +161,8 @@ def test_a_stale_log_fails_with_the_command(tmp_path, log, fields, reason):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"vectors": 3', '"vectors": 99', "is not a schedule for aten.linear"),
-        ('"vectors": 3', '"vectors": 3.0', "is damaged"),
+        ('"vectors": 1', '"vectors": 99', "is not a schedule for aten.linear"),
+        ('"vectors": 1', '"vectors": 1.0', "is damaged"),
         ('"format_version": 1', '"format_version": 2', "has format version 2"),
         ('"format_version": 1', '"format_version": "1"', "has format version '1'"),
         ('"tasks"', '<<<<<<< HEAD\n"tasks"', "is damaged"),

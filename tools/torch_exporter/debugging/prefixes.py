@@ -74,7 +74,7 @@ class PureMethod:
     def side_by_side(
         self, operators: Sequence[Node], constants: Collection[Node], values: Mapping[Node, Any]
     ) -> Prefix:
-        """Returns the operators unconnected. `values` has their results, and their other operands."""
+        """Returns the operators unconnected. `values` has their results and other operands."""
         needed, graph = set(operators), torch.fx.Graph()
         for node in reversed(self.module.graph.nodes):
             if node in needed:

@@ -5,6 +5,7 @@ columns of the right one, which is packed in panels so that those columns are co
 """
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Self
 
@@ -180,7 +181,7 @@ class RowTiles:
         if is_static(self.rows):
             last = max(self.rows - self._short, 0)
             starts = [*(min(each, last) for each in range(0, self.rows, self.height)), self.rows]
-            heights = {end - start for start, end in zip(starts, starts[1:], strict=False)}
+            heights = {end - start for start, end in itertools.pairwise(starts)}
         for fewest, height in zip([0, *sorted(heights)], sorted(heights), strict=False):
             here = kernel.number(count)
             with kernel.when((here > fewest) & (here <= height)), kernel.outlined():

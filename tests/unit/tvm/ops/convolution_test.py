@@ -31,7 +31,7 @@ def test_convolutions(tmp_path):
 @on_each_vector_width
 def test_depthwise_convolutions_and_pooling_of_channels_last_images(tmp_path, cpu):
     definitions = """
-        nn.Sequential(nn.Conv2d(267, 267, 3, padding=1, groups=267), nn.SiLU(), nn.Conv2d(267, 24, 1))
+        nn.Sequential(nn.Conv2d(267, 267, 3, 1, 1, groups=267), nn.SiLU(), nn.Conv2d(267, 24, 1))
         nn.Conv2d(267, 267, 7, padding=3, groups=267)
         nn.Conv2d(267, 267, (2, 5), (3, 2), (0, 6), (2, 3), groups=267)
         nn.Sequential(nn.MaxPool2d(3, 2, 1, ceil_mode=True), nn.AvgPool2d((1, 2), 1, (0, 1)))

@@ -86,7 +86,7 @@ def _rows(name: str, options: argparse.Namespace) -> Iterator[Row]:
         for suffix in _TABLE["ARTIFACTS"]
     }
     for sizes, inputs in zip(network["sizes"], batches, strict=True):
-        title = f"{name} {'×'.join(map(str, sizes.values()))}"
+        title = f"{name} {'x'.join(map(str, sizes.values()))}"
         print(f"Timing {title}", file=sys.stderr)
         calls: dict[str, Any] = {x: functools.partial(y, *inputs) for x, y in artifacts.items()}
         for peer, load in _PEERS.items():
@@ -129,7 +129,7 @@ def _work(model: torch.nn.Module, inputs: peers.Inputs) -> tuple[int, int]:
 def _latencies(rows: Sequence[Row], suffix: str) -> str:
     def cell(row: Row, engine: str) -> str:
         seconds = row.seconds(engine)
-        speedup = f"**{row.speedup(engine):.2f}×** " if engine in _TABLE["ARTIFACTS"] else ""
+        speedup = f"**{row.speedup(engine):.2f}x** " if engine in _TABLE["ARTIFACTS"] else ""
         return f"{speedup}{seconds * 1e3:.3g} ms, {row.least_seconds / seconds:.0%}"
 
     engines = [x for x in rows[0].rounds if x.endswith(_INT8) == bool(suffix)]
@@ -146,7 +146,7 @@ def _summary(rows: Sequence[Row]) -> str:
     for title, kinds in {"All": (0, 1), "Profiled": (0,), "Held out": (1,)}.items():
         if chosen := [row for row in rows if row.is_held_out in kinds]:
             speedups = ([row.speedup(x) for row in chosen] for x in _TABLE["ARTIFACTS"])
-            figures = (f"{statistics.geometric_mean(x):.2f}×, {min(x):.2f}×" for x in speedups)
+            figures = (f"{statistics.geometric_mean(x):.2f}x, {min(x):.2f}x" for x in speedups)
             cells.append([title, *figures])
     return str(tabulate.tabulate(cells, ["Mean, worst", *_TABLE["ARTIFACTS"]], "github"))
 

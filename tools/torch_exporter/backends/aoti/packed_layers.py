@@ -126,7 +126,7 @@ def _layer_of(weight: Node, node: Any) -> _Layer | None:
 
 
 def _fuse(layer: _Layer) -> Node:
-    """Turns the last of the layer and the operators that fuse into it into one call, and returns it."""
+    """Replaces the layer and the operators that fuse into it by one node, and returns that."""
     chain, is_image = [layer.node], layer.node.target in _CONVOLUTIONS
     norm, residual, activation, epsilon = [None] * 4, None, 0, 0.0
     bounds: Sequence[float] = (0, 0)

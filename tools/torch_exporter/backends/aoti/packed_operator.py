@@ -1,6 +1,6 @@
 """The operator that stands for kernels/packed_layer.cc while Inductor compiles.
 
-Inductor's private API turns it into a plain call of that function, so loaders need no such operator.
+Inductor's private API turns it into a plain call of that function, so no loader needs the operator.
 tests/unit/aoti/packed_layers_test.py fails if an upgrade moves any of it.
 """
 

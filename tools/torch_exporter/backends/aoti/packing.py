@@ -14,7 +14,7 @@ class Packing:
     is_transposed: bool = False  # Whether the weight is (inputs, outputs), as in `addmm`.
 
     def __call__(self, weight: torch.Tensor) -> torch.Tensor:
-        """Returns (group, panel, taps..., input, column) flat, or if depthwise (taps..., channel)."""
+        """Returns (group, panel, taps..., input, column), or if depthwise (taps..., channel)."""
         if self.is_depthwise:
             return weight.movedim(0, -1).flatten()
         weight = weight.t() if self.is_transposed else weight

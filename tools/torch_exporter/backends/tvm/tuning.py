@@ -118,7 +118,7 @@ def _level_to_tune(levels: Sequence[str], asked: str | None, log: Path) -> str:
     earlier = TuningLog.read(log).cpu if log.exists() else None
     if not asked and earlier in runnable[1:]:
         print(
-            f"This machine runs the code for {runnable[0]}. To tune that, pass --level {runnable[0]}."
+            f"The log is for {earlier}. To tune what this machine runs, pass --level {runnable[0]}."
         )
         return str(earlier)
     return asked or runnable[0]
