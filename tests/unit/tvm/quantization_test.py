@@ -175,3 +175,23 @@ def test_a_misspelt_keep_float_is_refused(tmp_path):
         ExportError, match=r"'head\.otu' matches no submodule.*closest are: head\.out"
     ):
         build_variant(tmp_path, KEPT, dims=BATCH, request=request)
+
+
+@pytest.mark.parametrize("cpu", LEVELS[::2])
+def test_large_images_stay_in_int8_for_a_depthwise_convolution(tmp_path, cpu):
+    source = """
+        def Model():
+            layers = nn.Conv2d(8, 70, 1), nn.ReLU(), nn.Conv2d(70, 70, 3, 2, 1, groups=70)
+            return nn.Sequential(*layers, nn.Conv2d(70, 8, 1))
+        def get_inputs(batch, width): return torch.randn(batch, 8, 101, width)
+    """
+    dims = {"batch": (1, 2, 3), "width": (3, 150, 160)}
+    built = build_to_run(tmp_path, source, cpu=cpu, dims=dims, request=INT8)
+    assert not built.failures()
+    assert 'dtype="uint8"' in (tmp_path / "debug/module.py").read_text()
+    x = torch.randn(3, 8, 101, 7)
+    x[1] *= 1e6
+    x[2, 0, 50, 3] = torch.nan
+    got, wanted = built.artifact(x), built.model.module(x)
+    assert got.isnan().equal(wanted.isnan()) and got[0].equal(built.artifact(x[:1])[0])
+    assert all((got[n] - wanted[n]).norm() < 0.03 * wanted[n].norm() for n in (0, 1))

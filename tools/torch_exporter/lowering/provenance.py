@@ -28,6 +28,12 @@ class Origin(NamedTuple):
 def mark_origin(node: torch.fx.Node) -> None:
     """Records the origin. Under `preserve_node_meta`, tracing copies it to each derived node."""
     node.meta["custom"] = {_KEY: (str(node.target), submodule_of(node))}
+    # Tracing does not tell the operators of a loop or a branch which submodule they lie in.
+    for each in node.all_input_nodes if submodule_of(node) else ():
+        if each.op == "get_attr":
+            for inner in getattr(node.graph.owning_module, str(each.target)).graph.nodes:
+                if not submodule_of(inner):
+                    inner.meta["nn_module_stack"] = node.meta["nn_module_stack"]
 
 
 def origin_of(node: torch.fx.Node) -> Origin:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import tvm
@@ -32,9 +32,20 @@ class Cpu:
         return "avx512_vnni" in self.features
 
 
+class PixelSink(Protocol):
+    """Takes a convolution's output a pixel at a time, if its value `has_whole_pixels`."""
+
+    def begin(self) -> None:
+        """Comes before a thread emits a tile of pixels."""
+
+    def finish(self, pixel: Size) -> None:
+        """Comes after it has emitted all channels of a pixel. Pixels count in row-major order."""
+
+
 class CpuKernel(Kernel):
     wrapping_type = "int128"
     scratch_scope = "global"
+    pixel_sink: PixelSink | None = None
 
     def intrinsic(self, name: str, *operands: Any) -> Any:
         return tirx.call_llvm_pure_intrin(str(operands[0].ty.dtype), f"llvm.{name}", *operands)

@@ -1,6 +1,8 @@
 """The loop nest of a matmul on a CPU: blocks of rows, panels of columns, and register tiles."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 
 from torch_kernels.cpu.kernel import Cpu, CpuKernel
 from torch_kernels.cpu.microkernel import (
@@ -87,78 +89,105 @@ def tiled_matmul(
     def loop_nest(kernel: Kernel, emit: Emit) -> None:
         assert isinstance(kernel, CpuKernel)
         if not may_be_few or bound(rows) <= _FEW_ROWS:
-            _write_loops(kernel, emit, left, right, wide if may_be_few else tall)
+            _Writer(kernel, left, right, wide if may_be_few else tall).write(emit)
             return
         are_few = kernel.number(rows) <= _FEW_ROWS
         for condition, tiling in ((are_few, wide), (~are_few, tall)):
             with kernel.when(condition):
-                _write_loops(kernel, emit, left, right, tiling)
+                _Writer(kernel, left, right, tiling).write(emit)
 
     return loop_nest
 
 
-def _write_loops(
-    kernel: CpuKernel, emit: Emit, left: LeftSide, right: PackedMatrices, tiling: Tiling
-) -> None:
-    rows, width, typical = prod(left.rows), tiling.width, kernel.ranges.typical
-    tiles, terms = RowTiles(rows, tiling.rows), prod(length for length, _ in left.depth)
-    most_tiles = _tiles_in_block(kernel, left, tiling)
-    blocks, per_block = kernel.even_chunks(tiles.count, most_tiles)
-    typical_tiles = max(typical(tiles.count) // max(typical(blocks), 1), 1)
-    microkernel = Microkernel(tiling, left.depth, right.width, left.multiply_add)
-    work = quotient(prod(left.batch) * rows * right.columns * terms, 4)
-    # The groups of a convolution lie side by side in each row, so they share a block's cache lines.
-    counts = [blocks, *left.batch] if right.is_weight else [*left.batch, blocks]
+@dataclasses.dataclass(frozen=True)
+class _Tile:
+    """The rows of one register tile, within the loops of a matmul."""
 
-    with kernel.on_each_thread(work):
-        capacity = most_tiles * tiling.rows * left.scratch_length
-        prepared = scratch(kernel, left.dtype, max(capacity, 1))
-        when_block_changes = kernel.when_changed()
-        all_counts = [*counts, ceil_div(right.columns, width), per_block]
-        with kernel.parallel_loops(all_counts, work) as (*outer, panel, number):
-            block, *item = outer if right.is_weight else [outer[-1], *outer[:-1]]
-            block_start = tiles.start(kernel, block * per_block)
+    item: Index  # Its index in the batch.
+    first: Size
+    count: Size
+    number: Size  # Its place in its block.
+    pointer_to: Callable[[Size], Pointer]  # Returns where a row of the left side starts.
 
-            def index_of(row: Size) -> Index:
-                return [*item, *kernel.unravel(row, left.rows)]
 
-            def pointer_to(row: Size) -> Pointer:
-                if left.scratch_length:
-                    return Pointer(prepared.buffer, (row - block_start) * left.scratch_length)
-                return Pointer.to(left.value, index_of(row))
+class _Writer:
+    def __init__(
+        self, kernel: CpuKernel, left: LeftSide, right: PackedMatrices, tiling: Tiling
+    ) -> None:
+        self.kernel, self.left, self.right, self.tiling = kernel, left, right, tiling
+        self.tiles = RowTiles(prod(left.rows), tiling.rows)
+        self.terms = prod(length for length, _ in left.depth)
+        self.most_tiles = _tiles_in_block(kernel, left, tiling)
 
-            if left.scratch_length:
-                with when_block_changes(offset_in(counts, outer)), kernel.outlined():
-                    end = tiles.start(kernel, (block + 1) * per_block)
-                    with kernel.loop(end - block_start) as n:
-                        left.prepare(kernel, index_of(block_start + n), pointer_to(block_start + n))
-
-            first = tiles.start(kernel, block * per_block + number)
-            count = tiles.start(kernel, block * per_block + number + 1) - first
-            sums = scratch(kernel, left.dtype, tiling.rows * width)
-            for numbers in tiles.each_height(kernel, count):
-                columns = right.pointers(kernel, item, panel, tiling)
-
-                def prefetch(term: Size, run: int, own: Pointer = columns[0]) -> None:
-                    # The tiles of a block each fetch their share of the next columns.
-                    share = ceil_div(run * width, typical_tiles)
-                    done = quotient((number * terms + term) * share, run)
-                    for ahead in range(0, share, CACHE_LINE // own.buffer.dtype.itemsize):
-                        kernel.prefetch(own.buffer, own.offset + terms * width + done + ahead)
-
-                microkernel.write(
-                    kernel,
-                    [pointer_to(first + n) for n in numbers],
-                    columns,
-                    [sums + n * width for n in range(len(numbers))],
-                    prefetch=prefetch if tiling.prefetch and right.is_weight else None,
+    def write(self, emit: Emit) -> None:
+        kernel, left, right, sink = self.kernel, self.left, self.right, self.kernel.pixel_sink
+        blocks, per_block = kernel.even_chunks(self.tiles.count, self.most_tiles)
+        runs = ceil_div(right.columns, self.tiling.width)
+        work = quotient(prod(left.batch) * self.tiles.rows * right.columns * self.terms, 4)
+        # A convolution's groups lie side by side in each row, so they share a block's cache lines.
+        outer = [blocks, *left.batch] if right.is_weight else [*left.batch, blocks]
+        with kernel.on_each_thread(work):
+            capacity = self.most_tiles * self.tiling.rows * left.scratch_length
+            prepared = kernel.scratch(left.dtype, max(capacity, 1))
+            when_block_changes = kernel.when_changed()
+            counts = [*outer, 1 if sink else runs, per_block]
+            with kernel.parallel_loops(counts, work) as (*at, run, number):
+                block, *item = at if right.is_weight else [at[-1], *at[:-1]]
+                start, first, after, end = (
+                    self.tiles.start(kernel, block * per_block + each)
+                    for each in (0, number, number + 1, per_block)
                 )
-            start, lanes = panel * width, tiling.epilogue_lanes
-            with kernel.loop(count) as n:
-                index, row = index_of(first + n), pointer_to(first + n)
-                for column, _ in kernel.chunk_vectors(start, right.columns, width, lanes):
-                    at = [*index, start + column]
-                    emit(at, left.finish(kernel, at, sums.load(kernel, n * width + column), row))
+
+                def pointer_to(row: Size) -> Pointer:
+                    if left.scratch_length:
+                        return Pointer(prepared, (row - start) * left.scratch_length)
+                    return Pointer.to(left.value, self._index(item, row))
+
+                if left.scratch_length:
+                    is_new = when_block_changes(offset_in(outer, at))
+                    with is_new, kernel.outlined(), kernel.loop(end - start) as n:
+                        left.prepare(kernel, self._index(item, start + n), pointer_to(start + n))
+                tile = _Tile(item, first, after - first, number, pointer_to)
+                if not sink:
+                    self._multiply(emit, tile, run)
+                    return
+                sink.begin()
+                with kernel.loop(runs) as each:
+                    self._multiply(emit, tile, each)
+                with kernel.loop(tile.count) as n:
+                    sink.finish(first + n)
+
+    def _index(self, item: Index, row: Size) -> Index:
+        return [*item, *self.kernel.unravel(row, self.left.rows)]
+
+    def _multiply(self, emit: Emit, tile: _Tile, run: Size) -> None:
+        """Computes the tile's rows for the `run`-th run of columns, and emits them."""
+        kernel, left, right, width = self.kernel, self.left, self.right, self.tiling.width
+        sums = scratch(kernel, left.dtype, self.tiling.rows * width)
+        for numbers in self.tiles.each_height(kernel, tile.count):
+            columns = right.pointers(kernel, tile.item, run, self.tiling)
+            prefetch = functools.partial(self._prefetch, columns[0] + self.terms * width, tile)
+            Microkernel(self.tiling, left.depth, right.width, left.multiply_add).write(
+                kernel,
+                [tile.pointer_to(tile.first + n) for n in numbers],
+                columns,
+                [sums + n * width for n in range(len(numbers))],
+                prefetch=prefetch if self.tiling.prefetch and right.is_weight else None,
+            )
+        start, lanes = run * width, self.tiling.epilogue_lanes
+        with kernel.loop(tile.count) as n:
+            index, row = self._index(tile.item, tile.first + n), tile.pointer_to(tile.first + n)
+            for column, _ in kernel.chunk_vectors(start, right.columns, width, lanes):
+                at = [*index, start + column]
+                emit(at, left.finish(kernel, at, sums.load(kernel, n * width + column), row))
+
+    def _prefetch(self, next_columns: Pointer, tile: _Tile, term: Size, count: int) -> None:
+        """Fetches the tile's share of the next run of columns, a part for each `count` terms."""
+        tiles = max(self.kernel.ranges.typical(self.tiles.count), 1)
+        share = ceil_div(count * self.tiling.width, tiles // ceil_div(tiles, self.most_tiles))
+        start = next_columns + quotient((tile.number * self.terms + term) * share, count)
+        for ahead in range(0, share, CACHE_LINE // start.buffer.dtype.itemsize):
+            self.kernel.prefetch(start.buffer, start.offset + ahead)
 
 
 def _tiles_in_block(kernel: Kernel, left: LeftSide, tiling: Tiling) -> int:

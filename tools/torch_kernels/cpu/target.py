@@ -7,7 +7,7 @@ import torch
 import tvm
 from tvm import tirx
 
-from torch_kernels.cpu import windows, winograd
+from torch_kernels.cpu import int8_images, windows, winograd
 from torch_kernels.cpu.attention import fused_attention
 from torch_kernels.cpu.int8_matmul import (
     INT8_SCHEDULE,
@@ -83,7 +83,14 @@ class CpuTarget(Target):
             loops = int8_matmul(method, cpu, rows, matrices, 1, schedule)
         else:
             loops = int8_convolution(method, cpu, convolution, matrices, schedule)
-        return convolution.result(method, loops)
+        result = convolution.result(method, loops)
+        result.has_whole_pixels = convolution.groups == 1
+        return result
+
+    def depthwise_input(self, method: Method, x: Value) -> Value:
+        if int8_images.is_worthwhile(method, x):
+            return int8_images.stored_in_int8(method, x)
+        return super().depthwise_input(method, x)
 
     def _default(self, method: Method, right: Value, is_int8: bool) -> dict[str, int]:
         itemsize = 1 if is_int8 else right.dtype.itemsize

@@ -113,6 +113,10 @@ class Target(abc.ABC):
     def export(self, module: Module, compiler: str, scratch: Path, library: Path) -> None:
         """Compiles the module into the shared library `library`."""
 
+    def depthwise_input(self, method: Method, x: Value) -> Value:
+        """Returns the images in a channels-last form that is quick to read many times."""
+        return method.contiguous(method.readable(x), channels_last(x.rank))
+
     def reduce_windows(self, method: Method, reduction: WindowReduction) -> Value:
         """Pools, or convolves depthwise. Half types are not yet rounded."""
         out, x, window = reduction.out, reduction.x, reduction.window

@@ -48,6 +48,7 @@ class Value:
     # A value with a loop nest that `compute` reads at the same index, and so must be fused into.
     epilogue_of: "Value | None" = None
     name: str = ""  # The name of the loop nest's kernel.
+    has_whole_pixels: bool = False  # Whether that loop nest can finish one pixel after another.
     cost: int = 0  # Roughly how many operations each element takes.
     step: int | None = None  # Its step in the WeightPlan, if it depends on weights alone.
 

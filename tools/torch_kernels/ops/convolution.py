@@ -37,7 +37,7 @@ def _convolution(
     window = Window.of(x.rank - 2, filters.shape[2:], stride, padding, dilation)
     unrounded = Result(out.shape, compute_dtype(out.dtype))
     is_depthwise = groups > 1 and groups == x.shape[1] == out.shape[1]
-    if transposed or is_depthwise:
+    if transposed:
         method.readable(x)
     if prod(out.shape) == 0 or x.numel == 0:
         result = full(method, unrounded, 0)
@@ -55,7 +55,7 @@ def _convolution(
 
 
 def _depthwise(method: Method, convolution: Convolution) -> Value:
-    x = method.contiguous(convolution.x, channels_last(convolution.x.rank))
+    x = method.target.depthwise_input(method, convolution.x)
     filters = method.contiguous(convolution.filters, [*range(1, x.rank), 0])
 
     def add_tap(kernel: Kernel, total: Expr, each: Expr, at: Index, tap: Index) -> Expr:

@@ -52,17 +52,19 @@ def scale_and_zero_point(lowest: Expr, highest: Expr) -> tuple[Expr, Expr]:
     return scale, 0.5 - lowest * (1 / scale) + ROUNDER - ROUNDER
 
 
+def to_bytes(x: Expr, scale: Expr, zero_point: Expr) -> Expr:
+    return x.mul_add(1 / scale, zero_point + ROUNDER).bitcast(torch.int32).to(torch.uint8)
+
+
 def words_of(
     kernel: Kernel, read: Read, length: int, scale: Expr, zero_point: Expr
 ) -> Iterator[tuple[Size, Expr]]:
     """Opens a loop that quantizes a row, and yields vectors of words with their positions."""
-    inverse, shift = 1 / scale, zero_point + ROUNDER
     for start, lanes in _word_chunks(kernel, length):
         each, count = read(start * WORD + kernel.lane(lanes)), ceil_div(lanes, WORD)
-        bits = each.mul_add(inverse, shift).bitcast(torch.int32)
         # The padding does no harm, since the weights that it meets are 0.
-        as_bytes = _padded_to(bits.to(torch.uint8), count * WORD).broadcast(count * WORD)
-        joined = tirx.reinterpret(type_name(torch.int32, count), as_bytes)
+        as_bytes = _padded_to(to_bytes(each, scale, zero_point), count * WORD)
+        joined = tirx.reinterpret(type_name(torch.int32, count), as_bytes.broadcast(count * WORD))
         yield start + kernel.lane(count), kernel.bind(joined, torch.int32, count)
 
 

@@ -20,8 +20,12 @@ def in_precision(method: Method, matrices: Value) -> Value:
     return method.precompute(to_half, matrices, getattr(torch, precision))
 
 
+def wants_int8(method: Method) -> bool:
+    """Returns whether `quantize` applies to the operator that is being lowered."""
+    return bool(method.options.quantize) and not method.keeps_float(method.submodule)
+
+
 def can_use_int8(method: Method, matrices: Value, terms: Size) -> bool:
     """Returns whether to quantize a matmul that sums `terms` terms, given its right side."""
-    is_wanted = bool(method.options.quantize) and not method.keeps_float(method.submodule)
     is_eligible = matrices.is_weight and matrices.dtype is torch.float32
-    return is_wanted and is_eligible and _FEWEST_TERMS <= terms <= _MOST_TERMS
+    return wants_int8(method) and is_eligible and _FEWEST_TERMS <= terms <= _MOST_TERMS
