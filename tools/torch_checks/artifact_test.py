@@ -51,6 +51,10 @@ if "model" in suite.SETTINGS:  # The rule brings the model's code only if it nam
 
         def check(artifact: Artifact) -> list[str]:
             score = metric.of_artifact(artifact)
+            if score is None:
+                pytest.skip(
+                    f"the artifact is narrower than its model, and than {metric.name} needs"
+                )
             with capsys.disabled():
                 print(f"\n{metric.describe(score)}")
             return [metric.describe(score)] if metric.is_too_low(score) else []

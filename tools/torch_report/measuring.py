@@ -132,8 +132,8 @@ class Benchmark:
         except CandidateError as error:
             if not entry.is_artifact:
                 raise
-            score, failures = math.nan, [str(error)]
-        entry.score = score if math.isfinite(score) else None
+            score, failures = None, [str(error)]
+        entry.score = score if score is not None and math.isfinite(score) else None
         entry.accuracy += Accuracy(failures=tuple(failures))
 
     def _profile(self, name: str) -> Sequence[spans.Span]:

@@ -65,8 +65,9 @@ class Worker:
         self._time(seconds * _WARM_UP_FRACTION, 1)
         waited, start = noise.seconds_waited(), time.perf_counter()
         latencies = self._time(seconds, _MIN_CALLS_PER_TURN)
-        waited = (noise.seconds_waited() - waited) / self._job.threads
-        return noise.Turn(latencies, waited / (time.perf_counter() - start))
+        # One thread that waits holds up all the others.
+        waits = [total - waited.get(name, 0) for name, total in noise.seconds_waited().items()]
+        return noise.Turn(latencies, max(waits, default=0) / (time.perf_counter() - start))
 
     def peak_memory(self) -> tuple[int, int | None]:
         """Returns the peak bytes in use since loading began, on the host and on the GPU."""
@@ -89,14 +90,16 @@ class Worker:
         assert isinstance(runner, ArtifactRunner) and path
         return accuracy.on_references(runner.artifact, CaseFile.read(path), runner.tolerances())
 
-    def score(self) -> tuple[float, list[str]]:
+    def score(self) -> tuple[float | None, list[str]]:
         """Returns the candidate's score by the model's `metric`, and a failure if it is too low."""
         settings, runner = self._job.settings, self._runner
         metric = Metric(load_model(settings), has_state=bool(settings.signature.state))
         if not isinstance(runner, ArtifactRunner):
             return metric.baseline, []
         score = metric.of_artifact(runner.artifact)
-        return score, [metric.describe(score)] if metric.is_too_low(score) else []
+        return score, [metric.describe(score)] if score is not None and metric.is_too_low(
+            score
+        ) else []
 
     def profile(self, calls: int) -> list[Span]:
         return self._runner.profile(torch.load(self._inputs_path), calls)

@@ -65,16 +65,18 @@ def test_layers_of_every_shape(layers):
     assert not layers.failures()
 
 
-@pytest.mark.parametrize("special", [torch.nan, torch.inf, -1e30])
+@pytest.mark.parametrize("special", [torch.nan, torch.inf, -1e30, 1e7])
 def test_special_values_reach_only_the_outputs_that_read_them(layers, special):
     x = torch.randn(2, 48, 20, 11)
-    x[0, 1, 9, 4] = special
     with torch.no_grad():
+        (plain,) = layers.model.module(x).values()
+        x[0, 1, 9, 4] = special
         (got,), (wanted,) = layers.artifact(x).values(), layers.model.module(x).values()
-    for number, pair in enumerate(zip(got, wanted, strict=True)):
-        ours, eager = (each.isfinite() for each in pair)
-        assert ours.equal(eager), number
-        torch.testing.assert_close(pair[0][1], pair[1][1], rtol=1e-4, atol=1e-4)
+    for number, (ours, eager) in enumerate(zip(got, wanted, strict=True)):
+        assert ours.isfinite().equal(eager.isfinite()), number
+        # Those that read it may differ in how their huge terms cancel.
+        is_far = eager == plain[number]
+        torch.testing.assert_close(ours[is_far], eager[is_far], rtol=1e-4, atol=1e-4)
 
 
 def test_what_is_fused_and_what_is_left_alone(tmp_path):
@@ -84,6 +86,7 @@ def test_what_is_fused_and_what_is_left_alone(tmp_path):
         (self.a(x) + self.b(x)).flatten(1), self.c(x).view(x.shape[0], -1)
         x @ self.w, torch.addmm(self.w2[0], x[0, 0], self.w), x @ self.w2 + self.w2[0]
         self.memory(x[:, 0].transpose(0, 1))[0], self.even(x)
+        (x[0, 0, :, :1].expand(-1, 40).t().contiguous().t() + x[0, 0] @ self.w).as_strided([9], [2])
     """
     members = (
         "self.a, self.b, self.c = (nn.Conv2d(48, 48, 1) for _ in range(3));"
@@ -91,5 +94,5 @@ def test_what_is_fused_and_what_is_left_alone(tmp_path):
         " self.memory, self.even = nn.GRU(11, 20), nn.Conv2d(48, 8, 2, padding='same')"
     )
     built = build(tmp_path, expressions, members)
-    assert calls_of_the_kernels(built) == 12
+    assert calls_of_the_kernels(built) == 13
     assert not built.failures()

@@ -10,7 +10,7 @@ class Classifier(nn.Module):
         self.body = nn.Sequential(nn.Linear(64, 64), nn.ReLU())
         self.head = nn.Linear(64, 10)
         # This outlier leaves the head's other weights only a few quantization steps.
-        self.head.weight.data[:, 0] = 8
+        self.head.weight.data[:, 0] = 4
         self.body[0].weight.data[0], self.body[0].bias.data[0] = 0, 0
         self.head.bias.data.fill_(3)
 

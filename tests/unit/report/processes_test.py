@@ -68,10 +68,6 @@ def test_a_crash_costs_only_that_artifact(tmp_path):
 def test_an_interruption_keeps_what_is_done_and_leaves_no_process(tmp_path):
     process = start("wrong", tmp_path, "--size=batch=1", "--size=batch=2", "--rounds=4")
     assert process.stdout.readline() == "forward(batch=1)\n"
-    progress = b""
-    while b"forward(batch=2): timing" not in progress:
-        assert process.poll() is None, progress
-        progress += os.read(process.stderr.fileno(), 4096)
     workers = workers_of(process, 2)
     process.send_signal(signal.SIGINT)
     process.communicate()

@@ -83,7 +83,9 @@ class PureMethod:
         copies: dict[Node, Any] = {node: graph.node_copy(node) for node in weights}
         given = {x: values[x] for each in operators for x in each.all_input_nodes if x in values}
         inputs = {node: each.contiguous() for node, each in given.items() if is_tensor(node)}
-        given |= {node: graph.placeholder(f"x{number}") for number, node in enumerate(inputs)}
+        for number, (node, value) in enumerate(inputs.items()):
+            given[node] = graph.placeholder(f"x{number}")
+            given[node].meta["val"] = value
         for node in self.module.graph.nodes:
             if node in needed and node not in copies:
                 copies[node] = graph.node_copy(node, (copies | given).__getitem__)

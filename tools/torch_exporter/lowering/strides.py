@@ -1,10 +1,18 @@
 """Helpers for back ends that choose other memory formats than the graph was traced with."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch._prims_common import is_contiguous_or_false, suggest_memory_format
 from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+
+def are_known_equal(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    """Returns whether two shapes or strides are equal at all sizes. It adds no guard."""
+    return len(first) == len(second) and statically_known_true(sym_eq(tuple(first), tuple(second)))
 
 
 def memory_format_of(tensor: torch.Tensor) -> torch.memory_format:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from torch_artifacts import Artifact
+from torch_artifacts import Artifact, InputError
 from torch_exporter.errors import ExportError, while_doing
 from torch_exporter.model.user_model import UserModel, seed_everything
 
@@ -32,9 +32,18 @@ class Metric:
             raise ExportError(f"`metric` {self.name} gives NaN for eager PyTorch.")
         return score
 
-    def of_artifact(self, artifact: Artifact) -> float:
+    def of_artifact(self, artifact: Artifact) -> float | None:
+        """Returns the score, or None if the metric makes a call that the rule left out."""
         artifact.reset()
-        return self._score(artifact if artifact.device.type == "cpu" else _OnCpu(artifact))
+        try:
+            return self._score(artifact if artifact.device.type == "cpu" else _OnCpu(artifact))
+        except ExportError as error:
+            own, model = artifact.manifest.signature, self._model
+            sizes = [[(x.min, x.max) for x in (own.dims[n], model.spec.dims[n])] for n in own.dims]
+            is_narrower = len(own.methods) < len(model.methods) or any(a != b for a, b in sizes)
+            if is_narrower and isinstance(error.__cause__, InputError | AttributeError):
+                return None
+            raise
 
     def is_too_low(self, score: float) -> bool:
         drop = self.baseline - score  # A drop of just `max_drop` may round to slightly more.

@@ -46,7 +46,7 @@ def fused_attention(method: Method, cpu: Cpu, attention: Attention) -> Value:
     def loop_nest(kernel: Kernel, emit: Emit) -> None:
         assert isinstance(kernel, CpuKernel)
         work = prod(batch) * rows * length * (depth + columns)
-        with kernel.on_each_thread(work):
+        with kernel.on_each_thread([*batch, tiles.count], work):
             scores = scratch(kernel, dtype, tiles.height * stride)
             with kernel.parallel_loops([*batch, tiles.count], work) as (*item, tile):
                 first = tiles.start(kernel, tile)

@@ -65,9 +65,14 @@ class CpuKernel(Kernel):
         # Until its next statement TVM keeps that function's debug location, which LLVM refuses.
         self.bind(tirx.IntImm("int64", 0), torch.int64, 1)
 
-    def on_each_thread(self, work: Size) -> contextlib.AbstractContextManager[None]:
-        """Opens a scope for `parallel_loops` of that work, in which each thread has its scratch."""
-        if self.ranges.large(work) < _LEAST_PARALLEL_WORK:
+    def _is_parallel(self, counts: Sequence[Size], work: Size) -> bool:
+        return bool(prod(counts) != 1 and self.ranges.large(work) >= _LEAST_PARALLEL_WORK)
+
+    def on_each_thread(
+        self, counts: Sequence[Size], work: Size
+    ) -> contextlib.AbstractContextManager[None]:
+        """Opens a scope for these `parallel_loops`, in which each thread has its own scratch."""
+        if not self._is_parallel(counts, work):
             return self._scope(lambda body: body)
         launch, one = "pragma_parallel_launch_point", tirx.IntImm("int32", 1)
         return self._scope(lambda body: tirx.AttrStmt(0, launch, one, body))
@@ -99,7 +104,7 @@ class CpuKernel(Kernel):
 
     @contextlib.contextmanager
     def parallel_loops(self, counts: Sequence[Size], work: Size) -> Iterator[list[Size]]:
-        if self.ranges.large(work) < _LEAST_PARALLEL_WORK:
+        if not self._is_parallel(counts, work):
             with self.loops(counts) as index:
                 yield index
             return
@@ -119,7 +124,7 @@ class CpuKernel(Kernel):
         lanes, typical_cost = lanes or self.lanes, max(self.ranges.typical(cost), 1)
         chunk = lanes * ceil_div(_TASK_WORK, lanes * typical_cost)
         has_few_rows = self.ranges.typical(prod(outer)) < _ENOUGH_TASKS
-        is_parallel = self.ranges.large(prod(counts) * cost) >= _LEAST_PARALLEL_WORK
+        is_parallel = self._is_parallel(counts, prod(counts) * cost)
         if not (is_parallel and has_few_rows and self.ranges.largest(length) > chunk):
             with self.parallel_loops(outer, prod(counts) * cost) as index:
                 yield from (([*index, at], width) for at, width in self.vectors(length, lanes))

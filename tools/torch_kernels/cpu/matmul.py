@@ -126,11 +126,11 @@ class _Writer:
         work = quotient(prod(left.batch) * self.tiles.rows * right.columns * self.terms, 4)
         # A convolution's groups lie side by side in each row, so they share a block's cache lines.
         outer = [blocks, *left.batch] if right.is_weight else [*left.batch, blocks]
-        with kernel.on_each_thread(work):
+        counts = [*outer, 1 if sink else runs, per_block]
+        with kernel.on_each_thread(counts, work):
             capacity = self.most_tiles * self.tiling.rows * left.scratch_length
             prepared = kernel.scratch(left.dtype, max(capacity, 1))
             when_block_changes = kernel.when_changed()
-            counts = [*outer, 1 if sink else runs, per_block]
             with kernel.parallel_loops(counts, work) as (*at, run, number):
                 block, *item = at if right.is_weight else [at[-1], *at[:-1]]
                 start, first, after, end = (

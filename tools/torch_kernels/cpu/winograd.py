@@ -7,6 +7,7 @@ the filters as it goes, which is quicker than reading four times as many weights
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 
 import torch
@@ -35,6 +36,10 @@ _FEWEST_CHANNELS = 16  # With fewer, vectors would be mostly padding.
 _CHUNK_ELEMENTS = 1024  # This many filters are transformed at a time.
 # Rows that lie a power of two apart would compete for the same cache sets.
 _STAGGER = 16
+# The transforms mix all of a tile's pixels. So an infinity turns them into NaN, and a huge value
+# drowns them in its rounding error. A tile is summed directly if its outputs are this many times
+# larger, on average, than both 1 and those of its smallest pixel.
+_MOST_CONTRAST = 64
 # The cost of transforming one number, in the multiply-adds of a matmul that take as long.
 _FILTER_COST, _IMAGE_COST = 5, 12
 
@@ -42,7 +47,9 @@ _FILTER_COST, _IMAGE_COST = 5, 12
 def is_eligible(convolution: Convolution) -> bool:
     window = convolution.window
     is_3x3 = list(window.taps) == [3, 3] and {*window.stride, *window.dilation} == {1}
-    return is_3x3 and convolution.x.dtype is torch.float32 and convolution.filters.is_weight
+    is_float32 = convolution.x.dtype is torch.float32 and convolution.filters.is_weight
+    # The phases of a transposed convolution share one schedule, which must suit them all.
+    return is_3x3 and is_float32 and not convolution.is_phase
 
 
 def default_tile(
@@ -50,7 +57,10 @@ def default_tile(
 ) -> int:
     """Returns the cheapest of `sizes`. A direct multiply-add is `direct_speed` times as fast."""
     batch, outputs, *places = map(method.ranges.typical, convolution.out.shape)
-    inputs, outputs = convolution.filters.shape[1], outputs // convolution.groups
+    inputs, outputs = (
+        method.ranges.typical(convolution.filters.shape[1]),
+        outputs // convolution.groups,
+    )
 
     def cost(size: int) -> float:
         if not size:
@@ -115,12 +125,12 @@ class _Writer:
         tiles = prod(self.grid)
         work = tiles * count * self.image.shape[1] * columns
         blocks, per_block = kernel.even_chunks(tiles, self.block)
-        with kernel.on_each_thread(work):
+        counts = [blocks, self.groups, ceil_div(columns, self.width)]
+        with kernel.on_each_thread(counts, work):
             inputs = self._planes(self.chunks * count, self.block, self.chunk)
             filters = self._planes(count, self.chunk, self.width)
             products = self._planes(count, self.block, self.width)
             when_block_changes = kernel.when_changed()
-            counts = [blocks, self.groups, ceil_div(columns, self.width)]
             with kernel.parallel_loops(counts, work) as (block, self.group, panel):
                 first = block * per_block
                 present = kernel.at_most(tiles - first, per_block)
@@ -250,31 +260,30 @@ class _Writer:
                 outputs = transforms.to_outputs(self.points, given)
                 for column, each in enumerate(outputs):
                     results.store(kernel, (row * size + column) * width + at, each)
-                total.set(total.get() + (outputs[0] + outputs[-1]))
-        # The transforms subtract inputs from each other, and so turn an infinity into NaN.
-        is_not_finite = (total.get().reduce_lanes(Expr.__add__) * 0).isnan()
-        with kernel.when(is_not_finite), kernel.loops([size, size]) as (row, column):
-            self._direct(
-                results + (row * size + column) * width, [item, top + row, left + column], panel
-            )
-
+                total.set(total.get() + functools.reduce(Expr.__add__, map(abs, outputs)))
         rows, columns = (
             kernel.at_most(n - x, size)
             for n, x in zip(self.out_shape[2:], (top, left), strict=True)
         )
+        mean = total.get().reduce_lanes(Expr.__add__) * (1 / (size * size * width))
+        with kernel.when(~(mean <= _MOST_CONTRAST)):
+            least = Variable(kernel, torch.float32, 1, math.inf)
+            with kernel.loops([rows, columns]) as (row, column):
+                pixel = results + (row * size + column) * width
+                vectors = (abs(pixel.load(kernel, at + lane)) for at in range(0, width, lanes))
+                own = functools.reduce(Expr.__add__, vectors).reduce_lanes(Expr.__add__)
+                least.set(least.get().minimum(own / width))
+            is_sound = (mean / _MOST_CONTRAST <= least.get()) & (mean < math.inf)
+            with kernel.when(~is_sound), kernel.loops([rows, columns]) as (row, column):
+                corner = [item, top + row, left + column]
+                self._direct(results + (row * size + column) * width, corner, panel)
+
         start, lanes = panel * width, self.tiling.epilogue_lanes
+        first_channel = self.group * self.filters.columns + start
         with kernel.loops([rows, columns]) as (row, column):
             for at, _ in kernel.chunk_vectors(start, self.filters.columns, width, lanes):
                 each = results.load(kernel, (row * size + column) * width + at)
-                emit(
-                    [
-                        item,
-                        self.group * self.filters.columns + start + at,
-                        top + row,
-                        left + column,
-                    ],
-                    each,
-                )
+                emit([item, first_channel + at, top + row, left + column], each)
 
     def _direct(self, results: Pointer, corner: Index, panel: Size) -> None:
         """Convolves the window at `corner` term by term."""

@@ -37,6 +37,7 @@ class Convolution:
     filters: Value
     window: Window
     groups: int
+    is_phase: bool = False  # Whether it is one of several that make up a transposed convolution.
 
     @property
     def is_pointwise(self) -> bool:

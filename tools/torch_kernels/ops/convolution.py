@@ -92,7 +92,7 @@ def _by_phases(method: Method, transposed: Convolution) -> Value:
         forward = Window.of(count, taps, 1, [each - 1 for each in taps])
         part = Result((batch, filters.shape[0], *places), out.dtype)
         convolved = method.target.convolution(
-            method, Convolution(part, transposed.x, filters, forward, groups)
+            method, Convolution(part, transposed.x, filters, forward, groups, is_phase=True)
         )
         shape = [
             batch,

@@ -91,6 +91,7 @@ std::string described(const std::exception& error) {
 std::vector<Artifact> load_every_level(const std::string& path) {
   std::vector<Artifact> levels = {load(path)};
   LoadOptions options;
+  options.mmap = true;  // The others then do not each hold a copy of the weights.
   for (const std::string& cpu : runnable_cpus(levels[0].manifest().target)) {
     options.cpu = cpu;
     if (cpu != levels[0].cpu_level()) levels.push_back(load(path, options));

@@ -83,7 +83,8 @@ def load_every_level(path: Path, **options: Any) -> list[Artifact]:
     """Loads the artifact once for each of its CPU levels that this machine can run, best first."""
     best = Artifact.load(path, **options)
     others = preflight.runnable_cpus(best.manifest.target)[1:]
-    return [best, *(Artifact.load(path, cpu=each, **options) for each in others)]
+    # The others map the weights, so that they do not each hold a copy.
+    return [best, *(Artifact.load(path, cpu=each, mmap=True, **options) for each in others)]
 
 
 def on_every_level(

@@ -1,9 +1,11 @@
 """Convolution and pooling agree with eager PyTorch, at sizes that fill no tile."""
 
 import pytest
+import torch
 from scratch_modules import (
     IMAGE_DIMS,
     IMAGES,
+    build_variant,
     cpu_only,
     layer_disagreements,
     on_each_vector_width,
@@ -54,8 +56,21 @@ def test_winograd(tmp_path, tile, cpu):
     dims, request = {"batch": (1, 2, 3), "height": (4, 21, 30)}, {"options": {"winograd": tile}}
     fields = {"dims": dims, "request": request, "cpu": cpu}
     assert not layer_disagreements(tmp_path, definitions, inputs, **fields)
-    # Only Winograd's output transform tests for NaN.
-    assert ("isnan" in (tmp_path / "debug/module.py").read_text()) == bool(tile)
+    # Only Winograd's kernel takes the size of its outputs.
+    assert ("fabs" in (tmp_path / "debug/module.py").read_text()) == bool(tile)
+
+
+@cpu_only
+@pytest.mark.parametrize("special", [torch.nan, torch.inf, -1e30, 1e7])
+def test_winograd_keeps_a_special_value_from_the_outputs_around_it(tmp_path, special):
+    source = """
+        def Model(): return nn.Conv2d(32, 16, 3, padding=1)
+        def get_inputs(): return torch.randn(1, 32, 15, 15)
+    """
+    built, x = build_variant(tmp_path, source), torch.randn(1, 32, 15, 15)
+    x[0, 1, 9, 4] = special
+    wanted = built.model.module(x)
+    torch.testing.assert_close(built.artifact(x), wanted, rtol=1e-4, atol=1e-4, equal_nan=True)
 
 
 def test_pooling(tmp_path):

@@ -35,6 +35,12 @@ def test_attention(tmp_path, cpu):
     assert not disagreements(tmp_path, expressions, inputs, dims=dims, cpu=cpu)
 
 
+def test_much_work_that_makes_a_single_task(tmp_path):
+    expressions = "self.layer(x.view(4, -1)), F.scaled_dot_product_attention(x[:, :1], x, x)"
+    inputs, members = {"x": "torch.randn(1, 512, 64)"}, "self.layer = nn.Linear(8192, 16)"
+    assert not disagreements(tmp_path, expressions, inputs, members=members)
+
+
 def test_transformer_and_recurrent_layers(tmp_path):
     definitions = """
         nn.TransformerEncoderLayer(16, 2, 32, activation="gelu", batch_first=True)

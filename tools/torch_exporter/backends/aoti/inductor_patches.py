@@ -22,6 +22,8 @@ from torch._inductor.virtualized import V
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
+from torch_exporter.lowering.strides import are_known_equal
+
 aten = torch.ops.aten
 
 
@@ -145,11 +147,13 @@ def _is_plain_attention(match: pattern_matcher.Match) -> bool:
         source = node.all_input_nodes[0].meta["val"]
         if node.target in (aten.view.default, aten._unsafe_view.default, aten.reshape.default):
             is_for_bmm = all(user.target is aten.bmm.default for user in node.users)
-            keeps_batch = is_for_bmm or _same(result.shape[:-2], batch)
-            return keeps_batch and _same(result.shape[-2:], source.shape[-2:])
-        return node.target is not aten.expand.default or _same(result.shape, source.shape)
+            keeps_batch = is_for_bmm or are_known_equal(result.shape[:-2], batch)
+            return keeps_batch and are_known_equal(result.shape[-2:], source.shape[-2:])
+        return node.target is not aten.expand.default or are_known_equal(result.shape, source.shape)
 
-    return all(_same(batch, each) for each in others) and all(map(is_as_in_pattern, match.nodes))
+    return all(are_known_equal(batch, each) for each in others) and all(
+        map(is_as_in_pattern, match.nodes)
+    )
 
 
 def _fused_attention(query: torch.Tensor, key: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -157,10 +161,6 @@ def _fused_attention(query: torch.Tensor, key: torch.Tensor, *args: Any, **kwarg
     result = aten.scaled_dot_product_attention(query, key, *args, **kwargs)
     is_bad_query, is_bad_key = (~each.isfinite().all(-1, keepdim=True) for each in (query, key))
     return torch.where(is_bad_query | is_bad_key.all(-2, keepdim=True), torch.nan, result)
-
-
-def _same(first: Any, second: Any) -> bool:
-    return len(first) == len(second) and statically_known_true(sym_eq(tuple(first), tuple(second)))
 
 
 def _folds_along_channels(binary: Any) -> bool:

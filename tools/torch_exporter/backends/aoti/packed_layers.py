@@ -13,12 +13,11 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from torch_exporter.backends.aoti.packed_operator import packed_layer
 from torch_exporter.backends.aoti.packing import Packing
 from torch_exporter.capture.graph import Graph, named_arguments
-from torch_exporter.lowering.strides import memory_format_of, restore_format
+from torch_exporter.lowering.strides import are_known_equal, memory_format_of, restore_format
 
 aten = torch.ops.aten
 _CONVOLUTIONS = (aten.conv1d.default, aten.conv2d.default, aten.conv1d.padding, aten.conv2d.padding)
@@ -99,7 +98,7 @@ def _layer_of(weight: Node, node: Any) -> _Layer | None:
         x, own, bias = (operands[position] for position in _LINEAR[node.target])
         packing = Packing(is_transposed=node.target is not aten.linear.default)
         outputs = shape[packing.is_transposed]
-        fits = bias is None or tuple(bias.meta["val"].shape) == (outputs,)
+        fits = bias is None or are_known_equal(bias.meta["val"].shape, (outputs,))
         is_eligible = own is weight and fits and outputs >= _FEWEST_COLUMNS
         return _Layer(node, x, weight, bias, packing, outputs) if is_eligible else None
     if node.target not in _CONVOLUTIONS or uses != 1:
@@ -174,10 +173,8 @@ def _residual(addition: Any, result: Node) -> Node | None:
     if addition.kwargs or len(others) != 1 or not isinstance(others[0], Node):
         return None
     mine, other = result.meta["val"], others[0].meta["val"]
-    is_alike = isinstance(other, torch.Tensor) and (other.dtype, other.dim()) == (
-        mine.dtype,
-        mine.dim(),
-    )
-    return (
-        others[0] if is_alike and statically_known_true(sym_eq(other.shape, mine.shape)) else None
-    )
+    if not isinstance(other, torch.Tensor) or other.dtype is not mine.dtype:
+        return None
+    # The sum may follow the other operand's layout, which later operators could rely on.
+    keeps_layout = are_known_equal(addition.meta["val"].stride(), mine.stride())
+    return others[0] if keeps_layout and are_known_equal(other.shape, mine.shape) else None

@@ -42,6 +42,15 @@ inline void store(float* destination, Vector vector, int64_t count) {
   std::memcpy(destination, &vector, count * sizeof(float));
 }
 
+inline Vector magnitude(Vector x) { return Vector(Bits(x) & 0x7fffffff); }
+
+inline float mean_of(Vector x) {
+  float sum = 0;
+#pragma GCC unroll 4
+  for (int n = 0; n < kLanes; n += 4) sum += (x[n] + x[n + 1]) + (x[n + 2] + x[n + 3]);
+  return sum / kLanes;
+}
+
 // These instructions return their second operand if it is NaN, and so keep it.
 inline Vector clamp(Vector x, float low, float high) {
 #ifdef __AVX512F__

@@ -34,19 +34,30 @@ inline void transform_filter(Vector a, Vector b, Vector c, float* out, int64_t s
   store(out + 5 * step, c);
 }
 
-// Returns the sum of the first and last outputs, which is finite only if all products are.
-inline Vector transform_output(const float* in, int64_t in_step, float* out, int64_t step) {
+inline void transform_output(const float* in, int64_t in_step, float* out, int64_t step) {
   constexpr float a = 1 / (2 * kAA * (kAA - kBB)), b = 1 / (2 * kBB * (kBB - kAA));
   const auto at = [&](int n) { return load(in + n * in_step); };
   const Vector even_a = at(1) + at(2), odd_a = at(1) - at(2);
   const Vector even_b = at(3) + at(4), odd_b = at(3) - at(4);
-  const Vector first = at(0) * (1 / (kAA * kBB)) + a * even_a + b * even_b;
-  const Vector last = at(5) + a * kA * kAA * odd_a + b * kB * kBB * odd_b;
-  store(out, first);
+  store(out, at(0) * (1 / (kAA * kBB)) + a * even_a + b * even_b);
   store(out + step, a * kA * odd_a + b * kB * odd_b);
   store(out + 2 * step, a * kAA * even_a + b * kBB * even_b);
-  store(out + 3 * step, last);
-  return first + last;
+  store(out + 3 * step, at(5) + a * kA * kAA * odd_a + b * kB * kBB * odd_b);
+}
+
+// Returns whether a tile's outputs are free of the errors that a NaN, an infinity or a huge input
+// spreads through the transforms. `sums` has a vector for each of the 4x4 pixels.
+inline bool is_sound(const float* sums, int64_t rows, int64_t columns) {
+  constexpr float kMostContrast = 64;  // As in winograd.py.
+  Vector total{};
+#pragma GCC unroll 16
+  for (int pixel = 0; pixel < 16; ++pixel) total += magnitude(load(sums + pixel * kWidth));
+  const float mean = mean_of(total) / 16;
+  for (int64_t n = 0; !(mean <= kMostContrast) && n < rows * columns; ++n) {
+    const float own = mean_of(magnitude(load(sums + (n / columns * 4 + n % columns) * kWidth)));
+    if (!(mean / kMostContrast <= own) || mean == __builtin_inff()) return false;
+  }
+  return true;
 }
 
 class Winograd {
@@ -186,23 +197,19 @@ class Winograd {
 
   void finish_tile(int64_t tile, int64_t group, int64_t column, const float* products) const {
     const int64_t present = least(kWidth, columns_ - column);
+    const int64_t left = tile % across_ * 4, top = tile / across_ % down_ * 4;
+    const int64_t height = layer_.down.outputs, width = layer_.across.outputs;
     alignas(64) float between[4][kSide][kLanes], sums[4][4][kWidth];
     for (int64_t at = 0; at < present; at += kLanes) {
       for (int x = 0; x < kSide; ++x) {
         transform_output(products + x * product_plane_ + at, kSide * product_plane_, between[0][x],
                          kSide * kLanes);
       }
-      Vector total{};
-      for (int y = 0; y < 4; ++y)
-        total += transform_output(between[y][0], kLanes, &sums[y][0][at], kWidth);
-      // The transforms subtract inputs from each other, and so turn an infinity into NaN.
-      const Vector zeros = total * 0;
-      uint32_t bits = 0;
-      for (int lane = 0; lane < kLanes; ++lane) bits |= Bits(zeros)[lane];
-      if (bits << 1) sum_directly(tile, group, column + at, &sums[0][0][at]);
+      for (int y = 0; y < 4; ++y) transform_output(between[y][0], kLanes, &sums[y][0][at], kWidth);
+      if (!is_sound(&sums[0][0][at], least(4, height - top), least(4, width - left))) {
+        sum_directly(tile, group, column + at, &sums[0][0][at]);
+      }
     }
-    const int64_t left = tile % across_ * 4, top = tile / across_ % down_ * 4;
-    const int64_t height = layer_.down.outputs, width = layer_.across.outputs;
     for (int64_t y = 0; y < least(4, height - top); ++y) {
       const int64_t pixel = (tile / across_ / down_ * height + top + y) * width + left;
       finish(layer_, {sums[y][0], kWidth, pixel, least(4, width - left), group * columns_ + column,
