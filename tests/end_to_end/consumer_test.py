@@ -234,7 +234,7 @@ def test_workers_are_the_default_and_a_sandbox_gives_the_same_bytes(workspace):
     def build(factor, runner, *flags):
         workspace.source.write_text(source.replace("* GAIN", f"* GAIN * {factor}"))
         log = workspace.bazel("build", *flags, "//models:scaler_tvm")
-        assert re.search(rf"processes: 1 internal, 6 \S*{runner}\.", log), log
+        assert re.search(rf"processes: 1 internal, 7 \S*{runner}\.", log), log
         return (built / "scaler_tvm.manifest.json").read_bytes()
 
     # The build in between makes Bazel run every action again.

@@ -70,15 +70,21 @@ def folder(tmp_path_factory):
 def test_the_same_bytes(folder, backend):
     manifest = Path(f"models/linear_{ARTIFACTS[backend]}.manifest.json")
     names = [file.name for file in Manifest.read(manifest).files]
-    both = (
-        f"--backend=torch_exporter.backends.{backend}",
-        f"--code={backend}",
-        "--weights=weights",
-    )
+    both = f"--backend=torch_exporter.backends.{backend}", "--weights=weights"
     inputs = "--graph=graph", "--signature=signature", "--examples=examples"
-    cpu = ["--cpu=x86-64-v3"] if backend in ("aoti", "tvm") else []
-    export(folder, backend, "compile", *both, *inputs, *cpu)
-    export(folder, backend, "link", *both, f"--manifest={manifest.name}", "--outputs", *names)
+    outputs = [f"--code={backend}", f"--manifest={manifest.name}", "--outputs", *names]
+    if backend in ("aoti", "tvm"):
+        v3, v4 = "x86-64-v3", "x86-64-v4"
+        for code, cpu, other in (backend, v3, v4), (f"{backend}_v4", v4, v3):
+            levels = f"--cpu={cpu}", f"--other-cpus={other}"
+            export(folder, backend, "compile", *both, *inputs, f"--code={code}", *levels)
+        for library in (name for name in names if v4 in name):
+            outputs.remove(library)
+            outputs += ["--variant-output", v4, library]
+        outputs += ["--variant", v4, f"{backend}_v4"]
+    else:
+        export(folder, backend, "compile", *both, *inputs, f"--code={backend}")
+    export(folder, backend, "link", *both, *outputs)
     for name in *names, manifest.name:
         content = (folder / name).read_bytes()
         assert content == (manifest.parent / name).read_bytes(), name

@@ -14,7 +14,7 @@ def test_artifacts_load_from_the_unpacked_tar(tmp_path):
         assert {(x.uid, x.uname, x.mtime) for x in archive} == {(0, "", 946684800)}
         assert {x.mode for x in archive if x.name.endswith(".json")} == {0o644}
         archive.extractall(tmp_path, filter="data")
-    assert len(os.listdir(tmp_path / "srv/artifacts")) == 5
+    assert len(os.listdir(tmp_path / "srv/artifacts")) == 6
     decoder = torch_artifacts.load(tmp_path / "srv/artifacts/decoder_et.pte")
     assert decoder.decode(torch.tensor(1)).shape == (50,)
 

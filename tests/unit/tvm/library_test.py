@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import dataclasses
+import itertools
 import json
 import multiprocessing
 import os
@@ -113,18 +114,20 @@ def test_reading_state_again_and_again_takes_no_memory():
         assert all(peek() == 7 for _ in range(calls))
         return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
-    before = resident_after(1000)
-    assert resident_after(50_000) - before < 2**21
+    # A leak shows in every interval. Linux may fill in huge pages during any one of them.
+    sizes = [resident_after(calls) for calls in (1000, 50_000, 50_000, 50_000)]
+    assert min(after - before for before, after in itertools.pairwise(sizes)) < 2**21
 
 
 def test_a_library_that_replaces_another_at_its_path_is_the_one_that_runs(tmp_path):
     results = []
     for stem in "add", "add_to_itself":
         manifest = Manifest.read(Path(f"models/small/{stem}_tvm.manifest.json"))
-        copies = [tmp_path / "model.so", tmp_path / "weights"]
-        for file, copy in zip(manifest.files, copies, strict=True):
-            shutil.copyfile(f"models/small/{file.name}", copy)
-        files = File.of(tmp_path, "model.so", "code"), File.of(tmp_path, "weights", "weights")
+        names = "model.so", "weights", "model.x86-64-v4.so"
+        files = []
+        for file, name in zip(manifest.files, names, strict=True):
+            shutil.copyfile(f"models/small/{file.name}", tmp_path / name)
+            files.append(dataclasses.replace(file, name=name))
         dataclasses.replace(manifest, files=files).write(tmp_path / "model.manifest.json")
         module = torch_artifacts.load(tmp_path / "model.so")
         specs = module.manifest.signature.methods["forward"].inputs
