@@ -16,7 +16,7 @@ import torch
 import tvm
 
 import torch_artifacts
-from torch_artifacts.manifest import File, Manifest
+from torch_artifacts.manifest import Manifest
 
 RESNET = "models/pretrained/resnet18_tvm.so"
 
