@@ -11,7 +11,7 @@ import dataclasses
 import hashlib
 import importlib
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
@@ -112,7 +112,11 @@ class Generator:
         def keep_source(graph: Any, wrapper: str, kernels: str, extern: Any, **_: Any) -> list[str]:
             if list(graph.constants) != list(self.constants) or graph.torchbind_constants:
                 raise ExportError("Inductor made constants that cannot be stored with the weights.")
-            flags = self._flags(min_optimize=True), self._flags(min_optimize=False)
+            # The wrapper only calls kernels. With the same flags at every CPU level, its headers
+            # and the C interface are compiled once for all of them.
+            with config.patch({"cpp.march": "x86-64"}):
+                wrapper_flags = _flags([], min_optimize=True)
+            flags = wrapper_flags, _flags(self._isas, min_optimize=False)
             kernels = openmp_errors.propagate_exceptions(kernels)
             sources.append(Source(wrapper, kernels, extern, *flags, self._march))
             return []
@@ -134,22 +138,6 @@ class Generator:
             torch._inductor.aot_compile(module, *program.example_inputs, options=dict(self._config))
         (source,) = sources
         return source
-
-    def _flags(self, *, min_optimize: bool) -> list[str]:
-        build = cpp_builder.CppTorchDeviceOptions(
-            vec_isa=self._isas[0] if self._isas else cpu_vec_isa.invalid_vec_isa,
-            device_type="cpu",
-            aot_mode=True,
-            compile_only=True,
-            use_mmap_weights_external=True,
-            min_optimize=min_optimize,
-        )
-        return [
-            *(f"-{flag}" for flag in build.get_cflags()),
-            *(f"-D{name.strip()}" for name in build.get_definitions()),
-            *(f"-I{folder}" for folder in build.get_include_dirs()),
-            *shlex.split(" ".join(build.get_passthrough_args())),
-        ]
 
     @contextlib.contextmanager
     def _targeting_our_cpu(self) -> Iterator[None]:
@@ -192,6 +180,23 @@ class Generator:
             mock.patch.object(GraphLowering, "allocate_non_dup_const_name", allocate),
         ):
             yield
+
+
+def _flags(isas: Sequence[cpu_vec_isa.VecISA], *, min_optimize: bool) -> list[str]:
+    build = cpp_builder.CppTorchDeviceOptions(
+        vec_isa=isas[0] if isas else cpu_vec_isa.invalid_vec_isa,
+        device_type="cpu",
+        aot_mode=True,
+        compile_only=True,
+        use_mmap_weights_external=True,
+        min_optimize=min_optimize,
+    )
+    return [
+        *(f"-{flag}" for flag in build.get_cflags()),
+        *(f"-D{name.strip()}" for name in build.get_definitions()),
+        *(f"-I{folder}" for folder in build.get_include_dirs()),
+        *shlex.split(" ".join(build.get_passthrough_args())),
+    ]
 
 
 def stored_size(constant: torch.Tensor) -> int:
