@@ -1,6 +1,7 @@
 """XNNPACK's partitioner, without the nodes that XNNPACK accepts but miscomputes or fails on.
 
-It also patches two of ExecuTorch's modules, which have no option for the sizes that they declare.
+It also patches ExecuTorch, which has no option for the sizes that it declares, and which merges
+partitions slowly.
 """
 
 import contextlib
@@ -16,6 +17,7 @@ from executorch.backends.xnnpack.operators import node_visitor
 from executorch.backends.xnnpack.partition.config import ALL_PARTITIONER_CONFIGS
 from executorch.backends.xnnpack.partition.graphs import bilinear_2d, sdpa
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.exir.backend.canonical_partitioners.group_partitioner import GroupBasedPartitioner
 from executorch.exir.sym_util import eval_shape
 
 _MAX_RANK = 6  # XNNPACK finds a tensor with more axes only when the program is loaded.
@@ -48,7 +50,8 @@ def sized_for_typical_inputs() -> Iterator[None]:
 class _Partitioner(XnnpackPartitioner):  # type: ignore[misc]
     def generate_partitions(self, program: Any) -> Any:
         """Delegates each operator by itself if the merged partitions would form a cycle."""
-        partitions = super().generate_partitions(program)
+        with mock.patch.object(GroupBasedPartitioner, "_can_merge_partitions", _can_merge):
+            partitions = super().generate_partitions(program)
         owners = {node: number for number, each in enumerate(partitions) for node in each.nodes}
         order = graphlib.TopologicalSorter[Any]()
         for node in program.graph.nodes:
@@ -60,6 +63,16 @@ class _Partitioner(XnnpackPartitioner):  # type: ignore[misc]
         except graphlib.CycleError:
             return self.generate_per_op_partitions(program)
         return partitions
+
+
+def _can_merge(self: Any, first: int, second: int, partitions: Any) -> bool:
+    """Returns whether no path leaves the two partitions and comes back.
+
+    ExecuTorch asks this of every pair, and its own answer scans the rest of the graph each time.
+    """
+    nodes = {*partitions[first].nodes, *partitions[second].nodes}
+    users = (user for node in nodes for user in node.users if user not in nodes)
+    return all(nodes.isdisjoint(self.dependency_viewer.downstreams_of(user)) for user in users)
 
 
 def partitioner() -> XnnpackPartitioner:
