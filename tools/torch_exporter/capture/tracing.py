@@ -147,6 +147,7 @@ class Tracer:
         ):
             program = custom_operators.export_inlined(export, require_whole_range)
         require_whole_range(program)
+        _drop_unused_results(program)
         changed.update(_changed_inputs(program, inputs))
         if not changed <= set(method.updates):
             updates = tuple(x.name for x in inputs if x.name in (*changed, *method.updates))
@@ -160,6 +161,15 @@ class Tracer:
             raise ExportError(f"'{name}' returns no tensor. Return one, such as its new state.")
         outputs = output_specs(program.graph, inputs, names)
         return Traced(dims, absent, outputs, program, *_reads_and_writes(program, name))
+
+
+def _drop_unused_results(program: torch.export.ExportedProgram) -> None:
+    """Each `x.to(dtype)` leaves a check of x's dtype, which alone would keep x computed."""
+    check = torch.ops.aten._assert_tensor_metadata.default
+    for node in program.graph.find_nodes(op="call_function", target=check):
+        program.graph.erase_node(node)
+    program.graph.eliminate_dead_code()
+    program.graph_module.recompile()
 
 
 def _changed_inputs(
