@@ -10,6 +10,18 @@ alias(
 )
 """
 
+# A consumer's own lock may lack some, and then still serves the models that do not need them.
+_FOR_HUGGINGFACE_MODELS = ["transformers", "timm", "torchvision", "av", "pillow", "protobuf", "sentencepiece"]
+_LIBRARY = """\
+load("@rules_python//python:py_library.bzl", "py_library")
+
+py_library(
+    name = "for_huggingface_models",
+    deps = {deps},
+    visibility = ["//visibility:public"],
+)
+"""
+
 def _sdk_hub_impl(rctx):
     own = parse_lock(rctx.read(rctx.attr.own_lock) if rctx.attr.own_lock else "")
     groups = {name: group_of(name, own) for name in own.packages}
@@ -21,7 +33,8 @@ def _sdk_hub_impl(rctx):
     # A service that needs no torch still needs NumPy, so that label brings nothing else.
     labels["numpy"] = "@torch_sdk_wheels_torch//:numpy"
     aliases = [_ALIAS.format(name = repr(name), actual = repr(label)) for name, label in labels.items()]
-    rctx.file("BUILD.bazel", "\n".join(aliases))
+    library = _LIBRARY.format(deps = depset([labels[name] for name in _FOR_HUGGINGFACE_MODELS if name in labels]).to_list())
+    rctx.file("BUILD.bazel", "\n".join([library] + aliases))
 
 sdk_hub = repository_rule(
     implementation = _sdk_hub_impl,

@@ -6,7 +6,7 @@ load(":missing.bzl", "missing_part")
 load(":part.bzl", "sdk_part")
 
 # Each group has a lock in tools/locks/wheels. The others add to the first, and never repeat it.
-_WHEEL_GROUPS = ["torch", "pytest", "timm", "transformers", "executorch", "tvm", "tuning", "tensorrt_rtx", "cuda_headers", "report", "onnx"]
+_WHEEL_GROUPS = ["torch", "pytest", "timm", "transformers", "huggingface", "executorch", "tvm", "tuning", "tensorrt_rtx", "cuda_headers", "report", "onnx"]
 _REPLACED_BY_OWN_LOCK = ["timm", "torch", "transformers"]
 _BUILD_FILES = {"executorch": "executorch", "tensorrt_rtx": "tensorrt", "torch": "torch", "tvm": "tvm"}
 _NO_CLASSIC_LOCK = (

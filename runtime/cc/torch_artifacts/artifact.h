@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "torch_artifacts/errors.h"
+#include "torch_artifacts/generation.h"
 #include "torch_artifacts/manifest.h"
 #include "torch_artifacts/tensor.h"
 
@@ -65,6 +66,15 @@ class Artifact {
 
   // Returns the model's method of that name, or throws InputError.
   Method method(std::string_view name) const;
+
+  // Returns the tokens that a huggingface_model generates after a prompt, or from its encoder's
+  // input. Each call has a KV cache of its own. Throws InputError.
+  Tokens generate(const Tokens& input_ids, const GenerateOptions& options = {},
+                  const TokenCallback& on_token = nullptr) const;
+
+  // Does the same for a speech model, given what its feature extractor returns for one sound.
+  Tokens generate_from_features(const Tensor& input_features, const GenerateOptions& options,
+                                const TokenCallback& on_token = nullptr) const;
 
   // Restores the initial state.
   void reset() const;

@@ -6,12 +6,13 @@ checks them against the signature (arguments.py), runs the back end, and rebuild
 pytree.
 
 torch is optional (optional_torch.py). arrays.py handles NumPy's arrays, and tensors.py and
-tensor_method.py handle torch's tensors.
+tensor_method.py handle torch's tensors. tasks/ has `pipeline` and `generate`.
 """
 
 from torch_artifacts.artifact import Artifact, load
 from torch_artifacts.errors import InputError, LoadError
 from torch_artifacts.manifest import Manifest
 from torch_artifacts.method import Method
+from torch_artifacts.tasks.pipelines import pipeline
 
-__all__ = ["Artifact", "InputError", "LoadError", "Manifest", "Method", "load"]
+__all__ = ["Artifact", "InputError", "LoadError", "Manifest", "Method", "load", "pipeline"]

@@ -16,6 +16,7 @@ from torch_artifacts.forking import delay_fork
 from torch_artifacts.manifest import SUFFIX, Manifest
 from torch_artifacts.method import Method
 from torch_artifacts.optional_torch import HAS_TORCH
+from torch_artifacts.tasks import generation
 
 if TYPE_CHECKING or HAS_TORCH:
     import torch
@@ -120,6 +121,15 @@ class Artifact(Module):
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """Calls `forward`, or the only method."""
         return self.method(self._default)(*args, **kwargs)
+
+    def generate(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Yields the tokens that follow a prompt of token ids. The keywords are transformers'.
+
+        Each call has a KV cache of its own. If the model has a method `generate`, this calls that.
+        """
+        if "generate" in self._methods:
+            return self._methods["generate"](*args, **kwargs)
+        return generation.generate(self, *args, **kwargs)
 
     if not TYPE_CHECKING:
 

@@ -55,7 +55,7 @@ _INSTANCE_ATTRIBUTES = ("assets", "cpu_level", "device", "manifest", "training")
 
 def module(signature: Signature, manifest: str) -> str:
     """Returns the module's text. `manifest` is a path from the module's folder."""
-    taken = {*dir(torch_artifacts.Artifact), *_INSTANCE_ATTRIBUTES} - {"forward"}
+    taken = {*dir(torch_artifacts.Artifact), *_INSTANCE_ATTRIBUTES} - {"forward", "generate"}
     members, types, methods = Scope([*keyword.kwlist, *taken]), _Types(), ""
     for method in signature.methods.values():
         name = members.claim(python_name(method.name))
