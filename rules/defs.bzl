@@ -12,6 +12,7 @@ load("//rules/private/deploy:artifact_bundle.bzl", _artifact_bundle = "artifact_
 load("//rules/private/deploy:cc_artifact_library.bzl", _cc_artifact_library = "cc_artifact_library")
 load("//rules/private/deploy:py_artifact_library.bzl", _py_artifact_library = "py_artifact_library")
 load("//rules/private/deploy:torchscript_module.bzl", _torchscript_module = "torchscript_module")
+load("//rules/private/model:huggingface_model.bzl", _huggingface_model = "huggingface_model")
 load("//rules/private/model:torch_model.bzl", _torch_model = "torch_model")
 
 artifact_bundle = _artifact_bundle
@@ -19,6 +20,7 @@ artifact_report = _artifact_report
 cc_artifact_library = _cc_artifact_library
 cc_artifact_test = _cc_artifact_test
 executorch_program = _executorch_program
+huggingface_model = _huggingface_model
 py_artifact_library = _py_artifact_library
 py_artifact_test = _py_artifact_test
 torch_aot_library = _torch_aot_library

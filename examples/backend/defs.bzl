@@ -1,6 +1,6 @@
 """The rule `exported_program`, which writes `<name>.zip` and `<name>.manifest.json`."""
 
-load("@rules_torch_export//rules:backend.bzl", "ARTIFACT_ATTRS", "artifact_attributes", "build_artifact", "debug_target")
+load("@rules_torch_export//rules:backend.bzl", "ARTIFACT_ATTRS", "artifact_attributes", "build_artifact", "debug_target", "run_target")
 
 _TOOLCHAIN_TYPE = Label(":exported_type")
 
@@ -12,3 +12,4 @@ _exported_program = rule(implementation = _impl, attrs = ARTIFACT_ATTRS, toolcha
 def exported_program(name, model, dims = {}, methods = [], options = {}, validate = True, **kwargs):
     _exported_program(name = name, **(artifact_attributes(model, dims, methods, options, validate) | kwargs))
     debug_target(name, "exported_program", kwargs, bzl = "@example_backend//:defs.bzl")
+    run_target(name, kwargs)

@@ -21,7 +21,7 @@ _ADVICE = {
     "UnsupportedOperatorException|DynamicOutputShape": "torch.export cannot trace that operator. "
     "Write that part with others.",
     "ModuleNotFoundError": "Add the file to `srcs`, or its library to `deps`.",
-    "FileNotFoundError": "Add the file to `data`, and find it relative to __file__.",
+    "FileNotFoundError": "Add the file to `data`, and give its $(rootpath) to the factory.",
 }
 # These lines of torch's messages are meant for its own developers.
 _NOISE = re.compile(r"TORCH_LOGS|TORCHDYNAMO_|draft_export|^(User|Framework) stack")

@@ -34,7 +34,9 @@ def _compile_resources(_os, _input_count):
 
 def narrowing_args(ctx):
     """Returns the exporter's arguments for the rule's `dims` and `methods`."""
-    dims = decode_dims(ctx, ctx.attr.model[TorchModelInfo].dims)
+    model_dims = ctx.attr.model[TorchModelInfo].dims
+    pinned = [name for name, (low, _, high) in (model_dims or {}).items() if low == high]
+    dims = {name: sizes for name, sizes in decode_dims(ctx, model_dims).items() if name not in pinned}
     return ["--dims", json.encode(dims), "--methods", json.encode(ctx.attr.methods)]
 
 def _is_narrowed(ctx):

@@ -4,6 +4,7 @@ load("//rules:providers.bzl", "TorchArtifactInfo")
 load("//rules/private/artifact:build_artifact.bzl", "ARTIFACT_ATTRS", "artifact_attributes", "build_artifact")
 load("//rules/private/artifact:debug_target.bzl", "debug_target")
 load("//rules/private/artifact:precision.bzl", "precision_attrs", "precision_settings")
+load("//rules/private/artifact:run_target.bzl", "run_target")
 
 _TOOLCHAIN_TYPE = Label(":executorch_type")
 
@@ -50,3 +51,4 @@ def executorch_program(name, model, dims = {}, methods = [], xnnpack = True, qua
     shared = artifact_attributes(model, dims, methods, options, validate) | kwargs
     _executorch_program(name = name, xnnpack = xnnpack, quantize = quantize, keep_float = keep_float, separate_weights = separate_weights, **shared)
     debug_target(name, "executorch_program", kwargs)
+    run_target(name, kwargs)

@@ -7,6 +7,7 @@ load("//rules/private/artifact:debug_target.bzl", "debug_target")
 load("//rules/private/artifact:gpu.bzl", "GPU_EXEC_GROUPS", "ON_GPU_ATTRS", "gpu_compatibility")
 load("//rules/private/artifact:hardware.bzl", "CPU_ATTRS", "DEVICE_ATTRS", "device_archs", "encode_cpu", "target_cpus")
 load("//rules/private/artifact:precision.bzl", "precision_attrs", "precision_settings")
+load("//rules/private/artifact:run_target.bzl", "run_target")
 
 _CPU_TYPE = Label(":aoti_type")
 _CUDA_TYPE = Label(":aoti_cuda_type")
@@ -59,3 +60,4 @@ def torch_aot_library(name, model, dims = {}, methods = [], cpu = None, freeze =
         **(artifact_attributes(model, dims, methods, options, validate) | (gpu_compatibility(kwargs, to_build = True) if is_cuda else only_for_x86_64(kwargs)))
     )
     debug_target(name, "torch_aot_library", kwargs, device = device)
+    run_target(name, kwargs)

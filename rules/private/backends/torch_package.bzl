@@ -4,6 +4,7 @@ load("@rules_python//python:py_info.bzl", "PyInfo")
 load("//rules:providers.bzl", "TorchArtifactInfo")
 load("//rules/private/artifact:build_artifact.bzl", "ARTIFACT_ATTRS", "artifact_attributes", "build_artifact")
 load("//rules/private/artifact:debug_target.bzl", "debug_target")
+load("//rules/private/artifact:run_target.bzl", "run_target")
 
 _TOOLCHAIN_TYPE = Label(":package_type")
 
@@ -54,3 +55,4 @@ def torch_package(name, model, dims = {}, methods = [], preserve_structure = Fal
     shared = artifact_attributes(model, dims, methods, options, validate) | kwargs
     _torch_package(name = name, preserve_structure = preserve_structure, extern = extern, mock = mock, deps = deps, **shared)
     debug_target(name, "torch_package", kwargs)
+    run_target(name, kwargs)

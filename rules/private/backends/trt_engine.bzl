@@ -6,6 +6,7 @@ load("//rules/private/artifact:debug_target.bzl", "debug_target")
 load("//rules/private/artifact:gpu.bzl", "GPU_EXEC_GROUPS", "ON_GPU_ATTRS", "gpu_compatibility")
 load("//rules/private/artifact:hardware.bzl", "CUDA_ATTRS", "target_cuda_archs")
 load("//rules/private/artifact:precision.bzl", "precision_attrs", "precision_settings")
+load("//rules/private/artifact:run_target.bzl", "run_target")
 
 _TYPES = {
     "classic": Label(":tensorrt_classic_type"),
@@ -97,3 +98,4 @@ def trt_engine(
         **(artifact_attributes(model, dims, methods, options, validate) | gpu_compatibility(kwargs, to_build = is_classic))
     )
     debug_target(name, "trt_engine", kwargs)
+    run_target(name, kwargs)

@@ -13,6 +13,7 @@ load("//rules/private/artifact:debug_target.bzl", "debug_target")
 load("//rules/private/artifact:gpu.bzl", "gpu_compatibility")
 load("//rules/private/artifact:hardware.bzl", "CPU_ATTRS", "DEVICE_ATTRS", "cpu_args", "device_archs", "encode_cpu", "is_x86_64", "target_cpus")
 load("//rules/private/artifact:precision.bzl", "precision_attrs", "precision_settings")
+load("//rules/private/artifact:run_target.bzl", "run_target")
 load("//rules/private/model:actions.bzl", "declare_cases")
 
 _CPU_TYPE = Label(":tvm_type")
@@ -139,3 +140,4 @@ def tvm_module(name, model, dims = {}, methods = [], cpu = None, tuning_log = No
     module(name = name, tuning_log = if_present(tuning_log), **(shared | common))
     _tune(name = name + ".tune", **(shared | inherited(kwargs, manual = True)))
     debug_target(name, "tvm_module", kwargs, device = device, tune_command = None)
+    run_target(name, kwargs)

@@ -11,9 +11,12 @@ load("//rules/private:source_file.bzl", "if_present", "is_local_file")
 load("//rules/private/sdk:folder.bzl", "find_sdk_folders", "sdk_folders_of")
 load(":actions.bzl", "MODEL_ACTION_ATTRS", "declare_cases", "write_listing")
 load(":model_test.bzl", "model_test")
+load(":repo_mapping.bzl", "repo_mapping")
 load(":update_references.bzl", "update_references")
 
-MODEL_ATTRS = MODEL_ACTION_ATTRS | {
+REFERENCES_ATTRS = {"references": attr.label_list(allow_files = True), "references_name": attr.string()}
+
+MODEL_ATTRS = MODEL_ACTION_ATTRS | REFERENCES_ATTRS | {
     "allow_narrowing": attr.bool(),
     "calibration": attr.string(),
     "cases": attr.string(),
@@ -28,9 +31,8 @@ MODEL_ATTRS = MODEL_ACTION_ATTRS | {
     "max_drop": attr.string(default = "null"),
     "methods": attr.string_list(),
     "metric": attr.string(),
-    "references": attr.label_list(allow_files = True),
-    "references_name": attr.string(),
     "rename_keys": attr.string_dict(),
+    "repo_mapping": attr.label(),
     "seed": attr.string(),
     "srcs": attr.label_list(allow_files = [".py"], allow_empty = False, mandatory = True),
     "strict": attr.bool(),
@@ -48,9 +50,17 @@ def _main(ctx):
         fail("`main` must say which of `srcs` defines the factory, since none is named {}.py".format(ctx.label.name))
     return candidates[0]
 
+def _with_paths(ctx, text):
+    """Expands `$(rootpath label)` and its kin to a path from the folder that the model runs in."""
+    for function in ["rootpath", "location", "execpath"]:
+        text = text.replace("$({} ".format(function), "../$(rlocationpath ")
+    targets = {target.label: target for target in ctx.attr.data + ctx.attr.weights}
+    return ctx.expand_location(text, targets.values()) if "$(" in text else text
+
 def _checked_values(ctx):
     """Checks the attributes that go to the exporter unchanged, and returns them by name."""
-    values = {name: getattr(ctx.attr, name) for name in ["allow_narrowing", "factory", "factory_args", "ignore_keys", "methods", "strict"]}
+    values = {name: getattr(ctx.attr, name) for name in ["allow_narrowing", "factory", "ignore_keys", "methods", "strict"]}
+    values["factory_args"] = _with_paths(ctx, ctx.attr.factory_args)
     values["rename_keys"] = ctx.attr.rename_keys.items()
     values |= {"calibration": ctx.attr.calibration or None, "cases": ctx.attr.cases or None, "dims": decode_dims(ctx)}
     values |= {name: json.decode(getattr(ctx.attr, name)) for name in ["inputs", "seed"]}
@@ -82,15 +92,27 @@ def _checked_values(ctx):
         fail("`max_drop` must be a number from 0, and needs `metric`; got {}".format(repr(max_drop)))
     return values | {"metric": ctx.attr.metric or None} | ({} if max_drop == None else {"max_drop": max_drop})
 
-def _references_path(ctx):
+def references_fields(ctx, weights):
+    """Returns `references` and `references_path` of TorchModelInfo.
+
+    Args:
+        ctx: The context of a rule with REFERENCES_ATTRS.
+        weights: The checkpoint's files.
+
+    Returns:
+        A dict of the two.
+    """
     name = json.decode(ctx.attr.references_name)
     if name == None:
-        return ""
+        return {"references": None, "references_path": ""}
     if not is_local_file(name) or not name.endswith(".safetensors"):
         fail("`references` must name a .safetensors file in this package, got {}".format(repr(name)))
-    if name.removeprefix(":") in [file.owner.name for file in ctx.files.weights if file.owner.package == ctx.label.package]:
+    if name.removeprefix(":") in [file.owner.name for file in weights if file.owner.package == ctx.label.package]:
         fail("`references` names a file in `weights`, which .update would overwrite")
-    return paths.join(ctx.label.package, name.removeprefix(":"))
+    return {
+        "references": ctx.files.references[0] if ctx.files.references else None,
+        "references_path": paths.join(ctx.label.package, name.removeprefix(":")),
+    }
 
 def _write_spec(ctx, submodels):
     main = runfiles_path(ctx, _main(ctx))
@@ -114,7 +136,8 @@ def outside_of(sdk_folders, files):
 
 def _sources(ctx, sdk_folders):
     libraries = [library_files(dep) for dep in ctx.attr.deps] + [target[DefaultInfo].default_runfiles.files for target in ctx.attr.data]
-    return outside_of(sdk_folders, depset(ctx.files.srcs + ctx.files.data + ctx.files.weights, transitive = libraries))
+    mapping = ctx.attr.repo_mapping and ctx.attr.repo_mapping[DefaultInfo].files_to_run.repo_mapping_manifest
+    return outside_of(sdk_folders, depset(ctx.files.srcs + ctx.files.data + ctx.files.weights + ([mapping] if mapping else []), transitive = libraries))
 
 def describe_model(ctx, submodels = {}):
     """Writes the model's spec.
@@ -134,20 +157,22 @@ def describe_model(ctx, submodels = {}):
     sdk_folders = depset([folder for model in inner for folder in model.sdk_folders], transitive = [own_folders]).to_list()
     sources = depset([model.spec for model in inner], transitive = [_sources(ctx, sdk_folders)] + [model.sources for model in inner])
     return struct(
+        dims = decode_dims(ctx),
         listing = write_listing(ctx, sources, sdk_folders),
-        references = ctx.files.references[0] if ctx.files.references else None,
-        references_path = _references_path(ctx),
+        metric = ctx.attr.metric,
+        pipeline = None,
         sdk_folders = sdk_folders,
         signature = ctx.actions.declare_file(ctx.label.name + ".signature.json"),
         sources = sources,
         spec = _write_spec(ctx, submodels),
+        **references_fields(ctx, ctx.files.weights)
     )
 
 def model_info(ctx, model, *, graph = None, weights = None, lines = None, assets = [], reduced_precision = None):
     """Registers the actions that compute references and samples.
 
     Args:
-        ctx: The context of a rule with MODEL_ATTRS.
+        ctx: The context of a rule with MODEL_ACTION_ATTRS.
         model: The result of `describe_model`.
         graph: As in TorchModelInfo.
         weights: As in TorchModelInfo.
@@ -163,18 +188,16 @@ def model_info(ctx, model, *, graph = None, weights = None, lines = None, assets
         calibration = declare_cases(ctx, model, "calibration"),
         examples = declare_cases(ctx, model, "examples"),
         cases = declare_cases(ctx, model, "cases"),
-        dims = decode_dims(ctx),
         fresh_references = declare_cases(ctx, model, "references", name = "fresh_references"),
         graph = graph,
         lines = lines,
-        metric = ctx.attr.metric,
         update_command = "bazel run {}.update".format(display_label(ctx.label)),
         validation_cases = declare_cases(ctx, model, "validation-cases", ["--reduced-precision", reduced_precision] if reduced_precision else []),
         weights = weights,
         **structs.to_dict(model)
     )
 
-def declare_model(model_rule, name, factory_args = {}, inputs = "get_inputs", dims = {}, seed = None, references = None, **kwargs):
+def declare_model(model_rule, name, factory_args = {}, inputs = "get_inputs", dims = {}, seed = None, **kwargs):
     """Declares a model's target, with its `.update` and `.test`.
 
     Args:
@@ -184,19 +207,26 @@ def declare_model(model_rule, name, factory_args = {}, inputs = "get_inputs", di
         inputs: See torch_model.
         dims: See torch_model.
         seed: See torch_model.
-        references: See torch_model.
         **kwargs: The attributes that the rule takes as they are.
     """
-    model_rule(
+    has_runfiles = kwargs.get("data") or kwargs.get("deps")
+    if has_runfiles:
+        common = inherited(kwargs, manual = True) | {"visibility": ["//visibility:private"]}
+        repo_mapping(name = name + ".repo_mapping", data = kwargs.get("data"), deps = kwargs.get("deps"), **common)
+    declare_with_references(
+        model_rule,
         name = name,
         factory_args = repr(factory_args),
         inputs = json.encode(inputs),
         dims = json.encode(dims),
         seed = json.encode(seed),
-        references = if_present(references),
-        references_name = json.encode(references),
+        repo_mapping = name + ".repo_mapping" if has_runfiles else None,
         **kwargs
     )
+
+def declare_with_references(model_rule, name, references = None, **kwargs):
+    """Declares the target of a rule with REFERENCES_ATTRS, and its `.update` and `.test`."""
+    model_rule(name = name, references = if_present(references), references_name = json.encode(references), **kwargs)
     update_references(name = name + ".update", model = name, **inherited(kwargs, manual = True))
     if references:
         model_test(name = name + ".test", model = name, **inherited(kwargs))

@@ -14,8 +14,17 @@ def _assets(ctx):
             fail("`assets` must list files, but {} is a folder".format(file.short_path))
     return by_name.values()
 
-def _torch_model_impl(ctx):
-    model = describe_model(ctx)
+def capture(ctx, model, assets):
+    """Registers the capture action, and those that compute references.
+
+    Args:
+        ctx: The context of a rule with MODEL_ACTION_ATTRS.
+        model: A struct such as `describe_model` returns.
+        assets: As in TorchModelInfo.
+
+    Returns:
+        The rule's providers.
+    """
     graph, weights, lines = [ctx.actions.declare_file(ctx.label.name + suffix) for suffix in [".graph.json", ".captured.safetensors", ".lines.json"]]
     run_model(
         ctx,
@@ -26,8 +35,11 @@ def _torch_model_impl(ctx):
         mnemonic = "TorchCapture",
         progress_message = "Capturing %{label}",
     )
-    info = model_info(ctx, model, graph = graph, weights = weights, lines = lines, assets = _assets(ctx))
+    info = model_info(ctx, model, graph = graph, weights = weights, lines = lines, assets = assets)
     return [DefaultInfo(files = depset([graph, weights, model.signature])), OutputGroupInfo(cases = depset([info.cases])), info]
+
+def _torch_model_impl(ctx):
+    return capture(ctx, describe_model(ctx), _assets(ctx))
 
 _torch_model = rule(
     implementation = _torch_model_impl,
@@ -71,8 +83,8 @@ def torch_model(
         factory: The class or function in `main` that makes the `nn.Module`. The checkpoint is loaded into that module, and then `eval()` is called.
         main: The file to import. By default the only one in `srcs`, or else `<name>.py`.
         deps: Any `py_library` targets that the code imports. torch, numpy and safetensors are always there.
-        data: Files that the code reads. They are where they would be in a `py_binary`'s runfiles.
-        factory_args: Keyword arguments for `factory`: numbers, strings, None, lists, tuples and dicts.
+        data: Files that [the code reads](../how-to/declare-a-model.md#read-other-files). They are where they would be in a `py_binary`'s runfiles.
+        factory_args: Keyword arguments for `factory`: numbers, strings, None, lists, tuples and dicts. In a string, `$(rootpath label)` becomes the path of a file in `data`.
         inputs: The function in `main`, or method of the model, that makes example inputs; or a dict of them by method.
         dims: The sizes that may vary, each `(min, max)`, `(min, typical, max)` or one size. The default `typical` is the geometric mean.
         methods: The methods to export. By default `get_methods_to_export()` if the model has it, else `forward`.

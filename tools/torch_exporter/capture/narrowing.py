@@ -18,10 +18,15 @@ def narrow(
                 f"`methods` names '{name}', but the model exports {', '.join(signature.methods)}."
             )
     for name, (low, _, high) in dims.items():
-        dim = signature.dims.get(name)
-        # The signature leaves out a dim that the model has pinned already.
-        if (low < dim.min or high > dim.max) if dim else low < high:
-            raise ExportError(f"`dims` can only narrow the model's ranges, but widens '{name}'.")
+        if not (dim := signature.dims.get(name)):
+            raise ExportError(
+                f"`dims` can narrow only {list(signature.dims)}. Set '{name}' on the model."
+            )
+        if low < dim.min or high > dim.max:
+            raise ExportError(
+                f"`dims` can only narrow the model's ranges, but widens '{name}', which is "
+                f"{dim.min} to {dim.max}."
+            )
     kept = {
         name: dataclasses.replace(each, variants=_narrowed(each.variants, dims))
         for name, each in signature.methods.items()

@@ -31,9 +31,7 @@ def read(files: Sequence[Path]) -> tuple[dict[str, Any], dict[str, Any]]:
     tensors: dict[str, Any] = {}
     metadata: dict[str, Any] = {}
     for path in files:
-        with path.open("rb") as stream:
-            if b"version https://git-lfs" in stream.read(32):
-                raise ExportError(f"{path.name} is a Git LFS pointer. Run `git lfs pull`.")
+        reject_lfs_pointer(path)
         with while_doing(f"reading {path.name} in `weights`"):
             if path.suffix == ".json":
                 _check_shards(path, files)
@@ -45,6 +43,12 @@ def read(files: Sequence[Path]) -> tuple[dict[str, Any], dict[str, Any]]:
         tensors |= shard
         metadata |= getattr(shard, "_metadata", {})
     return tensors, metadata
+
+
+def reject_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as stream:
+        if b"version https://git-lfs" in stream.read(32):
+            raise ExportError(f"{path.name} is a Git LFS pointer. Run `git lfs pull`.")
 
 
 def _check_shards(index: Path, files: Sequence[Path]) -> None:

@@ -23,6 +23,9 @@ def stage(listing: Path, root: Path) -> Path:
             link.parent.mkdir(parents=True, exist_ok=True)
             if not link.is_symlink():
                 link.symlink_to(os.path.abspath(source))
+            if name.endswith(".repo_mapping"):  # The runfiles library reads it from the root.
+                with (root / "_repo_mapping").open("ab") as mapping:
+                    mapping.write(link.read_bytes())
     return root
 
 

@@ -24,6 +24,7 @@ class ModelSpec:
     dims: Mapping[str, Dim] = dataclasses.field(default_factory=dict)
     methods: Sequence[str] = ()
     weights: Sequence[str] = ()
+    factory_loads_weights: bool = False  # For a huggingface_model, whose loader renames keys.
     rename_keys: Mapping[str, str] = dataclasses.field(default_factory=dict)
     ignore_keys: Sequence[str] = ()
     allow_narrowing: bool = False

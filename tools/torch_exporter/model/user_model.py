@@ -146,7 +146,9 @@ class UserModel:
         for name, tensor in named_tensors(module):
             if tensor.device.type != "cpu" or torch.nn.parameter.is_lazy(tensor):
                 raise ExportError(f"`factory` must give '{name}' a value on the CPU.")
-        if self._checkpoint:
+        if self.spec.factory_loads_weights:
+            self.loaded = checkpoints.Loaded([each for _, each in named_tensors(module)])
+        elif self._checkpoint:
             with _detached(module, submodules.values()):
                 self.loaded = checkpoints.load_into(module, self._checkpoint, self.spec)
         # eval() comes last, since it may merge an adapter or cache a function of the weights.

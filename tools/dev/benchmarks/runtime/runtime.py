@@ -40,7 +40,7 @@ def _export_to_onnx(folder: Path) -> None:
             torch.onnx.export(module.eval(), inputs, path, external_data=False, **options)
 
     importer = torch.package.PackageImporter(f"{_PRETRAINED}/minilm_package.pt")
-    ones = [torch.ones(1, _SIZES["tokens"], dtype=torch.int64) for _ in range(2)]
+    ones = [torch.ones(1, _SIZES["tokens"], dtype=torch.int64) for _ in range(3)]
     export("minilm", importer.load_pickle("model", "model.pkl"), *ones)
     wide = service_models.Wide()
     export("wide", wide, wide.get_inputs(2), dynamic_shapes=[{0: "rows"}])

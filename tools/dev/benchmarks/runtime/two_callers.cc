@@ -35,7 +35,7 @@ int main(int count, char** arguments) {
   if (count != 2) return std::fputs("Give the manifest of an artifact of MiniLM.\n", stderr), 2;
   const Artifact artifact = load(arguments[1], {"", 1});
   const std::vector<int64_t> ones(64, 1);
-  const std::vector<Tensor> inputs(2, Tensor::view(ones.data(), {1, 64}));
+  const std::vector<Tensor> inputs(3, Tensor::view(ones.data(), {1, 64}));
   calls_per_second(artifact, inputs, 2);
   std::vector<double> ratios;
   for (int turn = 0; turn < kTurns; ++turn) {
