@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import signal
+import tarfile
 import tempfile
 import threading
 import time
@@ -173,44 +174,67 @@ def test_aotinductor_builds_and_validates(workspace):
 
 
 def test_a_checkpoint_comes_from_a_hub_by_commit_and_hash(workspace, tmp_path):
-    module, commit, tokens = workspace.root / "MODULE.bazel", "0123456789" * 4, []
+    module, commit, tokens = workspace.root / "MODULE.bazel", "0123456789" * 4, set()
     (folder := tmp_path / f"team/scaler/resolve/{commit}").mkdir(parents=True)
-    (folder / "config.json").write_text("{}")
-    (folder / "weights.pt").write_bytes(content := os.urandom(64))
-    digest = hashlib.sha256(content).hexdigest()
+    # These are new each time, so that Bazel's cache lacks them.
+    config = json.dumps({"width": 7, "id": os.urandom(8).hex()}).encode()
+    contents = {"weights.pt": os.urandom(64), "config.json": config, "é文#?%41.txt": os.urandom(8)}
+    for name, content in contents.items():
+        (folder / name).write_bytes(content)
+    digests = {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
+    digest = digests["weights.pt"]
 
     class Hub(http.server.SimpleHTTPRequestHandler):
-        def do_GET(self):
-            tokens.append(self.headers["Authorization"])
-            super().do_GET()
+        """A private repository that was renamed, whose weights are on another port."""
 
-    def query(revision, sha256, endpoint=None, token="secret\n", **expectation):
-        files = {"weights.pt": sha256, "config.json": hashlib.sha256(b"{}").hexdigest()}
+        def send_head(self):
+            tokens.add((self.server is server, self.headers["Authorization"]))
+            if self.server is not server:
+                return super().send_head()
+            if self.headers["Authorization"] != "Bearer secret":
+                return self.send_error(401)
+            if self.path.startswith("/old/"):
+                return self.redirect(self.path.replace("/old/", "/team/"))
+            if self.path.endswith(".pt"):
+                return self.redirect(f"http://127.0.0.1:{storage.server_port}{self.path}")
+            return super().send_head()
+
+        def redirect(self, location):
+            self.send_response(307)
+            self.send_header("Location", location)
+            self.end_headers()
+
+    def query(revision, sha256, endpoint=None, token="secret\n", owner="team", **expectation):
         module.write_text(
             f'{before}hub = use_repo_rule("@rules_torch_export//rules:repositories.bzl", '
-            f'"huggingface_files")\nhub(name = "net", repo = "team/scaler", '
-            f'commit = "{revision}", files = {files})\n'
+            f'"huggingface_files")\nhub(name = "net", repo = "{owner}/scaler", '
+            f'commit = "{revision}", files = {digests | {"weights.pt": sha256}})\n'
         )
         endpoint = endpoint or f"http://127.0.0.1:{server.server_port}/"
-        variables = f"HF_ENDPOINT={endpoint}", f"HF_TOKEN={token}"
-        flags = [f"--repo_env={each}" for each in variables]
+        variables = f"HF_ENDPOINT={endpoint}", f"HF_TOKEN={token}", f"HF_HOME={tmp_path}"
+        flags[:] = [f"--repo_env={each}" for each in variables]
         return workspace.bazel("cquery", "--output=files", "@net", *flags, **expectation)
 
-    before = module.read_text()
-    server = http.server.HTTPServer(("127.0.0.1", 0), functools.partial(Hub, directory=tmp_path))
-    threading.Thread(target=server.serve_forever, daemon=True).start()
+    before, flags, handler = module.read_text(), [], functools.partial(Hub, directory=tmp_path)
+    server, storage = (http.server.HTTPServer(("127.0.0.1", 0), handler) for _ in range(2))
+    for each in server, storage:
+        threading.Thread(target=each.serve_forever, daemon=True).start()
     try:
         assert "a branch or a tag can move" in query("main", digest, succeeds=False)
         log = query(commit, digest, token="sec\nret42", succeeds=False)
         assert "HF_TOKEN holds" in log and "ret42" not in log
         assert "Checksum was" in query(commit, "0" * 64, succeeds=False)
+        (tmp_path / "token").write_text("secret\n")  # As `hf auth login` saves it.
+        log = query(commit, digest, token="", owner="old")
+        assert "net/weights.pt" in log and "net/config.json" not in log
+        assert {token for is_hub, token in tokens if not is_hub} == {None}
+        workspace.bazel("build", "//hub:configured", *flags)
+        assert "7" in (workspace.root / "bazel-bin/hub/configured.signature.json").read_text()
         # Bazel takes nothing over plain HTTP without its hash.
         assert f'"weights.pt": "{digest}"' in query(commit, "", tmp_path.as_uri(), succeeds=False)
-        log = query(commit, digest)
-        assert "net/weights.pt" in log and "config.json" not in log
-        assert set(tokens) == {"Bearer secret"}
     finally:
         server.shutdown()
+        storage.shutdown()
         module.write_text(before)
 
 
@@ -356,3 +380,29 @@ def test_classic_tensorrt_takes_the_consumers_lock(workspace):
         assert "but tensorrt_rtx is installed" in workspace.bazel(*command, succeeds=False)
     finally:
         module.write_text(before)
+
+
+@pytest.mark.slow
+def test_a_model_from_save_pretrained_goes_through_every_rule(workspace):
+    import tiny_models
+
+    saved, auto_class = workspace.root / "hub/saved", "AutoModelForSequenceClassification"
+    assert "lacks config.json" in workspace.bazel("build", "//hub:classifier", succeeds=False)
+    model = tiny_models.save(saved, auto_class, "bert", shard_size="20KB")
+    model.save_pretrained(saved / "checkpoint-500")
+    (saved / "trainer_state.json").write_text("{}")
+    workspace.bazel("test", "//hub:classifier_test", "//hub:bundle")
+    with tarfile.open(workspace.root / "bazel-bin/hub/bundle.tar") as bundle:
+        assets = {Path(x).name for x in bundle.getnames() if ".assets/" in x}
+    assert assets == {
+        "config.json",
+        "huggingface_task.json",
+        "tokenizer.json",
+        "tokenizer_config.json",
+    }
+    assert '{"label": "LABEL_' in workspace.bazel("run", "//hub:classifier_et.run", "--", "it's $A")
+    assert "classifier_et" in workspace.bazel("run", "//hub:report")
+    workspace.bazel("run", "//hub:classifier_et.debug")
+    assert "Only a huggingface_model" in workspace.bazel(
+        "run", "//models:exported.run", succeeds=False
+    )

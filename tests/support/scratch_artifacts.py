@@ -48,7 +48,9 @@ class Built:
         built._build(*arguments)
         return built
 
-    def _build(self, folder, model, captured, backend, outputs, request, narrowed=None):
+    def _build(
+        self, folder, model, captured, backend, outputs, request, narrowed=None, assets=None
+    ):
         self.folder, self.path, self.model = folder, folder / outputs[0], model
         captured.write(folder / "graph", folder / "weights", folder / "signature")
         self._signatures = whole, narrower = (
@@ -70,10 +72,9 @@ class Built:
         self.request = backends.CompileRequest(graph, narrower, whole, *folders, **fields)
         backends.compile(module, self.request)
         paths = [folder / name for name in outputs]
-        backends.link(
-            module, folder / "code", weights, paths, self.path.with_suffix(".manifest.json")
-        )
-        self.manifest = Manifest.read(self.path.with_suffix(".manifest.json"))
+        manifest = self.path.with_suffix(".manifest.json")
+        backends.link(module, folder / "code", weights, paths, manifest, assets)
+        self.manifest = Manifest.read(manifest)
 
     @functools.cached_property
     def artifact(self):

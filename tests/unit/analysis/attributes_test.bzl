@@ -1,7 +1,7 @@
 """A wrong attribute fails in analysis, by name."""
 
 load("@bazel_skylib//lib:unittest.bzl", "analysistest", "asserts")
-load("//rules:defs.bzl", "artifact_bundle", "artifact_report", "cc_artifact_library", "cc_artifact_test", "executorch_program", "py_artifact_library", "py_artifact_test", "torch_aot_library", "torch_model", "torch_package", "torchscript_module", "trt_engine", "tvm_module")
+load("//rules:defs.bzl", "artifact_bundle", "artifact_report", "cc_artifact_library", "cc_artifact_test", "executorch_program", "huggingface_model", "py_artifact_library", "py_artifact_test", "torch_aot_library", "torch_model", "torch_package", "torchscript_module", "trt_engine", "tvm_module")
 
 _MODEL = {"factory": "make_model", "srcs": ["//models:linear.py"]}
 _ARTIFACT = {"model": "//models:linear"}
@@ -29,6 +29,7 @@ _CASES = {
     "extern": (torch_package, _ARTIFACT | {"extern": ["numpy"]}, "`extern` needs `preserve_structure = True`"),
     "factory": (torch_model, _MODEL | {"factory": "make_model()"}, "`factory` must hold the plain name"),
     "factory_args": (torch_model, _MODEL | {"factory_args": [6]}, "`factory_args` must be a dict"),
+    "files": (huggingface_model, {"files": ["//models:linear.py"]}, "`files` lacks config.json"),
     "inputs": (torch_model, _MODEL | {"inputs": {"a": "f"}, "methods": ["b"]}, "`inputs` has the keys"),
     "keep_float": (tvm_module, _ARTIFACT | {"keep_float": ["0"]}, "`keep_float` needs `quantize`"),
     "max_drop": (torch_model, _MODEL | {"max_drop": 0.1}, "needs `metric`"),
