@@ -86,7 +86,7 @@ class Built:
     def failures(self):
         """Returns the failures that py_artifact_test would report."""
         manifest, lines = self.artifact.manifest, []
-        tolerances = Tolerances(manifest.precision, is_quantized=bool(manifest.quantize))
+        tolerances = Tolerances(manifest.precision, quantize=manifest.quantize)
         for case in self.cases().cases:
             self.artifact.reset()
             lines += replay(case, manifest.signature, flat_caller(self.artifact), tolerances)

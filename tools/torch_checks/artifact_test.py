@@ -23,7 +23,7 @@ def tolerances(levels: list[Artifact]) -> Tolerances:
     given = Tolerances(
         manifest.precision,
         **suite.SETTINGS["tolerances"],
-        is_quantized=bool(manifest.quantize),
+        quantize=manifest.quantize,
     )
     if problem := given.problem_with(manifest.signature):
         pytest.fail(problem, pytrace=False)

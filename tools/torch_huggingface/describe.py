@@ -62,6 +62,8 @@ def describe(
         "dims": {name: each for name, each in sizes.items() if name != "context"},
         "factory_args": repr(arguments),
         "inputs": {name: f"{name}_inputs" for name in methods},
+        # Eager PyTorch itself misses the default tolerance on many deep, trained models.
+        "measures_rounding": True,
         "methods": methods,
     }
     return spec, description

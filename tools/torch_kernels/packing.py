@@ -6,6 +6,9 @@ from typing import Any
 
 import torch
 
+# A panel's row is one cache line of float32 on every CPU, so that all levels share the weights.
+PANEL_WIDTH = 16
+
 
 def panels(matrices: torch.Tensor, batch_axes: int, width: int) -> torch.Tensor:
     """Returns (batch..., depth..., columns) as (batch..., panel, depth..., width), zero-padded."""

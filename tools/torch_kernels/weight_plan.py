@@ -16,6 +16,7 @@ from torch.utils import _pytree as pytree
 
 from torch_artifacts.signature import dtype_name
 from torch_kernels import packing
+from torch_kernels.quant import groups
 from torch_kernels.quant import weights as quantized_weights
 
 _NAMED_IN_TORCH = (torch.dtype, torch.layout, torch.memory_format)
@@ -36,7 +37,7 @@ class WeightPlan:
         return self._add({"weight": name}, torch.empty(shape, dtype=dtype, device="meta"))
 
     def apply(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Step:
-        """Adds a call of an ATen operator, `getitem` or a function in packing or quant.weights."""
+        """Adds a call of an ATen operator, `getitem` or a function in packing or quant."""
         is_aten = isinstance(function, torch._ops.OpOverload)
         step = {
             "function": str(function) if is_aten else function.__name__,
@@ -121,4 +122,9 @@ def _encode(argument: Any) -> Any:
 def _function(name: str) -> Any:
     if name.startswith(("aten.", "prims.")):
         return operator.attrgetter(name)(torch.ops)
-    return {"getitem": operator.getitem, **vars(packing), **vars(quantized_weights)}[name]
+    return {
+        "getitem": operator.getitem,
+        **vars(packing),
+        **vars(quantized_weights),
+        **vars(groups),
+    }[name]

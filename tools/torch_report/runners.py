@@ -68,7 +68,7 @@ class Runner(abc.ABC):
     def tolerances(self) -> Tolerances:
         described = self.description()
         given = self.job.settings.tolerances
-        return Tolerances(described.precision, **given, is_quantized=bool(described.quantize))
+        return Tolerances(described.precision, **given, quantize=described.quantize)
 
     def to_device(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Returns copies of the inputs on the candidate's device, in the signature's layouts."""

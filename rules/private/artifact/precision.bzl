@@ -1,6 +1,6 @@
 """The attributes that trade accuracy for speed. They never change a signature."""
 
-_CHOICES = {"precision": ["bfloat16", "float16", "tf32"], "quantize": ["int8"]}
+_CHOICES = {"precision": ["bfloat16", "float16", "tf32"], "quantize": ["int8", "int4"]}
 
 def precision_attrs(*names):
     """Returns the rule attributes `precision`, `quantize` with `keep_float`, or both, for `precision_settings` to check."""

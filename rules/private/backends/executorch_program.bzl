@@ -10,6 +10,8 @@ _TOOLCHAIN_TYPE = Label(":executorch_type")
 
 def _executorch_program_impl(ctx):
     precision = precision_settings(ctx)
+    if ctx.attr.quantize == "int4":
+        fail('`quantize` must be "int8" here. "int4" is for tvm_module')
     if ctx.attr.quantize and not ctx.attr.xnnpack:
         fail("`quantize` needs `xnnpack`: the portable kernels would still compute in float")
     return build_artifact(

@@ -77,7 +77,7 @@ def _torchscript_module_impl(ctx):
         progress_message = "Compiling %{label}",
     )
     inner = [each[ValidationInfo] for each in ctx.attr.artifacts]
-    reduced_precision = ([kind for kind in ["int8", "bfloat16", "float16"] if kind in [each.reduced_precision for each in inner]] + [None])[0]
+    reduced_precision = ([kind for kind in ["int4", "int8", "bfloat16", "float16"] if kind in [each.reduced_precision for each in inner]] + [None])[0]
     runtime_folders = depset(transitive = [sdk_folders_of([ctx.attr._py_runtime])] + [each.sdk_folders for each in inner])
     info, files = model_info(ctx, model, reduced_precision = reduced_precision), depset([output, manifest])
     device = "cuda" if "cuda" in [artifact.device for artifact in held] else "cpu"

@@ -72,7 +72,7 @@ def _summary(manifest: Manifest) -> Iterator[str]:
 def _replay(levels: Sequence[Artifact], options: argparse.Namespace) -> None:
     manifest, passed, failures = levels[0].manifest, 0, list[str]()
     given = options.rtol, options.atol, options.min_cosine
-    tolerances = Tolerances(manifest.precision, *given, is_quantized=bool(manifest.quantize))
+    tolerances = Tolerances(manifest.precision, *given, quantize=manifest.quantize)
     try:
         cases = CaseFile.read(options.references).cases
     except (CasesError, OSError) as error:

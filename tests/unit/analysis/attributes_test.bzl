@@ -42,6 +42,7 @@ _CASES = {
     "precision": (torch_aot_library, _ARTIFACT | {"precision": "fp16"}, '`precision` must be "bfloat16", "float16", "tf32" or None'),
     "precision_and_quantize": (tvm_module, _ARTIFACT | {"precision": "float16", "quantize": "int8"}, "not both"),
     "quantize": (executorch_program, _ARTIFACT | {"quantize": "int4"}, '`quantize` must be "int8"'),
+    "quantize_unknown": (tvm_module, _ARTIFACT | {"quantize": "int2"}, '`quantize` must be "int8", "int4" or None'),
     "quantize_portable": (executorch_program, _ARTIFACT | {"quantize": "int8", "xnnpack": False}, "`quantize` needs `xnnpack`"),
     "references": (torch_model, _MODEL | {"references": "../linear.safetensors"}, "`references` must name"),
     "report_models": (artifact_report, {"artifacts": ["//models:linear_tvm", "//models:decoder_tvm"]}, "`artifacts` must be of one model"),

@@ -75,6 +75,8 @@ both_languages = pytest.mark.parametrize("generate", [from_python, from_cc])
 
 def test_the_artifact_passes_its_cases(generator):
     assert not generator.built.failures()
+    (logits,) = generator.built.cases().cases[-1].calls[-1].outputs
+    assert 0 < logits.rounding_error < 1e-3 * logits.values.abs().max()
 
 
 @both_languages

@@ -31,9 +31,10 @@ TEST(Compare, Table) {
       return row.contains(key) ? std::optional(row.at(key).get<double>()) : std::nullopt;
     };
     const Tensor want = make(row.at("want"));
-    const auto problem = mismatch(make(row.at("got")), {"output", want.shape(), want, {}},
-                                  {"float32", setting("rtol"), setting("atol"),
-                                   setting("min_cosine"), row.contains("quantized")});
+    const auto problem = mismatch(
+        make(row.at("got")), {"output", want.shape(), want, {}, row.value("rounding_error", 0.0)},
+        {"float32", setting("rtol"), setting("atol"), setting("min_cosine"),
+         row.value("quantize", "")});
     ASSERT_EQ(problem.has_value(), !row.at("problem").is_null());
     if (problem) {
       EXPECT_NE(problem->find(row.at("problem").get<std::string>()), std::string::npos) << *problem;

@@ -19,9 +19,10 @@ def test_table(row):
         for key in ("got", "want")
     )
     tolerances = Tolerances(
-        "float32", row.get("rtol"), row.get("atol"), row.get("min_cosine"), "quantized" in row
+        "float32", row.get("rtol"), row.get("atol"), row.get("min_cosine"), row.get("quantize")
     )
-    problem = mismatch(got, Expected.of("output", want), tolerances)
+    expected = Expected("output", list(want.shape), want, None, row.get("rounding_error", 0))
+    problem = mismatch(got, expected, tolerances)
     assert row["problem"] in problem if row["problem"] else problem is None
 
 

@@ -12,7 +12,6 @@ from unittest import mock
 
 import pytest
 import simulation
-import torch
 from scratch_artifacts import Built, compiler
 from scratch_models import with_expressions
 from tvm import tirx
@@ -78,6 +77,30 @@ def build_variant(folder, source, *, cpu="x86-64-v3", request=None, dims=None):
     return built
 
 
+def _call_on_avx2(dtype, name, *operands):
+    """Stands in for an int8 instruction of AVX-512, with those of AVX2 on each half."""
+    element, _, lanes = dtype.partition("x")
+    lanes, (in_twos, in_fours) = int(lanes), int8_matmul._INSTRUCTIONS[8]
+    if "vpdpbusd" in name:
+        pairs = _call_on_avx2(f"int16x{2 * lanes}", "pmaddubs", *operands[1:])
+        ones = tirx.Broadcast(tirx.IntImm("int16", 1), 2 * lanes)
+        return tirx.Add(operands[0], _call_on_avx2(dtype, "pmaddw", pairs, ones))
+
+    def shuffle(vectors, positions):
+        return tirx.Shuffle(vectors, [tirx.IntImm("int32", n) for n in positions])
+
+    name, step = (in_twos, 16) if element == "int16" else (in_fours, 8)
+    parts = [
+        tirx.call_llvm_pure_intrin(
+            f"{element}x{step}",
+            name,
+            *(shuffle([x], range(2 * n, 2 * (n + step))) for x in operands),
+        )
+        for n in range(0, lanes, step)
+    ]
+    return shuffle(parts, range(lanes))
+
+
 @contextlib.contextmanager
 def _runnable_here(cpu):
     """Yields the level to build for. If this CPU lacks AVX-512, its loops are compiled for AVX2."""
@@ -86,20 +109,9 @@ def _runnable_here(cpu):
         return
     real = compiling.cpu_target_named
     narrow = dataclasses.replace(real(cpu).cpu, llvm_options=real("x86-64-v3").cpu.llvm_options)
-    dot_plus = int8_matmul.dot_plus
-
-    def in_halves(*operands, has_vnni):
-        lanes = operands[-1].lanes
-        parts = [
-            dot_plus(*(x.shuffle(range(n, n + 8)) for x in operands), has_vnni=False).tir
-            for n in range(0, lanes, 8)
-        ]
-        joined = tirx.Shuffle(parts, [tirx.IntImm("int32", n) for n in range(lanes)])
-        return operands[-1].kernel.bind(joined, torch.int32, lanes)
-
     with (
         mock.patch.object(compiling, "cpu_target_named", lambda _: CpuTarget(narrow)),
-        mock.patch.object(int8_matmul, "dot_plus", in_halves),
+        mock.patch.object(int8_matmul, "_call", _call_on_avx2),
     ):
         yield "x86-64-v3"
 

@@ -51,15 +51,15 @@ class DebuggedModel:
             examples=samples.examples(model, whole, narrowed).cases,
             is_for_debugging=True,
         )
-        is_quantized = bool(request.settings.get("quantize"))
-        calibration = samples.calibration(model, whole).cases if is_quantized else ()
+        quantize = request.settings.get("quantize")
+        calibration = samples.calibration(model, whole).cases if quantize else ()
         self.request = dataclasses.replace(request, calibration=calibration)
         self.case_file = files.cases_for_tests(model, whole, narrowed, references)
         # The build validates a quantized artifact on other cases than its tests do.
-        extra = validation.make(model, whole, narrowed, "int8").cases if is_quantized else []
+        extra = validation.make(model, whole, narrowed, quantize).cases if quantize else []
         self._validation_cases = extra
         self.case_file.cases += [x for x in extra if not x.name.endswith(validation.WITH_ROUNDING)]
-        self.tolerances = Tolerances(request.precision, **tolerances, is_quantized=is_quantized)
+        self.tolerances = Tolerances(request.precision, **tolerances, quantize=quantize)
 
     def failures(self, cases: Sequence[Case]) -> list[tuple[Case, str]]:
         """Returns each case that the artifact's tests would fail, with the first mismatch."""

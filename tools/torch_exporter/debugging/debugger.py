@@ -59,7 +59,7 @@ class Debugger:
         failures = debugged.failures(self._cases_that_eager_passes(debugged, model, only_case))
         if not failures and not only_case and (symptom := debugged.failure_over_all_calls()):
             self.say(
-                f"{symptom}\nNo operator is at fault: int8 is too coarse for the small "
+                f"{symptom}\nNo operator is at fault: quantization is too coarse for the small "
                 "differences between this model's results. Try `keep_float`, or no `quantize`."
             )
             return False

@@ -25,6 +25,7 @@ class ModelSpec:
     methods: Sequence[str] = ()
     weights: Sequence[str] = ()
     factory_loads_weights: bool = False  # For a huggingface_model, whose loader renames keys.
+    measures_rounding: bool = False  # Whether its cases record how far rounding moves each output.
     rename_keys: Mapping[str, str] = dataclasses.field(default_factory=dict)
     ignore_keys: Sequence[str] = ()
     allow_narrowing: bool = False

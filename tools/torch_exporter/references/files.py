@@ -3,8 +3,9 @@
 import dataclasses
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
-from torch_artifacts.signature import Signature
+from torch_artifacts.signature import MethodSignature, Signature
 from torch_artifacts.testing.cases import Call, Case, CaseFile, Expected
 from torch_artifacts.testing.replay import why_unsupported
 from torch_exporter.errors import ExportError
@@ -14,6 +15,7 @@ from torch_exporter.model.user_model import UserModel
 from torch_exporter.references import case_selection, stored
 from torch_exporter.references.case_selection import MAX_INPUT_BYTES
 from torch_exporter.references.input_generator import InputGenerator, digest
+from torch_exporter.validation.rounding import SimulatedRounding, with_rounding_errors
 
 COMPUTED_SEED = 2000
 _MAX_STORED_INPUT_BYTES = 128 * 2**10  # Of one call.
@@ -85,16 +87,36 @@ def _compute(
                     f"eager PyTorch refuses it: {error.__cause__ or error}"
                 )
                 break
-            pairs = zip(method.outputs, outputs, strict=True)
-            expected = [
-                Expected.of(spec.name, each, max_elements=max_elements) for spec, each in pairs
-            ]
-            calls.append(Call(name, inputs, expected, recipe))
+            calls.append(Call(name, inputs, _expected(method, outputs, max_elements), recipe))
             limits.count_call(_bytes_of(calls[-1]))
         eager.reset()
+        if generator.model.spec.measures_rounding:
+            calls = with_rounding_errors(
+                calls, [_with_rounding(eager, generator, calls, max_elements)]
+            )
         if calls:
             file.cases.append(Case(case.name, calls))
     return file
+
+
+def _with_rounding(
+    eager: Eager, generator: InputGenerator, calls: Iterable[Call], max_elements: int
+) -> list[Call]:
+    """Makes the calls again, with simulated rounding errors."""
+    rounding, done = SimulatedRounding(seed=0), []
+    for call in calls:
+        assert call.inputs is not None
+        method = generator.signature.methods[call.method]
+        with rounding:
+            outputs = eager(method, list(call.inputs.values()))
+        done.append(Call(call.method, None, _expected(method, outputs, max_elements)))
+    eager.reset()
+    return done
+
+
+def _expected(method: MethodSignature, outputs: Iterable[Any], max_elements: int) -> list[Expected]:
+    pairs = zip(method.outputs, outputs, strict=True)
+    return [Expected.of(spec.name, each, max_elements=max_elements) for spec, each in pairs]
 
 
 def _bytes_of(call: Call) -> int:

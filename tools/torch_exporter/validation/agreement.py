@@ -5,10 +5,12 @@ from collections.abc import Sequence
 import torch
 
 from torch_artifacts.testing.cases import Expected
-from torch_artifacts.testing.compare import Tolerances, at_stored_positions, mismatch
-
-# An artifact's error may be this many times the simulated one.
-_MARGIN = 4
+from torch_artifacts.testing.compare import (
+    ROUNDING_MARGIN,
+    Tolerances,
+    at_stored_positions,
+    mismatch,
+)
 
 
 def disagreement(
@@ -31,11 +33,13 @@ def disagreement(
     if not want.is_floating_point():
         unstable = torch.stack([each.values != want for each in rounded]).any(0)
         return None if (got != want).sum() <= unstable.sum() else problem
-    if tolerances.is_quantized:
-        return problem  # An error from int8 counts as much as one from a compiler.
+    if tolerances.quantize:
+        return problem  # An error from quantizing counts as much as one from a compiler.
 
     errors = torch.stack([_distance(each.values, want) for each in rounded]).amax(0)
-    explained = _distance(got, want) <= _MARGIN * errors.maximum(_typical_error(errors, want))
+    explained = _distance(got, want) <= ROUNDING_MARGIN * errors.maximum(
+        _typical_error(errors, want)
+    )
     # A NaN or an infinity is explained only where a run has one too.
     explained &= (got.isfinite() & want.isfinite()) | errors.isinf()
     corrected = actual.detach().flatten().clone()

@@ -14,7 +14,7 @@ from torch_exporter.model.user_model import UserModel
 from torch_exporter.references import case_selection, samples
 from torch_exporter.references.files import COMPUTED_SEED
 from torch_exporter.references.input_generator import InputGenerator, input_bytes
-from torch_exporter.validation.rounding import SimulatedRounding
+from torch_exporter.validation.rounding import SimulatedRounding, with_rounding_errors
 
 WITH_ROUNDING = ", with rounding"  # Ends the name of a case's runs with simulated rounding.
 _RUNS_WITH_ROUNDING = 3
@@ -26,6 +26,7 @@ _MAX_USER_CASES = 4
 _MAX_USER_CALLS = 8  # Of one case.
 # A model that returns one score per call needs several calls to show how its scores vary.
 _QUANTIZED_CASES = 8
+_QUANTIZED = ("int4", "int8")
 
 
 def make(
@@ -36,14 +37,17 @@ def make(
     `reduced_precision` is the artifact's `precision` or `quantize`, if it has either.
     """
     eager, file = Eager(model, signature), CaseFile()
-    for case in list(_inputs(model, signature, narrowed, reduced_precision == "int8")):
+    for case in list(_inputs(model, signature, narrowed, reduced_precision in _QUANTIZED)):
         if not (calls := _run(eager, signature, case.calls, None)):
             continue
-        file.cases.append(Case(case.name, calls))
-        for seed in range(_runs_with_rounding(narrowed, reduced_precision)):
-            rounded = _run(eager, signature, calls, SimulatedRounding(seed, reduced_precision))
-            if len(rounded) == len(calls):
-                file.cases.append(Case(case.name + WITH_ROUNDING, rounded))
+        seeds = range(_runs_with_rounding(narrowed, reduced_precision))
+        runs = [
+            _run(eager, signature, calls, SimulatedRounding(x, reduced_precision)) for x in seeds
+        ]
+        runs = [each for each in runs if len(each) == len(calls)]
+        if model.spec.measures_rounding and not reduced_precision:
+            calls = with_rounding_errors(calls, runs)
+        file.cases += [Case(case.name, calls), *(Case(case.name + WITH_ROUNDING, x) for x in runs)]
     return file
 
 
@@ -53,7 +57,7 @@ def _runs_with_rounding(signature: Signature, reduced_precision: str | None) -> 
     if reduced_precision and (has_unknown_size or any("float" not in x.dtype for x in outputs)):
         return _RUNS_FOR_DISCRETE_OUTPUTS
     # A quantized artifact's float outputs get no allowance for rounding.
-    return 0 if reduced_precision == "int8" else _RUNS_WITH_ROUNDING
+    return 0 if reduced_precision in _QUANTIZED else _RUNS_WITH_ROUNDING
 
 
 def _run(

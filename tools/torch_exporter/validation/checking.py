@@ -40,7 +40,9 @@ def validate(manifest_path: Path, cases: Path, debug_command: str | None, scratc
         return
     advice = [listing("the artifact disagrees with eager PyTorch", lines)]
     if manifest.quantize:
-        advice.append("int8 may be too coarse for this model. Try `keep_float`, or no `quantize`.")
+        advice.append(
+            f"{manifest.quantize} may be too coarse here. Try `keep_float`, or no `quantize`."
+        )
     if debug_command:
         advice.append(f"To find the operator at fault:\n  {debug_command}")
     raise ExportError("\n".join([*advice, "`validate = False` builds it unchecked."]))
@@ -61,7 +63,7 @@ def _write_report(manifest: Path, cases: Path, report: Path) -> int:
 def failures(artifact: torch_artifacts.Artifact, cases: Sequence[Case]) -> Iterator[str]:
     """Yields a line for each wrong output. `cases` are as `cases.make` returns them."""
     manifest, call = artifact.manifest, flat_caller(artifact)
-    tolerances = Tolerances(manifest.precision, is_quantized=bool(manifest.quantize))
+    tolerances = Tolerances(manifest.precision, quantize=manifest.quantize)
     pooled: dict[tuple[str, str], _Results] = collections.defaultdict(list)
     for case in (each for each in cases if not each.name.endswith(WITH_ROUNDING)):
         artifact.reset()

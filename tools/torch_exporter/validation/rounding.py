@@ -6,6 +6,8 @@ but one that subtracts nearly equal numbers, or takes an argmax, can magnify tha
 `TorchDispatchMode` is the documented way to see every operator, though its module is private.
 """
 
+import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_artifacts.signature import dtype_name
+from torch_artifacts.testing.cases import Call, Expected
 
 aten = torch.ops.aten
 # The largest relative error that is added to a result. The wide types get four units in the last
@@ -24,6 +27,7 @@ _RELATIVE_ERROR = {
     "float16": 2**-10,
     "bfloat16": 2**-7,
     "int8": 2**-4,
+    "int4": 2**-2,
 }
 
 
@@ -70,3 +74,25 @@ class SimulatedRounding(TorchDispatchMode):
         is_exact = (wide == wide.round()) & (wide.abs() * error < 2)
         moved = (wide * factors).to(tensor.dtype)
         return torch.where(is_exact | moved.isinf(), tensor, moved)
+
+
+def with_rounding_errors(calls: Sequence[Call], runs: Sequence[Sequence[Call]]) -> list[Call]:
+    """Records in each output how far it moved in these runs of the same calls with rounding."""
+
+    def measured(exact: Expected, others: Sequence[Expected]) -> Expected:
+        alike = [x.values for x in others if x.shape == exact.shape and x.values.numel()]
+        if not alike or not exact.values.is_floating_point():
+            return exact
+        errors = (torch.stack(alike) - exact.values).abs().nan_to_num(0, 0)
+        return dataclasses.replace(exact, rounding_error=float(errors.max()))
+
+    return [
+        dataclasses.replace(
+            call,
+            outputs=[
+                measured(output, [run[number].outputs[index] for run in runs])
+                for index, output in enumerate(call.outputs)
+            ],
+        )
+        for number, call in enumerate(calls)
+    ]

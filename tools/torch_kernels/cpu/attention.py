@@ -15,19 +15,22 @@ from torch_kernels.cpu.microkernel import (
 )
 from torch_kernels.dtypes import compute_dtype
 from torch_kernels.ir import Emit, Expr, Index, Kernel, Method, Size, Value, Variable
+from torch_kernels.ir.schedules import Schedule
 from torch_kernels.ir.sizes import ceil_div, prod, quotient
 from torch_kernels.ir.target import Attention
 from torch_kernels.ir.vector_math import exp_of_negative
 
 
-def fused_attention(method: Method, cpu: Cpu, attention: Attention) -> Value:
+def attention_schedule(method: Method, cpu: Cpu) -> Schedule:
+    default = {"vectors": 2, "fewer_rows": 0, "unroll": 4}
+    knobs = {knob: each for knob, each in knob_choices(cpu).items() if knob in default}
+    return {"block_kb": 0, "prefetch": 0, **method.scheduler.choose(knobs, default)}
+
+
+def fused_attention(method: Method, cpu: Cpu, attention: Attention, schedule: Schedule) -> Value:
     out, queries = attention.out, attention.queries
     *batch, rows, columns = out.shape
     (length, depth), dtype = attention.keys.shape[-2:], compute_dtype(out.dtype)
-    default = {"vectors": 2, "fewer_rows": 0, "unroll": 4}
-    knobs = {knob: each for knob, each in knob_choices(cpu).items() if knob in default}
-    schedule = {"block_kb": 0, "prefetch": 0, **method.scheduler.choose(knobs, default)}
-
     queries = method.materialize(method.cast(queries, dtype)).expand([*batch, rows, depth])
     keys, values = (
         PackedMatrices.of(method, x, x.rank - 2)

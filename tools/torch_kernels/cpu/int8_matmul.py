@@ -1,6 +1,7 @@
 """The matmul of uint8 activations and int8 weights, with x86's AVX2, AVX-512 or VNNI."""
 
 import functools
+from typing import Any
 
 import torch
 from tvm import tirx
@@ -26,6 +27,7 @@ _INSTRUCTIONS = {
     8: ("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"),
     16: ("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"),
 }
+_call = tirx.call_llvm_pure_intrin
 
 
 class _Int8Side(LeftSide):
@@ -124,14 +126,31 @@ def _quantized(method: Method, matrices: Value, batch_axes: int) -> tuple[Value,
 
 def dot_plus(unsigned: Expr, signed: Expr, total: Expr, *, has_vnni: bool) -> Expr:
     """Adds the dot product of each lane's four bytes to `total`."""
-    lanes, call = total.lanes, tirx.call_llvm_pure_intrin
-    int8s, int32s = type_name(torch.int8, WORD * lanes), type_name(torch.int32, lanes)
-    operands = [tirx.reinterpret(int8s, each.broadcast(lanes)) for each in (unsigned, signed)]
+    lanes = total.lanes
     if has_vnni:
-        result = call(int32s, f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", total.tir, *operands)
+        name, operands = f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", _bytes(lanes, unsigned, signed)
+        result = _call(type_name(torch.int32, lanes), name, total.tir, *operands)
     else:
-        in_twos, in_fours = _INSTRUCTIONS[lanes]
-        pairs = call(type_name(torch.int16, 2 * lanes), in_twos, *operands)
-        ones = tirx.Broadcast(tirx.IntImm("int16", 1), 2 * lanes)
-        result = tirx.Add(total.tir, call(int32s, in_fours, pairs, ones))
+        result = tirx.Add(total.tir, sums_of_pairs(pairs_of_products(unsigned, signed)).tir)
     return total.kernel.bind(result, torch.int32, lanes)
+
+
+def pairs_of_products(unsigned: Expr, signed: Expr) -> Expr:
+    """Multiplies the bytes of two words or vectors of words, and adds neighbours into int16."""
+    lanes = max(unsigned.lanes, signed.lanes)
+    operands = _bytes(lanes, unsigned, signed)
+    pairs = _call(type_name(torch.int16, 2 * lanes), _INSTRUCTIONS[lanes][0], *operands)
+    return unsigned.kernel.bind(pairs, torch.int16, 2 * lanes)
+
+
+def sums_of_pairs(x: Expr) -> Expr:
+    """Adds neighbours in int16 into int32."""
+    lanes, ones = x.lanes // 2, tirx.Broadcast(tirx.IntImm("int16", 1), x.lanes)
+    sums = _call(type_name(torch.int32, lanes), _INSTRUCTIONS[lanes][1], x.tir, ones)
+    return x.kernel.bind(sums, torch.int32, lanes)
+
+
+def _bytes(lanes: int, *words: Expr) -> list[Any]:
+    return [
+        tirx.reinterpret(type_name(torch.int8, WORD * lanes), x.broadcast(lanes)) for x in words
+    ]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch_kernels.cpu.kernel import Cpu, CpuKernel
 from torch_kernels.cpu.microkernel import (
@@ -33,6 +33,7 @@ class LeftSide:
     """
 
     spare_registers = 0  # How many vector registers `multiply_add` needs for itself.
+    work_per_term = 1  # This is more where one term stands for many products.
 
     def __init__(self, value: Value, batch_axes: int, depth_axes: int) -> None:
         self.value, self.dtype = value, compute_dtype(value.dtype)
@@ -52,6 +53,20 @@ class LeftSide:
 
     def multiply_add(self, left: Expr, right: Expr, total: Expr) -> Expr:
         return left.mul_add(right, total)
+
+    def multiply(
+        self,
+        kernel: Kernel,
+        tiling: Tiling,
+        width: int,
+        rows: Sequence[Pointer],
+        columns: Sequence[Pointer],
+        results: Sequence[Pointer],
+        prefetch: Callable[[Size, int], None] | None,
+    ) -> None:
+        """Writes the microkernel for one tile. `width` is that of the right side's panels."""
+        microkernel = Microkernel(tiling, self.depth, width, self.multiply_add)
+        microkernel.write(kernel, rows, columns, results, prefetch=prefetch)
 
     def finish(self, kernel: Kernel, at: Index, total: Expr, row: Pointer) -> Expr:
         """Returns the result at an index, given its sum and the row that was multiplied."""
@@ -123,7 +138,8 @@ class _Writer:
         kernel, left, right, sink = self.kernel, self.left, self.right, self.kernel.pixel_sink
         blocks, per_block = kernel.even_chunks(self.tiles.count, self.most_tiles)
         runs = ceil_div(right.columns, self.tiling.width)
-        work = quotient(prod(left.batch) * self.tiles.rows * right.columns * self.terms, 4)
+        products = prod(left.batch) * self.tiles.rows * right.columns * self.terms
+        work = quotient(products * left.work_per_term, 4)
         # A convolution's groups lie side by side in each row, so they share a block's cache lines.
         outer = [blocks, *left.batch] if right.is_weight else [*left.batch, blocks]
         counts = [*outer, 1 if sink else runs, per_block]
@@ -167,12 +183,14 @@ class _Writer:
         for numbers in self.tiles.each_height(kernel, tile.count):
             columns = right.pointers(kernel, tile.item, run, self.tiling)
             prefetch = functools.partial(self._prefetch, columns[0] + self.terms * width, tile)
-            Microkernel(self.tiling, left.depth, right.width, left.multiply_add).write(
+            left.multiply(
                 kernel,
+                self.tiling,
+                right.width,
                 [tile.pointer_to(tile.first + n) for n in numbers],
                 columns,
                 [sums + n * width for n in range(len(numbers))],
-                prefetch=prefetch if self.tiling.prefetch and right.is_weight else None,
+                prefetch if self.tiling.prefetch and right.is_weight else None,
             )
         start, lanes = run * width, self.tiling.epilogue_lanes
         with kernel.loop(tile.count) as n:

@@ -17,10 +17,9 @@ from torch_kernels.dtypes import compute_dtype
 from torch_kernels.ir import Buffer, Expr, Index, Kernel, Method, Size, Value, Variable
 from torch_kernels.ir.schedules import Schedule
 from torch_kernels.ir.sizes import ceil_div, equal, is_static, offset_in, quotient, try_int
+from torch_kernels.packing import PANEL_WIDTH
 
 CACHE_LINE = 64
-# A panel's row is one cache line of float32 on every CPU, so that all levels share the weights.
-PANEL_WIDTH = 16
 _MOST_ROWS = 8  # Each row takes a general register for its address.
 MultiplyAdd = Callable[[Expr, Expr, Expr], Expr]
 

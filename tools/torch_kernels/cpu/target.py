@@ -7,8 +7,9 @@ import torch
 import tvm
 from tvm import tirx
 
-from torch_kernels.cpu import int8_images, windows, winograd
-from torch_kernels.cpu.attention import fused_attention
+from torch_kernels.cpu import cache_attention, int8_images, windows, winograd
+from torch_kernels.cpu.attention import attention_schedule, fused_attention
+from torch_kernels.cpu.grouped_matmul import grouped_matmul
 from torch_kernels.cpu.int8_matmul import (
     INT8_SCHEDULE,
     dequantized_filters,
@@ -29,7 +30,7 @@ from torch_kernels.ir.target import Attention, Convolution, Target
 from torch_kernels.ir.values import channels_last
 from torch_kernels.ir.window import WindowReduction
 from torch_kernels.quant.activations import WORD
-from torch_kernels.quant.policy import can_use_int8, in_precision
+from torch_kernels.quant.policy import can_use_int8, in_precision, matmul_format
 
 # Each library holds a copy of the thread pool. Its header says why.
 _THREAD_POOL = Path(__file__).parents[3] / "runtime/cc/torch_artifacts/backends/tvm_pool.cc"
@@ -45,12 +46,15 @@ class CpuTarget(Target):
 
     def matmul(self, method: Method, out: Result, left: Value, right: Value) -> LoopNest:
         cpu, batch_axes, whole = self.cpu, right.rank - 2, (*out.shape[:-1], left.shape[-1])
-        is_int8 = left.shape == whole and can_use_int8(method, right, left.shape[-1])
-        schedule = method.scheduler.choose(knob_choices(cpu), self._default(method, right, is_int8))
+        stored_as = matmul_format(method, right) if left.shape == whole else None
+        default = self._default(method, right, is_int8=bool(stored_as))
+        schedule = method.scheduler.choose(knob_choices(cpu), default)
         left = method.cast(left, out.dtype)
         if left.shape != whole or not can_prepare_rows(method, left, left.rank - 1):
             left = method.materialize(left).expand(whole)
-        if is_int8:
+        if stored_as and stored_as.group_size:
+            return grouped_matmul(method, cpu, left, right, stored_as.bits, schedule)
+        if stored_as:
             return int8_matmul(method, cpu, left, right, batch_axes, schedule)
         return tiled_matmul(method, cpu, LeftSide(left, batch_axes, 1), right, schedule)
 
@@ -134,7 +138,10 @@ class CpuTarget(Target):
         return Call("loop", *kernel.function(temporary), temporary, is_check=False)
 
     def attention(self, method: Method, attention: Attention) -> Value:
-        return fused_attention(method, self.cpu, attention)
+        schedule = attention_schedule(method, self.cpu)
+        if cache_attention.is_eligible(method, attention):
+            return cache_attention.cache_attention(method, self.cpu, attention, schedule["unroll"])
+        return fused_attention(method, self.cpu, attention, schedule)
 
     def require(self, method: Method, holds: Value, message: str) -> None:
         kernel = method.kernel()

@@ -1,7 +1,7 @@
 """Collects one method's kernels, and decides which values are fused and which are stored."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -70,6 +70,8 @@ class Method:
         self.blockers: list[Any] = []  # What the caller has found that cannot be lowered.
         self.state: set[Buffer | None] = set()  # The state's buffers, and their updated copies.
         self.tied = tied or {}  # Where lookups read a weight from, by its step.
+        self.embedding_tables: set[int | None] = set()  # The steps that transpose quantized ones.
+        self.shared: dict[Hashable, Value] = {}  # What a target computes once for many operators.
         self._weights: dict[int, Weight] = {}
 
     def kernel(self) -> Kernel:

@@ -25,6 +25,8 @@ class Attention:
     keys: Value
     values: Value
     score: Callable[[Kernel, Expr, Index], Expr]  # Scales and masks the score at an index.
+    mask: Value | None  # `score` applies these two. A target may skip the keys that they hide.
+    is_causal: bool
     enable_gqa: bool  # Whether several query heads may share one head of keys and values.
 
 

@@ -51,6 +51,7 @@ class Value:
     has_whole_pixels: bool = False  # Whether that loop nest can finish one pixel after another.
     cost: int = 0  # Roughly how many operations each element takes.
     step: int | None = None  # Its step in the WeightPlan, if it depends on weights alone.
+    repeats_heads_of: "Value | None" = None  # It is that value, with each head repeated in place.
 
     @classmethod
     def in_buffer(cls, buffer: Buffer, shape: Sequence[Size], order: Sequence[int] = ()) -> Self:

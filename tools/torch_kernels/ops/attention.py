@@ -30,6 +30,9 @@ def _attention(
         raise Unsupported("with dropout")
     if keys.shape[-2] == 0 or prod(out.shape) == 0:
         return full(method, out, 0)
+    shared = keys.repeats_heads_of, values.repeats_heads_of
+    if shared[0] and shared[1] and shared[0].shape[1] == shared[1].shape[1] and len(out.shape) == 4:
+        keys, values, enable_gqa = shared[0], shared[1], True
     (length, depth), dtype = keys.shape[-2:], compute_dtype(out.dtype)
     mask = mask and method.materialize(mask).expand([*out.shape[:-1], length])
 
@@ -46,5 +49,5 @@ def _attention(
             score = (kernel.number(index[-1]) <= kernel.number(index[-2])).select(score, -math.inf)
         return score
 
-    attention = Attention(out, queries, keys, values, masked, enable_gqa)
+    attention = Attention(out, queries, keys, values, masked, mask, is_causal, enable_gqa)
     return method.target.attention(method, attention)

@@ -14,6 +14,8 @@ from torch_kernels.ir.values import broadcast_index
 from torch_kernels.ops.creation import full
 from torch_kernels.ops.registry import aten, axis_of, lowers
 from torch_kernels.ops.views import reshape
+from torch_kernels.quant.policy import can_quantize_table
+from torch_kernels.quant.tables import quantized_table
 from torch_kernels.tied_weights import Panels
 
 _Locate = Callable[[Kernel, Index], Index]  # Returns the index that is gathered or scattered to.
@@ -95,7 +97,13 @@ def _index(method: Method, out: Result, x: Value, indices: Sequence[Value | None
 
 @lowers(aten.embedding.default)
 def _embedding(method: Method, out: Result, table: Value, rows: Value, *_training: Any) -> Value:
-    return _gathered(method, table, *_advanced_index(method, table, [rows], from_end=False)[:2])
+    shape, locate, _ = _advanced_index(method, table, [rows], from_end=False)
+    if not can_quantize_table(method, table):
+        return _gathered(method, table, shape, locate)
+    stored = quantized_table(method, table)
+    return method.compute(
+        shape, table.dtype, lambda kernel, at: stored.load(kernel, locate(kernel, at)), stored.cost
+    )
 
 
 @lowers(aten.index_select.default)

@@ -5,11 +5,13 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "torch_artifacts/backends/tvm_process.h"
 #include "torch_artifacts/errors.h"
 #include "torch_artifacts/files.h"
 #include "torch_artifacts/gpu.h"
+#include "torch_artifacts/pages.h"
 #include "torch_artifacts/preflight.h"
 #include "torch_artifacts/safetensors.h"
 #include "torch_artifacts/state.h"
@@ -49,6 +51,14 @@ Tensor from_tvm(const ffi::Tensor& tensor, Layout layout) {
   return Tensor(view, std::make_shared<ffi::Tensor>(tensor));
 }
 
+Tensor zeros(const TensorSpec& spec) {
+  const Tensor shaped = Tensor::view(nullptr, spec.dtype, spec.fixed_shape());
+  const std::shared_ptr<char> pages = map_pages(shaped.size_in_bytes());
+  DLTensor tensor = shaped.dl_tensor();
+  tensor.data = pages.get();
+  return Tensor(tensor, pages);
+}
+
 // A virtual machine can run one call at a time.
 struct VirtualMachine {
   ffi::Module module;
@@ -64,7 +74,12 @@ class TvmProgram final : public BaseProgram<ffi::Tensor> {
         threads_(request.threads),
         library_(load_tvm_library(read_file(request.path("code")))) {
     const auto tensors = Safetensors::read(request.path("weights"), request.mmap).tensors;
+    const auto zero_state = details.value("zero_state", std::set<std::string>());
     for (const TensorSpec& spec : request.manifest.signature.state) {
+      if (zero_state.count(spec.name)) {
+        initial_state_.emplace(spec.name, zeros(spec));
+        continue;
+      }
       const Tensor state = from_tvm(to_tvm(tensors.at(concat("state.", spec.name))), spec.layout);
       // For a GPU, a view would keep the whole file of weights in the host's memory.
       initial_state_.emplace(spec.name,

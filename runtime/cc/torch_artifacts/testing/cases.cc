@@ -38,6 +38,7 @@ Call read_call(const json& node, const std::map<std::string, Tensor>& tensors) {
   for (const json& output : node.at("outputs")) {
     Expected expected{output.at("name"), output.at("shape"), tensors.at(output.at("values")), {}};
     if (!output.at("indices").is_null()) expected.indices = tensors.at(output.at("indices"));
+    expected.rounding_error = output.value("rounding_error", 0.0);
     validate(expected);
     call.outputs.push_back(std::move(expected));
   }

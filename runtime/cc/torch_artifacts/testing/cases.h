@@ -17,6 +17,7 @@ struct Expected {
   Shape shape;
   Tensor values;
   std::optional<Tensor> indices;
+  double rounding_error = 0;  // How far simulated rounding moved any element, if that was measured.
 };
 
 struct Call {

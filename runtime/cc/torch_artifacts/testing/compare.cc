@@ -18,9 +18,11 @@ using Number = long double;
 static_assert(std::numeric_limits<Number>::digits >= 64);
 
 // compare.py gives the reasons for these.
-constexpr double kQuantizedMinCosine = 0.99;
-constexpr double kQuantizedMaxRmsRatio = 0.2;
-constexpr double kQuantizedMaxStdRatio = 0.5;
+struct QuantizedLimits {
+  double min_cosine, max_rms_ratio, max_std_ratio;
+};
+constexpr QuantizedLimits kInt8{0.99, 0.2, 0.5}, kInt4{-INFINITY, 2, 0.8};
+constexpr double kRoundingMargin = 4;
 constexpr size_t kMinSampleSize = 4;
 
 double default_rtol(const std::string& precision) {
@@ -100,17 +102,18 @@ Moments moments(const std::vector<Pair>& pairs, const Value& value) {
   return {std::sqrt(variance + mean * mean), std::sqrt(variance)};
 }
 
-std::optional<std::string> quantization_problem(const std::vector<Pair>& pairs) {
+std::optional<std::string> quantization_problem(const std::vector<Pair>& pairs,
+                                                const QuantizedLimits& limits) {
   const Moments error = moments(pairs, [](const Pair& pair) { return pair.got - pair.want; });
   const Moments want = moments(pairs, [](const Pair& pair) { return pair.want; });
   const bool is_few = pairs.size() < kMinSampleSize;
-  if (error.rms > kQuantizedMaxRmsRatio * std::max<Number>(want.rms, is_few)) {
+  if (error.rms > limits.max_rms_ratio * std::max<Number>(want.rms, is_few)) {
     return concat(std::setprecision(3), "errors are about ", error.rms, ", on values of about ",
                   want.rms);
   }
   const bool varies = std::any_of(pairs.begin(), pairs.end(),
                                   [&](const Pair& pair) { return pair.want != pairs[0].want; });
-  if (!is_few && varies && error.stddev > kQuantizedMaxStdRatio * want.stddev) {
+  if (!is_few && varies && error.stddev > limits.max_std_ratio * want.stddev) {
     return concat(std::setprecision(3), "errors vary by ", error.stddev, " and the values by ",
                   want.stddev, ", so their order is lost");
   }
@@ -132,7 +135,8 @@ std::optional<std::string> outside_tolerance(const std::vector<Pair>& pairs,
                                              const Expected& expected, const Tolerance& tolerance) {
   const double fallback = default_rtol(tolerance.precision);
   const double rtol = tolerance.rtol.value_or(fallback);
-  const double atol = tolerance.atol.value_or(fallback * atol_scale(pairs));
+  const double atol = tolerance.atol.value_or(
+      std::max(fallback * atol_scale(pairs), kRoundingMargin * expected.rounding_error));
   const auto error = [](const Pair& pair) { return std::abs(pair.got - pair.want); };
   const auto allowed = [&](const Pair& pair) { return atol + rtol * std::abs(pair.want); };
   const auto excess = [&](const Pair& pair) { return error(pair) - allowed(pair); };
@@ -173,13 +177,14 @@ std::optional<std::string> mismatch(const Tensor& actual, const Expected& expect
   if (!wrong.empty())
     return report(expected, wrong.size(), wrong.front()) + " (must match exactly)";
   const bool is_default = !tolerance.rtol && !tolerance.atol;
-  if (!tolerance.min_cosine && !(tolerance.is_quantized && is_default))
+  if (!tolerance.min_cosine && (tolerance.quantize.empty() || !is_default))
     return outside_tolerance(approximate, expected, tolerance);
 
-  const double min_cosine = tolerance.min_cosine.value_or(kQuantizedMinCosine);
+  const QuantizedLimits& limits = tolerance.quantize == "int4" ? kInt4 : kInt8;
+  const double min_cosine = tolerance.min_cosine.value_or(limits.min_cosine);
   const double similarity = cosine(approximate);
   if (similarity >= min_cosine) {
-    return tolerance.min_cosine ? std::nullopt : quantization_problem(approximate);
+    return tolerance.min_cosine ? std::nullopt : quantization_problem(approximate, limits);
   }
   return concat(std::setprecision(9), "cosine is ", similarity, ", below ", min_cosine);
 }

@@ -15,7 +15,7 @@ struct Tolerance {
   std::optional<double> rtol;
   std::optional<double> atol;
   std::optional<double> min_cosine;
-  bool is_quantized = false;
+  std::string quantize = {};  // As in the manifest.
 };
 
 // Returns what is wrong with the output, or nothing if it is within tolerance.

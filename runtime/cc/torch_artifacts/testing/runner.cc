@@ -58,11 +58,10 @@ std::string replay(const Case& test_case, const Artifact& artifact, const json& 
     const std::map<std::string, Tensor> outputs = method.call_named(inputs);
     for (size_t index = 0; index < call.outputs.size(); ++index) {
       const Expected& expected = call.outputs[index];
-      const Tolerance tolerance{artifact.manifest().precision,
-                                for_output(tolerances.at("rtol"), expected.name),
-                                for_output(tolerances.at("atol"), expected.name),
-                                for_output(tolerances.at("min_cosine"), expected.name),
-                                !artifact.manifest().quantize.empty()};
+      const Tolerance tolerance{
+          artifact.manifest().precision, for_output(tolerances.at("rtol"), expected.name),
+          for_output(tolerances.at("atol"), expected.name),
+          for_output(tolerances.at("min_cosine"), expected.name), artifact.manifest().quantize};
       const Tensor actual = outputs.at(expected.name).to(kCpu);
       // A variant may return fewer axes, as after a squeeze.
       const Layout layout = actual.shape().size() < 4 ? Layout::kContiguous

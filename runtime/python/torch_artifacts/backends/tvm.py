@@ -30,7 +30,9 @@ class Program(BaseProgram):
         self._view = tvm_ffi.get_global_func("runtime.TVMTensorCreateView")
         stored = TensorFile.read(request.path("weights"), mapped=request.mmap).arrays
         state = {
-            spec.name: arrays.in_logical_order(spec, stored[f"state.{spec.name}"])
+            spec.name: numpy.zeros(spec.shape_at({}), arrays.DTYPES[spec.dtype])
+            if spec.name in request.details.get("zero_state", ())
+            else arrays.in_logical_order(spec, stored[f"state.{spec.name}"])
             for spec in manifest.signature.state
         }
         super().__init__(manifest.signature, state)

@@ -38,6 +38,7 @@ class Expected:
     shape: list[int]
     values: torch.Tensor
     indices: torch.Tensor | None = None
+    rounding_error: float = 0  # How far simulated rounding moved any element, if that was measured.
 
     @classmethod
     def of(cls, name: str, tensor: torch.Tensor, *, max_elements: int | None = None) -> Self:
@@ -89,7 +90,9 @@ class CaseFile:
         def output_json(output: Expected) -> dict[str, Any]:
             values = key(output.values)
             indices = None if output.indices is None else key(output.indices)
-            return vars(output) | {"values": values, "indices": indices}
+            fields = {"name": output.name, "shape": output.shape, "values": values}
+            measured = {"rounding_error": output.rounding_error} if output.rounding_error else {}
+            return fields | {"indices": indices} | measured
 
         def call_json(call: Call) -> dict[str, Any]:
             inputs = None
@@ -144,10 +147,13 @@ def _call(call: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) -> Call:
             output["shape"],
             tensors[output["values"]],
             None if output["indices"] is None else tensors[output["indices"]],
+            float(output.get("rounding_error", 0)),
         )
         for output in call["outputs"]
     ]
     for output in outputs:
+        if not math.isfinite(output.rounding_error):
+            raise ValueError(f"the rounding error of '{output.name}' is not finite")
         if not _fits_its_shape(output):
             raise ValueError(f"the values of '{output.name}' do not fit its shape")
     inputs = call["inputs"]

@@ -1,6 +1,7 @@
 """Compares an output with its reference. The C++ testing/compare.cc follows the same rules."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,12 +15,13 @@ from torch_artifacts.testing.cases import Expected
 # last place, since eager rounds after each operator and compilers do not. TF32 has float16's
 # 10 bits.
 DEFAULT_RTOL = {"float64": 1e-9, "float32": 1e-4, "tf32": 1e-2, "float16": 1e-2, "bfloat16": 5e-2}
-# Quantization can put large errors in single elements, but barely changes the output's direction.
-QUANTIZED_MIN_COSINE = 0.99
-# Cosine similarity ignores scale, so the error's RMS is limited relative to the values'. It also
-# misses the order of scores with a large common offset, so the error's std is limited likewise.
-_QUANTIZED_MAX_RMS_RATIO = 0.2
-_QUANTIZED_MAX_STD_RATIO = 0.5
+ROUNDING_MARGIN = 4  # An artifact's error may be this many times that from simulated rounding.
+# For each `quantize`: the least cosine, and the greatest RMS and std of the errors relative to the
+# values'. int8 can put large errors in single elements, but barely changes the output's direction.
+# Cosine similarity ignores scale, which the RMS limits, and the order of scores with a large common
+# offset, which the std limits. int4 moves that offset of a language model's logits by as much as
+# their size, and so has no least cosine.
+_QUANTIZED_LIMITS = {"int8": (0.99, 0.2, 0.5), "int4": (-math.inf, 2.0, 0.8)}
 _MIN_SAMPLE_SIZE = 4  # Fewer values may be near each other, or near zero, by chance.
 
 _Setting = float | Mapping[str, float] | None
@@ -33,7 +35,7 @@ class Tolerances:
     rtol: _Setting = None
     atol: _Setting = None
     min_cosine: _Setting = None
-    is_quantized: bool = False
+    quantize: str | None = None
 
     def problem_with(self, signature: Signature) -> str | None:
         """Returns an error if a setting names an unknown output, which would go unnoticed."""
@@ -81,14 +83,15 @@ def mismatch(actual: Any, expected: Expected, tolerances: Tolerances) -> str | N
         _for_output(each, expected.name)
         for each in (tolerances.rtol, tolerances.atol, tolerances.min_cosine)
     )
-    if tolerances.is_quantized and (rtol, atol, min_cosine) == (None, None, None):
-        return _quantization_problem(got64[approximate], want64[approximate])
+    if tolerances.quantize and (rtol, atol, min_cosine) == (None, None, None):
+        return _quantization_problem(got64[approximate], want64[approximate], tolerances.quantize)
     if min_cosine is not None:
         return _cosine_problem(got64, want64, min_cosine)
 
     default = DEFAULT_RTOL[tolerances.precision]
     rtol = default if rtol is None else rtol
-    atol = default * _atol_scale(want64) if atol is None else atol
+    if atol is None:
+        atol = max(default * _atol_scale(want64), ROUNDING_MARGIN * expected.rounding_error)
     error = abs(got64 - want64)
     allowed = atol + rtol * abs(want64)
     wrong = error > allowed
@@ -144,15 +147,16 @@ def _atol_scale(values: Array) -> float:
     return min(1.0, float(numpy.partition(magnitudes, middle)[middle])) if middle >= 0 else 1.0
 
 
-def _quantization_problem(got: Array, want: Array) -> str | None:
-    if problem := _cosine_problem(got, want, QUANTIZED_MIN_COSINE):
+def _quantization_problem(got: Array, want: Array, quantize: str) -> str | None:
+    min_cosine, max_rms_ratio, max_std_ratio = _QUANTIZED_LIMITS[quantize]
+    if problem := _cosine_problem(got, want, min_cosine):
         return problem
     is_few = len(want) < _MIN_SAMPLE_SIZE
     error, rms = (float(numpy.square(each).mean()) ** 0.5 for each in (got - want, want))
-    if error > _QUANTIZED_MAX_RMS_RATIO * max(rms, is_few):
+    if error > max_rms_ratio * max(rms, is_few):
         return f"errors are about {error:.3g}, on values of about {rms:.3g}"
     error, std = (float(each.std()) for each in (got - want, want))
-    if not is_few and want.min() < want.max() and error > _QUANTIZED_MAX_STD_RATIO * std:
+    if not is_few and want.min() < want.max() and error > max_std_ratio * std:
         return f"errors vary by {error:.3g} and the values by {std:.3g}, so their order is lost"
     return None
 

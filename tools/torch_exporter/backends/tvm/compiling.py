@@ -13,6 +13,7 @@ from torch_kernels.cpu.kernel import Cpu
 from torch_kernels.cpu.target import CpuTarget
 from torch_kernels.ir.schedules import Options, Scheduler
 from torch_kernels.ir.target import Target
+from torch_kernels.quant.groups import grouped_words
 from torch_kernels.quant.weights import int8_words, to_half
 from torch_kernels.tuning.log import TuningLog
 from torch_kernels.weight_plan import WeightPlan
@@ -51,8 +52,9 @@ def compile(request: CompileRequest) -> Gpus | None:
 def _require_an_effect(options: Options, plan: WeightPlan) -> None:
     """Raises if `precision` or `quantize` changes no weight, and would only loosen tolerances."""
     steps = {step.get("function") for step in plan.steps}
-    for attribute, step in (("precision", to_half), ("quantize", int8_words)):
-        if getattr(options, attribute) and step.__name__ not in steps:
+    quantizers: list[Any] = [grouped_words] + [int8_words] * (options.quantize == "int8")
+    for attribute, wanted in (("precision", [to_half]), ("quantize", quantizers)):
+        if getattr(options, attribute) and steps.isdisjoint(each.__name__ for each in wanted):
             raise ExportError(
                 f"`{attribute}` would change nothing: no matmul or convolution with float32 "
                 "weights is large enough, or `keep_float` names them all. Leave it out."

@@ -21,6 +21,7 @@ from torch_kernels.weight_plan import evaluate, merge
 
 # The files that compiling leaves for linking.
 LIBRARY, WEIGHT_PLAN, DETAILS = "library.so", "weight_plan.json", "details.json"
+_LEAST_OMITTED_BYTES = 2**18
 
 
 @as_export_errors()
@@ -40,7 +41,10 @@ def link(
             cpu: {key: value for key, value in own if value != details[key]}
             for cpu, own in levels.items()
         }
-    state = {f"state.{spec.name}": spec for spec in signature.state}
+    details["zero_state"] = zeros = [
+        x.name for x in signature.state if _is_large_zeros(weights[x.name])
+    ]
+    state = {f"state.{spec.name}": spec for spec in signature.state if spec.name not in zeros}
 
     def make(name: str) -> torch.Tensor:
         if spec := state.get(name):
@@ -60,11 +64,16 @@ def link(
             name: importlib.metadata.version(f"apache-{name}") for name in ("tvm", "tvm-ffi")
         },
         stock_loader={
-            name: _stock_call(method, details["methods"][name], weights_path.name)
+            name: _stock_call(method, details["methods"][name], weights_path.name, zeros)
             for name, method in signature.methods.items()
         },
         details=details,
     )
+
+
+def _is_large_zeros(tensor: torch.Tensor) -> bool:
+    """An empty KV cache is not stored, since it can be as large as the quantized weights."""
+    return tensor.nbytes >= _LEAST_OMITTED_BYTES and not tensor.flatten().view(torch.uint8).any()
 
 
 def _add_level(level: CpuVariant, plan: dict[str, Any]) -> dict[str, Any]:
@@ -79,8 +88,10 @@ def _add_level(level: CpuVariant, plan: dict[str, Any]) -> dict[str, Any]:
     return dict(details)
 
 
-def _stock_call(method: MethodSignature, details: Mapping[str, Any], weights_name: str) -> str:
-    state = [f"tensors[{f'state.{piece}'!r}]" for piece in method.state]
+def _stock_call(
+    method: MethodSignature, details: Mapping[str, Any], weights_name: str, zeros: Sequence[str]
+) -> str:
+    state = [f"zeros[{x!r}]" if x in zeros else f"tensors[{f'state.{x}'!r}]" for x in method.state]
     weights = f"*(tensors[name] for name in details['methods'][{method.name!r}]['weights'])"
     arguments = ", ".join([*state, *(spec.name for spec in method.inputs), weights])
     return (
@@ -89,6 +100,8 @@ def _stock_call(method: MethodSignature, details: Mapping[str, Any], weights_nam
         f"[{details['function']!r}]({arguments})"
         f"  # All lie on `device`, such as tvm.cpu(). `tensors` is {weights_name}. "
         "A channels_last tensor has its channel axis last."
+        + " `zeros` has the shapes of the signature's state."
+        * bool(zeros)
     )
 
 

@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 
 from torch_artifacts.signature import Dim
 from torch_artifacts.tensors import DTYPES
+from torch_exporter.backends.tvm import grouped_queries
 from torch_exporter.lowering.provenance import origin_of
 from torch_exporter.lowering.strides import reads_hidden_strides
 from torch_kernels.errors import Unsupported
@@ -57,6 +58,10 @@ def translate(method: Method, module: torch.fx.GraphModule, arguments: Sequence[
             if node.target in _SCATTERS:
                 _read_old_state_now(method, node, known)
             args, kwargs = torch.fx.map_arg((node.args, node.kwargs), known.__getitem__)
+            if node.target is aten.scaled_dot_product_attention.default:
+                for each in node.all_input_nodes:
+                    if source := grouped_queries.before_repeating(each):
+                        known[each].repeats_heads_of = known[source]
             try:
                 known[node] = _lower_node(method, node, args, dict(kwargs))
             except Exception as error:

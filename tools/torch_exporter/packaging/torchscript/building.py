@@ -58,7 +58,7 @@ def build(model: UserModel, paths: Mapping[str, Path], mode: str, output: Path) 
         # It needs what the most demanding of its artifacts does.
         target=max([hardware.cpu_target(None), *on_cpu], key=lambda each: len(each.cpu_features)),
         precision=next((name for name in PRECISIONS if name in dtypes), "float32"),
-        quantize=next((each.quantize for each in inner.values() if each.quantize), None),
+        quantize=min((each.quantize for each in inner.values() if each.quantize), default=None),
         weights=model.weights_source() | {"sha256": sha256_of(output)},
         files=(File.of(output.parent, output.name, "code"),),
         signature=signature,
