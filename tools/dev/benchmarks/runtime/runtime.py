@@ -60,7 +60,7 @@ class _Measurements:
     def path(self, engine: str, model: str) -> str:
         if engine == "onnx":
             return f"{self._onnx_folder}/{model}.onnx"
-        folder = _PRETRAINED if model in ("minilm", "distilgpt2") else _HERE
+        folder = _PRETRAINED if model == "minilm" else _HERE
         return f"{folder}/{model}_{engine}.manifest.json"
 
     def file_megabytes(self, engine: str, model: str) -> float:
@@ -109,7 +109,6 @@ class _Measurements:
             "Writing a row of 1 MiB of state, us": lambda x: probe(probes.call_time, x, "cache_1"),
             "Writing a row of 256 MiB, us": lambda x: probe(probes.call_time, x, "cache_256"),
             "2 rows of up to 10 million, MB": lambda x: probe(probes.first_call_peak, x, "wide"),
-            "DistilGPT2's files, MB": ours(lambda x: size(x, "distilgpt2")),
         }
 
 
