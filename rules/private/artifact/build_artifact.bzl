@@ -33,7 +33,14 @@ def _compile_resources(_os, _input_count):
     return {"cpu": 1, "memory": 3072}
 
 def narrowing_args(ctx):
-    """Returns the exporter's arguments for the rule's `dims` and `methods`."""
+    """Checks the rule's `dims` against the model's.
+
+    Args:
+        ctx: The context of a rule with ARTIFACT_ATTRS.
+
+    Returns:
+        The exporter's arguments for `dims` and `methods`.
+    """
     model_dims = ctx.attr.model[TorchModelInfo].dims
     pinned = [name for name, (low, _, high) in (model_dims or {}).items() if low == high]
     dims = {name: sizes for name, sizes in decode_dims(ctx, model_dims).items() if name not in pinned}

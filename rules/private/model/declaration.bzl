@@ -198,7 +198,7 @@ def model_info(ctx, model, *, graph = None, weights = None, lines = None, assets
     )
 
 def declare_model(model_rule, name, factory_args = {}, inputs = "get_inputs", dims = {}, seed = None, **kwargs):
-    """Declares a model's target, with its `.update` and `.test`.
+    """Encodes the attributes of a model in Python, and declares it with its companion targets.
 
     Args:
         model_rule: A rule with MODEL_ATTRS.
@@ -225,7 +225,14 @@ def declare_model(model_rule, name, factory_args = {}, inputs = "get_inputs", di
     )
 
 def declare_with_references(model_rule, name, references = None, **kwargs):
-    """Declares the target of a rule with REFERENCES_ATTRS, and its `.update` and `.test`."""
+    """Declares a model's target, with its `.update` and `.test`.
+
+    Args:
+        model_rule: A rule with REFERENCES_ATTRS.
+        name: The target's name.
+        references: See torch_model.
+        **kwargs: The attributes that the rule takes as they are.
+    """
     model_rule(name = name, references = if_present(references), references_name = json.encode(references), **kwargs)
     update_references(name = name + ".update", model = name, **inherited(kwargs, manual = True))
     if references:

@@ -9,6 +9,7 @@ from tiny_models import edit_json, save, write_json
 
 from torch_exporter import errors
 from torch_exporter.capture.capture import capture
+from torch_exporter.capture.narrowing import narrow
 from torch_huggingface import pin
 
 
@@ -184,3 +185,10 @@ def test_pinning_takes_just_the_needed_files():
         "model.safetensors.index.json": {"weight_map": dict(enumerate(shards))},
     }
     assert pin.needed_files(others + needed, contents.get) == needed
+
+
+def test_an_artifact_cannot_narrow_what_only_the_model_sets(saved):
+    save(saved, "AutoModelForCausalLM", "gpt2", num_hidden_layers=1)
+    signature = capture(scratch_huggingface.load(saved)[0]).signature
+    with pytest.raises(errors.ExportError, match="Set 'context' on the model"):
+        narrow(signature, {"context": [16, 16, 16]}, [])

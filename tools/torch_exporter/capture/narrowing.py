@@ -19,6 +19,10 @@ def narrow(
             )
     for name, (low, _, high) in dims.items():
         if not (dim := signature.dims.get(name)):
+            # The signature leaves out a dim that the model has pinned, and has its size as an axis.
+            inputs = (spec for method in signature.methods.values() for spec in method.inputs)
+            if low == high and any(low in spec.shape for spec in inputs):
+                continue
             raise ExportError(
                 f"`dims` can narrow only {list(signature.dims)}. Set '{name}' on the model."
             )
