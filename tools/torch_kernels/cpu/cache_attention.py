@@ -68,10 +68,11 @@ def cache_attention(method: Method, cpu: Cpu, attention: Attention, unroll: int)
     kernel = method.kernel()
     assert isinstance(kernel, CpuKernel)
     work = prod(counts[:3]) * attention.keys.shape[2] * channels * 2 * tiling.width
-    with kernel.on_each_thread(counts, work), kernel.parallel_loops(counts, work) as task:
-        _Task(kernel, attention, tiling, task, Pointer.to(partial, task)).write(
-            queries, ranges, splits
-        )
+    with kernel.on_each_thread(counts, work):
+        scores = scratch(kernel, torch.float32, _BLOCK * tiling.width)
+        with kernel.parallel_loops(counts, work) as task:
+            writer = _Task(kernel, attention, tiling, task, Pointer.to(partial, task))
+            writer.write(queries, ranges, splits, scores)
     method.call(kernel, partial)
 
     def joined(kernel: Kernel, index: Index) -> Expr:
@@ -115,7 +116,7 @@ class _Task:
             x.expand([batch, *x.shape[1:]]) for x in (attention.keys, attention.values)
         )
 
-    def write(self, queries: Value, ranges: Value, splits: int) -> None:
+    def write(self, queries: Value, ranges: Value, splits: int, scores: Pointer) -> None:
         kernel, width, depth = self.kernel, self.tiling.width, self.keys.shape[-1]
         packed = scratch(kernel, torch.float32, depth * width)
         low, high = (Variable(kernel, torch.int64, 1, x) for x in (2**62, 0))
@@ -137,7 +138,6 @@ class _Task:
         with kernel.loop(self.channels) as channel:
             self.sums.store(kernel, channel * width + lane, kernel.number(0))
         best, total = (Variable(kernel, torch.float32, width, x) for x in (-math.inf, 0))
-        scores = scratch(kernel, torch.float32, _BLOCK * width)
         with kernel.loop(ceil_div(count, _BLOCK)) as block:
             key, length = first + block * _BLOCK, kernel.at_most(count - block * _BLOCK, _BLOCK)
             self._score(packed, key, length, scores)
