@@ -87,7 +87,9 @@ def _compute(
                     f"eager PyTorch refuses it: {error.__cause__ or error}"
                 )
                 break
-            calls.append(Call(name, inputs, _expected(method, outputs, max_elements), recipe))
+            calls.append(
+                Call(name, inputs, expected_outputs(method, outputs, max_elements), recipe)
+            )
             limits.count_call(_bytes_of(calls[-1]))
         eager.reset()
         if generator.model.spec.measures_rounding:
@@ -109,12 +111,14 @@ def _with_rounding(
         method = generator.signature.methods[call.method]
         with rounding:
             outputs = eager(method, list(call.inputs.values()))
-        done.append(Call(call.method, None, _expected(method, outputs, max_elements)))
+        done.append(Call(call.method, None, expected_outputs(method, outputs, max_elements)))
     eager.reset()
     return done
 
 
-def _expected(method: MethodSignature, outputs: Iterable[Any], max_elements: int) -> list[Expected]:
+def expected_outputs(
+    method: MethodSignature, outputs: Iterable[Any], max_elements: int
+) -> list[Expected]:
     pairs = zip(method.outputs, outputs, strict=True)
     return [Expected.of(spec.name, each, max_elements=max_elements) for spec, each in pairs]
 

@@ -6,13 +6,13 @@ import itertools
 from collections.abc import Iterable, Iterator
 
 from torch_artifacts.signature import Signature, UnknownAxis
-from torch_artifacts.testing.cases import Call, Case, CaseFile, Expected
+from torch_artifacts.testing.cases import Call, Case, CaseFile
 from torch_artifacts.testing.replay import why_unsupported
 from torch_exporter.errors import ExportError
 from torch_exporter.model.eager import Eager
 from torch_exporter.model.user_model import UserModel
 from torch_exporter.references import case_selection, samples
-from torch_exporter.references.files import COMPUTED_SEED
+from torch_exporter.references.files import COMPUTED_SEED, expected_outputs
 from torch_exporter.references.input_generator import InputGenerator, input_bytes
 from torch_exporter.validation.rounding import SimulatedRounding, with_rounding_errors
 
@@ -74,10 +74,7 @@ def _run(
                 outputs = eager(method, inputs)
         except ExportError:
             break
-        pairs = zip(method.outputs, outputs, strict=True)
-        expected = [
-            Expected.of(spec.name, each, max_elements=_MAX_ELEMENTS) for spec, each in pairs
-        ]
+        expected = expected_outputs(method, outputs, _MAX_ELEMENTS)
         done.append(Call(call.method, {} if rounding else call.inputs, expected))
     eager.reset()
     return done

@@ -103,6 +103,16 @@ def _mask(kernel: Kernel, attention: Attention, row: Pointer, query: Index, lane
     row.store(kernel, length + kernel.lane(lanes), kernel.number(-math.inf, row.buffer.dtype))
 
 
+def greater(first: Expr, second: Expr) -> Expr:
+    """Returns the greater score. It need not keep a NaN, which reaches the sum anyway."""
+    return (first > second).select(first, second)
+
+
+def softmax_offset(best: Expr) -> Expr:
+    """Returns what to subtract from scores, given their greatest, which may be minus infinity."""
+    return best.equals(-math.inf).select(0, best)
+
+
 def _softmax(
     kernel: Kernel,
     row_at: Callable[[Size], Pointer],
@@ -114,15 +124,12 @@ def _softmax(
     """Turns scores into weights in place. `factors` gets what to scale each row's weights by."""
     dtype, lane = factors.buffer.dtype, kernel.lane(lanes)
 
-    def greater(first: Expr, second: Expr) -> Expr:
-        return (first > second).select(first, second)  # A NaN reaches the sum anyway.
-
     with kernel.loop(rows) as n:
         best = Variable(kernel, dtype, lanes, -math.inf)
         with kernel.loop(ceil_div(length, lanes)) as step:
             best.set(greater(row_at(n).load(kernel, step * lanes + lane), best.get()))
         maximum = best.get().reduce_lanes(greater)
-        factors.store(kernel, n, maximum.equals(-math.inf).select(0, maximum))
+        factors.store(kernel, n, softmax_offset(maximum))
     with kernel.loop(rows) as n:
         total, maximum = Variable(kernel, dtype, lanes, 0), factors.load(kernel, n)
         with kernel.loop(ceil_div(length, lanes)) as step:

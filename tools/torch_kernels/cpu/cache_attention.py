@@ -16,6 +16,7 @@ import math
 
 import torch
 
+from torch_kernels.cpu.attention import greater, softmax_offset
 from torch_kernels.cpu.kernel import Cpu, CpuKernel
 from torch_kernels.cpu.microkernel import (
     CACHE_LINE,
@@ -89,7 +90,7 @@ def cache_attention(method: Method, cpu: Cpu, attention: Attention, unroll: int)
 
         sums, totals = parts(channel), parts(channels + 1)
         if splits > 1:
-            best = _finite(functools.reduce(_greater, parts(channels)))
+            best = softmax_offset(functools.reduce(greater, parts(channels)))
             factors = [exp_of_negative(each - best) for each in parts(channels)]
             sums, totals = (list(map(Expr.__mul__, x, factors)) for x in (sums, totals))
         total = functools.reduce(Expr.__add__, totals)
@@ -197,8 +198,8 @@ class _Task:
             score = scores.load(kernel, n * width + lane)
             score = self.attention.score(kernel, score, [*query, first + n])
             scores.store(kernel, n * width + lane, score)
-            best.set(_greater(score, best.get()))
-        offset = _finite(best.get())
+            best.set(greater(score, best.get()))
+        offset = softmax_offset(best.get())
         factor = exp_of_negative(before - offset)
         total.set(total.get() * factor)
         with kernel.loop(length) as n:
@@ -263,12 +264,3 @@ def _scan(method: Method, mask: Value) -> Value:
         ranges.store(kernel, [*query, 1], sees_none.select(end, high.get() + 1))
     method.call(kernel, ranges, name="key_ranges")
     return ranges
-
-
-def _greater(first: Expr, second: Expr) -> Expr:
-    return (first > second).select(first, second)  # A NaN reaches the sum anyway.
-
-
-def _finite(best: Expr) -> Expr:
-    """Returns what to subtract from scores, which may all be minus infinity so far."""
-    return best.equals(-math.inf).select(0, best)
