@@ -84,6 +84,14 @@ def test_each_write_gives_what_eager_does_in_cc(writes):
     assert not writes.failures_from_cc(CC_RUNNER)
 
 
+def test_a_copy_into_a_whole_buffer_broadcasts_and_casts(tmp_path):
+    lines = [
+        "c.copy_(x[0]); seen = c[1, 1, :2] + 1",
+        "c.copy_((c * 9 + 3).long()); seen = c[0, 0] * 2",
+    ]
+    assert not build(tmp_path, source(lines), dims={"n": (2, 2, 2)}).failures()
+
+
 CACHE_WRITES = [
     "c.index_copy_(2, at, x.expand(2, 2, 2, 8))",
     "c[1, :, at] = x; c[0, :, at] = x",

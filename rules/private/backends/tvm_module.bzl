@@ -122,7 +122,7 @@ def tvm_module(name, model, dims = {}, methods = [], cpu = None, tuning_log = No
         device: `cpu` or `cuda`. Neither needs a GPU to build.
         cuda_archs: The GPUs' compute capabilities, such as `[80, 90]`. By default, every current one. Later GPUs can run the module too. It overrides `--@rules_torch_export//rules/settings:cuda_archs`.
         precision: `bfloat16` or `float16` stores the weights of matmuls and convolutions in that dtype, which halves what a call reads. Arithmetic stays float32.
-        quantize: `"int8"` runs matmuls and convolutions with dynamic quantization, which needs no calibration. `"int4"` also stores the weights of linear layers [in 4 bits](../how-to/precision.md#int4-and-groups-on-tvm). Both require `x86-64-v3` or higher.
+        quantize: `"int8"` runs matmuls and convolutions with dynamic quantization, which needs no calibration. `"int4"` also stores the weights of linear layers [in 4 bits](../how-to/precision.md#int4). Both require `x86-64-v3` or higher.
         validate: Whether the build [checks the artifact against eager PyTorch](../how-to/test.md#validation).
         keep_float: The submodules that `quantize` leaves in float, by their names in `named_modules()` or by patterns such as `*.head`. `bazel run :<name>.debug` ranks the candidates.
         **kwargs: Common attributes, such as `visibility` and `tags`.

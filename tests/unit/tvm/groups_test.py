@@ -101,3 +101,26 @@ def test_int4_must_change_something(tmp_path):
     source = "\ndef Model(): return nn.Linear(40, 8)\ndef get_inputs(): return torch.randn(2, 40)"
     with pytest.raises(ExportError, match="would change nothing"):
         build(tmp_path, source, request=quantized(4), seed=0)
+
+
+@pytest.mark.parametrize(("keep_float", "matmuls"), [([], 3), (["k"], 4)])
+def test_projections_of_one_input_are_one_matmul_unless_a_weight_is_shared(
+    tmp_path, keep_float, matmuls
+):
+    source = """
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.q, self.k, self.shared = (nn.Linear(64, n) for n in (40, 8, 16))
+                self.v = nn.Linear(64, 24, bias=False)
+                self.register_buffer("calls", torch.tensor(0))
+            def forward(self, x):
+                self.calls += 1
+                heads = self.q(x).view(-1, 5, 8) * self.k(x)[:, None]
+                return heads, self.v(x), self.shared(x), self.shared(x * x)
+        def get_inputs(rows): return torch.randn(rows, 64)
+    """
+    request = {"settings": {"quantize": "int8", "keep_float": keep_float}}
+    built = build(tmp_path, source, request=request, dims={"rows": (1, 2, 9)}, seed=0)
+    assert not built.failures()
+    assert (tmp_path / "debug/module.py").read_text().count("cls.kernel_linear") == matmuls

@@ -260,3 +260,20 @@ def test_earlier_runs_do_not_use_up_a_small_space(tmp_path, no_comparison):
     built = module(tmp_path / "model", LINEAR.replace("Linear(8, 24)", "Linear(8, 2)"))
     first = tuner.trials_in(tune(built, tmp_path / "log.json", 50))
     assert 0 < first <= 6 and tuner.trials_in(tune(built, tmp_path / "log.json", 50)) > first
+
+
+def test_a_log_of_the_first_release_applies_to_the_operators_as_written(tmp_path):
+    source = """
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.q, self.k = nn.Linear(8, 24), nn.Linear(8, 24)
+                self.register_buffer("calls", torch.tensor(0))
+            def forward(self, x): self.calls += 1; return self.q(x), self.k(x)
+        def get_inputs(batch): return torch.randn(batch, 8)
+    """
+    (log := tmp_path / "log.json").write_text(json.dumps(VERSION_1))
+    built = module(tmp_path / "old", source, log)
+    assert built.manifest.details["schedules"]["tuned"] == 1 and not built.failures()
+    assert ["[48, 8]" in name for name in tune(built, log, 1).tasks] == [True]
+    assert not module(tmp_path / "new", source, log).failures()

@@ -16,23 +16,28 @@ from torch_exporter.errors import ExportError
 _Snapshot = list[tuple[torch.nn.Module, str, torch.Tensor | None]]
 
 
-def keep_buffers_distinct() -> contextlib.AbstractContextManager[Any]:
-    """Keeps two buffers distinct while exporting, even if both are assigned the same value.
+def keep_needed_copies() -> contextlib.AbstractContextManager[Any]:
+    """Keeps the copy into each buffer while exporting, if one of them does more than copy.
 
-    A private pass of torch's drops the copy into each buffer, and then counts such buffers as one.
+    A private pass of torch's drops them all. It loses any cast or broadcast, and counts two buffers
+    that are assigned the same value as one.
     """
     drop_copies = exported_program._remove_unnecessary_copy_op_pass
 
-    def unless_shared(module: torch.fx.GraphModule, signature: Any) -> Any:
+    def unless_needed(module: torch.fx.GraphModule, signature: Any) -> Any:
         def source(node: Any) -> Any:
             return source(node.args[1]) if node.target is torch.ops.aten.copy.default else node
 
-        results: Any = module.graph.output_node().args[0]
-        sources = [source(each) for each in results[: len(signature.buffers_to_mutate)]]
-        is_shared = len(set(sources)) < len(sources)
-        return (module, signature) if is_shared else drop_copies(module, signature)
+        def kinds(nodes: Sequence[Any]) -> str:
+            return str([(x.meta["val"].dtype, x.meta["val"].shape) for x in nodes])
 
-    return mock.patch.object(exported_program, "_remove_unnecessary_copy_op_pass", unless_shared)
+        results: Any = module.graph.output_node().args[0]
+        buffers = results[: len(signature.buffers_to_mutate)]
+        sources = list(map(source, buffers))
+        is_needed = len(set(sources)) < len(sources) or kinds(sources) != kinds(buffers)
+        return (module, signature) if is_needed else drop_copies(module, signature)
+
+    return mock.patch.object(exported_program, "_remove_unnecessary_copy_op_pass", unless_needed)
 
 
 def snapshot(model: torch.nn.Module) -> _Snapshot:

@@ -143,7 +143,7 @@ class Tracer:
         )
         with (
             while_doing(f"tracing '{name}'{sizes}{''.join(f', {x}=None' for x in absent)}"),
-            assigned_buffers.keep_buffers_distinct(),
+            assigned_buffers.keep_needed_copies(),
         ):
             program = custom_operators.export_inlined(export, require_whole_range)
         require_whole_range(program)

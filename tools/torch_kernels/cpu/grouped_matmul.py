@@ -24,7 +24,7 @@ from torch_kernels.quant.groups import GROUP_SIZE, INT4_ZERO_POINT, block_words,
 _WORDS = GROUP_SIZE // WORD
 # A prepared group is its words, its scale, and what the weights' zero point adds to a dot product.
 _SCALE, _OFFSET, _PREPARED = _WORDS, _WORDS + 1, _WORDS + 2
-_LOW_HALVES = 0x0F0F0F0F
+_LOW_HALVES, _SIGN_BITS = 0x0F0F0F0F, 0x80808080
 _SMALLEST_SCALE = 1e-30
 
 
@@ -42,6 +42,8 @@ class _Groups(LeftSide):
     def __init__(self, cpu: Cpu, value: Value, bits: int, weight_words: Size) -> None:
         super().__init__(value, 0, 1)
         self._bits, self._has_vnni = bits, cpu.has_vnni
+        # The instructions need one operand unsigned. Without VNNI, 8 such bits could saturate.
+        self._zero_point = INT4_ZERO_POINT if bits == 4 else 128 * cpu.has_vnni
         self._groups = int(value.shape[-1]) // GROUP_SIZE
         self.depth, self.scratch_length = [(weight_words, 1)], self._groups * _PREPARED
 
@@ -57,9 +59,9 @@ class _Groups(LeftSide):
             start = prepared + group * _PREPARED
             start.store(kernel, kernel.lane(_WORDS), words.bitcast(torch.float32))
             start.store(kernel, _SCALE, scale)
-            if self._bits == 4:
+            if self._zero_point:
                 total = (shifted - ROUNDER).reduce_lanes(Expr.__add__)
-                offset = (total * -INT4_ZERO_POINT).to(torch.int32)
+                offset = (total * -self._zero_point).to(torch.int32)
                 start.store(kernel, _OFFSET, offset.bitcast(torch.float32))
 
     def multiply(
@@ -81,6 +83,7 @@ class _Groups(LeftSide):
 
             groups = [row + (2 * block + half) * _PREPARED for row in rows]
             dot = self._dot_int8 if self._bits == 8 else self._dot_int4
+            dot = self._dot_with_vnni if self._has_vnni else dot
             sums = dot(kernel, groups, lambda word: weights(1 + half * self._bits + word))
             shift = kernel.number(16 - 16 * half, torch.int32)
             scales = [((x << shift) & -0x10000).bitcast(torch.float32) for x in weights(0)]
@@ -100,10 +103,30 @@ class _Groups(LeftSide):
             for n, total in enumerate(row_totals):
                 result.store(kernel, n * lanes + lane, total.get())
 
+    def _dot_with_vnni(
+        self, kernel: Kernel, groups: Sequence[Pointer], weights: Callable[[Size], list[Expr]]
+    ) -> list[list[Expr]]:
+        sums = [[Variable(kernel, torch.int32, x.lanes, 0) for x in weights(0)] for _ in groups]
+        for group, row_sums in zip(groups, sums, strict=True):
+            for total in row_sums:
+                total.set(group.load(kernel, _OFFSET).bitcast(torch.int32))
+        with kernel.loop(_WORDS) as word:
+            if self._bits == 8:
+                levels = [x ^ _SIGN_BITS for x in weights(word)]
+            else:
+                high, word_of_weights = kernel.unravel(word, [2, _WORDS // 2])
+                shift = kernel.number(4 * high, torch.int32)
+                levels = [(x >> shift) & _LOW_HALVES for x in weights(word_of_weights)]
+            for group, row_sums in zip(groups, sums, strict=True):
+                x = group.load(kernel, word).bitcast(torch.int32)
+                for level, total in zip(levels, row_sums, strict=True):
+                    total.set(dot_plus(level, x, total.get(), has_vnni=True))
+        return [[each.get() for each in row] for row in sums]
+
     def _dot_int8(
         self, kernel: Kernel, groups: Sequence[Pointer], weights: Callable[[Size], list[Expr]]
     ) -> list[list[Expr]]:
-        """The instructions need one operand unsigned, so each weight's sign moves to the other."""
+        """Moves each weight's sign to the activation, which leaves the weight unsigned."""
         sums = [[Variable(kernel, torch.int32, x.lanes, 0) for x in weights(0)] for _ in groups]
         with kernel.loop(_WORDS) as word:
             signed = weights(word)
@@ -112,13 +135,13 @@ class _Groups(LeftSide):
                 x = group.load(kernel, word).bitcast(torch.int32)
                 for sign, magnitude, total in zip(signed, magnitudes, row_sums, strict=True):
                     operands = magnitude, _with_signs(x, sign), total.get()
-                    total.set(dot_plus(*operands, has_vnni=self._has_vnni))
+                    total.set(dot_plus(*operands, has_vnni=False))
         return [[each.get() for each in row] for row in sums]
 
     def _dot_int4(
         self, kernel: Kernel, groups: Sequence[Pointer], weights: Callable[[Size], list[Expr]]
     ) -> list[list[Expr]]:
-        """Without VNNI, a group is summed in int16, which holds 16 products of 15 and 127."""
+        """Sums a group in int16, which holds 16 products of 15 and 127."""
         sums = [[Variable(kernel, torch.int32, x.lanes, 0) for x in weights(0)] for _ in groups]
         with kernel.loop(_WORDS // 2) as word:
             for high in (0, 1):
@@ -126,15 +149,12 @@ class _Groups(LeftSide):
                 for group, row_sums in zip(groups, sums, strict=True):
                     x = group.load(kernel, word + high * _WORDS // 2).bitcast(torch.int32)
                     for level, total in zip(levels, row_sums, strict=True):
-                        if self._has_vnni:
-                            total.set(dot_plus(level, x, total.get(), has_vnni=True))
-                        else:
-                            pairs = pairs_of_products(level, x)
-                            total.set(_as(_add(_as(total.get(), torch.int16), pairs), torch.int32))
+                        pairs = pairs_of_products(level, x)
+                        total.set(_as(_add(_as(total.get(), torch.int16), pairs), torch.int32))
 
         def finished(group: Pointer, total: Expr) -> Expr:
-            total = total if self._has_vnni else sums_of_pairs(_as(total, torch.int16))
-            return _add(total, group.load(kernel, _OFFSET).bitcast(torch.int32))
+            offset = group.load(kernel, _OFFSET).bitcast(torch.int32)
+            return _add(sums_of_pairs(_as(total, torch.int16)), offset)
 
         pairs_of_rows = zip(groups, sums, strict=True)
         return [[finished(group, each.get()) for each in row] for group, row in pairs_of_rows]

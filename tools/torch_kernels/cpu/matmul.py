@@ -96,9 +96,7 @@ def tiled_matmul(
     tall = Tiling.of(schedule, cpu, right.lanes(cpu), left.spare_registers)
     rows, bound = prod(left.rows), method.ranges.upper_bound
     tall = dataclasses.replace(tall, rows=min(tall.rows, max(bound(rows), 1)))
-    wide = dataclasses.replace(
-        tall, rows=min(tall.rows, _FEW_ROWS), vectors=max(tall.vectors, 4), prefetch=0
-    )
+    wide = dataclasses.replace(tall, rows=min(tall.rows, _FEW_ROWS), vectors=max(tall.vectors, 4))
     may_be_few = -bound(-rows) <= _FEW_ROWS and bound(right.columns) >= 4 * wide.width
 
     def loop_nest(kernel: Kernel, emit: Emit) -> None:
@@ -202,6 +200,7 @@ class _Writer:
     def _prefetch(self, next_columns: Pointer, tile: _Tile, term: Size, count: int) -> None:
         """Fetches the tile's share of the next run of columns, a part for each `count` terms."""
         tiles = max(self.kernel.ranges.typical(self.tiles.count), 1)
+        tiles = 1 if self.tiling.rows <= _FEW_ROWS else tiles
         share = ceil_div(count * self.tiling.width, tiles // ceil_div(tiles, self.most_tiles))
         start = next_columns + quotient((tile.number * self.terms + term) * share, count)
         for ahead in range(0, share, CACHE_LINE // start.buffer.dtype.itemsize):

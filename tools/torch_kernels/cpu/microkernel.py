@@ -166,7 +166,7 @@ class RowTiles:
 
     @property
     def _short(self) -> int:
-        return int(ceil_div(2 * self.height, 3))
+        return 1 if self.height == 2 else int(ceil_div(2 * self.height, 3))
 
     def start(self, kernel: Kernel, tile: Size) -> Size:
         """Returns the tile's first row. Tiles past the end start there, and so are empty."""

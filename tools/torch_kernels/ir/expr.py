@@ -198,12 +198,12 @@ class Expr:
         joined = calls[0] if lanes == 1 else tirx.Shuffle(calls, _positions(range(lanes)))
         return self.kernel.bind(joined, self.dtype, lanes)
 
-    def shuffle(self, lanes: Any) -> "Expr":
-        """Returns a vector of the listed lanes."""
+    def shuffle(self, lanes: Any, *more: "Expr") -> "Expr":
+        """Returns a vector of the listed lanes. Those of `more` follow this vector's own."""
         if self.lanes == 1:
             return self
         # TVM wants at least as many lanes to choose from as are chosen.
-        sources = [self.tir] * math.ceil(len(lanes) / self.lanes)
+        sources = [each.tir for each in (self, *more)] * math.ceil(len(lanes) / self.lanes)
         return self.kernel.bind(tirx.Shuffle(sources, _positions(lanes)), self.dtype, len(lanes))
 
     def reduce_lanes(self, combine: Callable[["Expr", "Expr"], "Expr"]) -> "Expr":

@@ -165,7 +165,9 @@ class Method:
     def cast(self, value: Value, dtype: torch.dtype) -> Value:
         if value.dtype is dtype:
             return value
-        return self.map(lambda x: x, [value], dtype, inputs_as=[dtype])
+        result = self.map(lambda x: x, [value], dtype, inputs_as=[dtype])
+        result.copied_from = value.origin if dtype is compute_dtype(value.dtype) else None
+        return result
 
     def readable(self, value: Value) -> Value:
         """Returns the value, stored if need be so that any kernel can read it at any index."""

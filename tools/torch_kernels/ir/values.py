@@ -31,6 +31,17 @@ class Weight(Buffer):
     step: int
 
 
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """A tensor, as float32 if it has a half type, and with its first axis indexed by any `items`.
+
+    That is how `cache[slots].float()` can be read in place.
+    """
+
+    stored: "Value"
+    items: "Value | None" = None
+
+
 @dataclasses.dataclass(eq=False)
 class Value:
     """A tensor in one of three forms.
@@ -52,6 +63,7 @@ class Value:
     cost: int = 0  # Roughly how many operations each element takes.
     step: int | None = None  # Its step in the WeightPlan, if it depends on weights alone.
     repeats_heads_of: "Value | None" = None  # It is that value, with each head repeated in place.
+    copied_from: Origin | None = None
 
     @classmethod
     def in_buffer(cls, buffer: Buffer, shape: Sequence[Size], order: Sequence[int] = ()) -> Self:
@@ -65,6 +77,10 @@ class Value:
     @property
     def is_weight(self) -> bool:
         return self.step is not None
+
+    @property
+    def origin(self) -> Origin:
+        return self.copied_from or Origin(self)
 
     @property
     def rank(self) -> int:

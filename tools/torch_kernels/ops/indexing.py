@@ -10,7 +10,7 @@ from torch_kernels.errors import Unsupported
 from torch_kernels.ir import Expr, Index, Kernel, Method, Result, Size, Value
 from torch_kernels.ir.rows import Combine
 from torch_kernels.ir.sizes import broadcast_shape, replaced
-from torch_kernels.ir.values import broadcast_index
+from torch_kernels.ir.values import Origin, broadcast_index
 from torch_kernels.ops.creation import full
 from torch_kernels.ops.registry import aten, axis_of, lowers
 from torch_kernels.ops.views import reshape
@@ -90,9 +90,21 @@ def _gathered(method: Method, x: Value, shape: Sequence[Size], locate: _Locate) 
     return method.compute(shape, x.dtype, lambda kernel, at: x.load(kernel, locate(kernel, at)), 5)
 
 
+def _indexed(method: Method, x: Value, indices: Sequence[Value | None], from_end: bool) -> Value:
+    shape, locate, _ = _advanced_index(method, x, indices, from_end=from_end)
+    result = _gathered(method, x, shape, locate)
+    if indices[0] and indices[0].rank == 1 and not any(indices[1:]) and not x.origin.items:
+
+        def item(kernel: Kernel, index: Index) -> Expr:
+            return kernel.number(locate(kernel, [*index, *[0] * (x.rank - 1)])[0])
+
+        result.copied_from = Origin(x.origin.stored, method.compute(shape[:1], torch.int64, item))
+    return result
+
+
 @lowers(aten.index.Tensor, aten._unsafe_index.Tensor)
 def _index(method: Method, out: Result, x: Value, indices: Sequence[Value | None]) -> Value:
-    return _gathered(method, x, *_advanced_index(method, x, indices)[:2])
+    return _indexed(method, x, indices, from_end=True)
 
 
 @lowers(aten.embedding.default)
@@ -110,8 +122,8 @@ def _embedding(method: Method, out: Result, table: Value, rows: Value, *_trainin
 def _index_select(method: Method, out: Result, x: Value, dim: int, positions: Value) -> Value:
     x, positions = _at_least_1d(x), _at_least_1d(positions)
     indices = [*[None] * axis_of(dim, x.rank), positions]
-    chosen = _gathered(method, x, *_advanced_index(method, x, indices, from_end=False)[:2])
-    return reshape(method, chosen, out.shape)
+    chosen = _indexed(method, x, indices, from_end=False)
+    return chosen if out.shape else reshape(method, chosen, out.shape)
 
 
 def _at_least_1d(x: Value) -> Value:

@@ -16,6 +16,7 @@ import torch
 GROUP_SIZE = 32
 INT4_ZERO_POINT = 8
 _COLUMNS_AT_ONCE = 256  # They fit in the CPU's cache.
+_INT8_SCALES = 6
 # What a group's largest weight may be mapped to. Beyond -8 it is clipped, and the others gain.
 _INT4_EXTREMES = (-7.1, -7.4, -7.7, -8.0, -8.3, -8.6, -8.9)
 
@@ -39,9 +40,16 @@ def grouped_words(matrix: torch.Tensor, bits: int) -> torch.Tensor:
 
 
 def _int8(groups: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    # The factor keeps the scale from being rounded down, which would clip the largest weight.
-    scales = (groups.abs().amax(-1, keepdim=True) * ((1 + 2**-8) / 127)).bfloat16()
-    return scales, _rounded(groups, scales, -127, 127).to(torch.int8)
+    """Takes for each group the scale with the least squared error, of a few that clip nothing."""
+    largest = groups.abs().amax(-1, keepdim=True)
+    best, least = (largest / 127).bfloat16(), torch.full_like(largest, torch.inf)
+    for step in range(_INT8_SCALES):
+        # Each step is one of bfloat16's. The half keeps the first from being rounded down.
+        scales = (largest * ((1 + (step + 0.5) * 2**-7) / 127)).bfloat16()
+        levels = groups / scales
+        error = (levels - levels.round()).square_().sum(-1, keepdim=True)
+        best, least = torch.where(error < least, scales, best), least.minimum(error)
+    return best, _rounded(groups, best, -127, 127).to(torch.int8)
 
 
 def _int4(groups: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -36,6 +36,7 @@ class TuningLog:
     cpu: str
     options: Options
     tasks: dict[str, Entry] = dataclasses.field(default_factory=dict)
+    is_fused: bool = True  # Whether the tasks are the model's operators after `fuse_operators`.
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -50,7 +51,7 @@ class TuningLog:
             options = Options(**content["options"])
             if type(options.winograd) is not int:
                 raise ValueError(f"its winograd is {options.winograd!r}")
-            return cls(content["cpu"], options, tasks)
+            return cls(content["cpu"], options, tasks, bool(content.get("is_fused")))
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise KernelError(
                 f"{path} is damaged, or is not a tuning log ({type(error).__name__}: {error}). "

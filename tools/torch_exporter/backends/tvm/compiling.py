@@ -6,7 +6,7 @@ from typing import Any
 from torch_exporter.backends import CompileRequest
 from torch_exporter.backends.tvm import as_export_errors
 from torch_exporter.backends.tvm.linking import DETAILS, LIBRARY, WEIGHT_PLAN
-from torch_exporter.backends.tvm.methods import translate_methods
+from torch_exporter.backends.tvm.methods import fuse_operators, translate_methods
 from torch_exporter.errors import ExportError, while_doing
 from torch_exporter.hardware import Gpus, cpu_level
 from torch_kernels.cpu.kernel import Cpu
@@ -31,6 +31,8 @@ def compile(request: CompileRequest) -> Gpus | None:
     tuned = log.schedules() if log else {}
     target, gpus = _target(request, cpu_target_named(request.cpu))
     scheduler = Scheduler(target, options, tuned)
+    if not log or log.is_fused:
+        fuse_operators(request.graph, request.settings)
     module, plan, details = translate_methods(
         request.graph, request.signature, scheduler, request.settings
     )

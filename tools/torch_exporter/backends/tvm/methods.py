@@ -12,7 +12,13 @@ from torch.export.graph_signature import InputKind
 from torch_artifacts.signature import Signature, TensorSpec
 from torch_artifacts.tensors import DTYPES
 from torch_exporter.backends import keep_float
-from torch_exporter.backends.tvm import as_export_errors, decomposition, translation
+from torch_exporter.backends.tvm import (
+    as_export_errors,
+    decomposition,
+    projections,
+    softmax_attention,
+    translation,
+)
 from torch_exporter.blockers import Blocked, Blocker
 from torch_exporter.capture.graph import Graph
 from torch_exporter.errors import while_doing
@@ -27,6 +33,11 @@ from torch_kernels.ir.sizes import Ranges, symbols_in
 from torch_kernels.ir.values import Weight, channels_last
 from torch_kernels.tied_weights import Panels, find_panels
 from torch_kernels.weight_plan import Step, WeightPlan
+
+
+def fuse_operators(graph: Graph, settings: Mapping[str, Any]) -> None:
+    softmax_attention.fuse(graph)
+    projections.fuse(graph, settings)
 
 
 def translate_methods(

@@ -22,7 +22,7 @@ from torch_artifacts.testing.replay import flat_caller
 from torch_exporter import backends, errors
 from torch_exporter.backends.tvm import as_export_errors
 from torch_exporter.backends.tvm.compiling import cpu_target_named
-from torch_exporter.backends.tvm.methods import translate_methods
+from torch_exporter.backends.tvm.methods import fuse_operators, translate_methods
 from torch_exporter.backends.variants import Plan
 from torch_exporter.capture import graph_json
 from torch_exporter.capture.files import Weights, read_signature
@@ -64,9 +64,8 @@ def _tune(arguments: argparse.Namespace, scratch: Path) -> None:
     target = cpu_target_named(arguments.cpu)
     scheduler = Scheduler(target, options, {})
     plan = Plan(signature)
-    translate_methods(
-        plan.graph(graph, is_modified=True), plan.for_back_end(), scheduler, arguments.settings
-    )
+    fuse_operators(fused := plan.graph(graph, is_modified=True), arguments.settings)
+    translate_methods(fused, plan.for_back_end(), scheduler, arguments.settings)
     log = _resumed(arguments.log, TuningLog(arguments.cpu, options), scheduler.tasks)
     log.write(arguments.log)
 
