@@ -10,8 +10,6 @@ _TOOLCHAIN_TYPE = Label(":executorch_type")
 
 def _executorch_program_impl(ctx):
     precision = precision_settings(ctx)
-    if ctx.attr.quantize == "int4":
-        fail('`quantize` must be "int8" here. "int4" is for tvm_module')
     if ctx.attr.quantize and not ctx.attr.xnnpack:
         fail("`quantize` needs `xnnpack`: the portable kernels would still compute in float")
     return build_artifact(
@@ -19,7 +17,7 @@ def _executorch_program_impl(ctx):
         toolchain_type = _TOOLCHAIN_TYPE,
         suffixes = [".pte", ".ptd"] if ctx.attr.separate_weights else None,
         settings = precision | {name: getattr(ctx.attr, name) for name in ["separate_weights", "xnnpack"]},
-        compile_inputs = ["examples", "weights"] + (["calibration"] if ctx.attr.quantize else []),
+        compile_inputs = ["examples", "weights"] + (["calibration"] if ctx.attr.quantize == "int8" else []),
     )
 
 _executorch_program = rule(
@@ -43,7 +41,7 @@ def executorch_program(name, model, dims = {}, methods = [], xnnpack = True, qua
         dims: Narrower ranges for the model's dims. Memory is planned for their maxima.
         methods: The model's methods to keep. By default, all of them.
         xnnpack: Whether to delegate to XNNPACK the operators that it supports. The rest run on portable kernels.
-        quantize: `"int8"` quantizes weights and activations. Quantization is static if the model has `calibration`, and dynamic if not.
+        quantize: `"int8"` quantizes weights and activations. Quantization is static if the model has `calibration`, and dynamic if not. `"int4"` stores the weights of linear layers [in 4 bits](../how-to/precision.md#int4).
         separate_weights: Whether the weights go into a file of their own, `<name>.ptd`.
         options: These fields of `ExecutorchBackendConfig`: `constant_tensor_alignment`, `delegate_alignment`, `segment_alignment`, `extract_delegate_segments`, `remove_view_copy` and `run_reinplace_pass`.
         validate: Whether the build [checks the artifact against eager PyTorch](../how-to/test.md#validation).

@@ -9,7 +9,7 @@ _USER = {"artifact": "//models:linear_aoti"}
 
 _CASES = {
     "bundle_folder": (artifact_bundle, {"artifacts": ["//models:linear_aoti"], "package_dir": "a/../.."}, "must stay within the tar"),
-    "bundle_of_python": (artifact_bundle, {"binary": "//tools/dev/benchmarks:overhead"}, "`binary` must be a cc_binary"),
+    "bundle_of_script": (artifact_bundle, {"binary": "//models:linear_tvm.run"}, "`binary` must be a cc_binary or a py_binary"),
     "cc_library_of_package": (cc_artifact_library, {"artifact": "//models:linear_package"}, "has no C++ loader. Use py_artifact_library"),
     "cc_test_of_package": (cc_artifact_test, {"artifact": "//models:linear_package"}, "has no C++ loader. Test it with py_artifact_test"),
     "cpp_class": (cc_artifact_library, _USER | {"cpp_class": "a b"}, "`cpp_class` must be the name of a class"),
@@ -41,7 +41,6 @@ _CASES = {
     "options": (torch_aot_library, _ARTIFACT | {"options": ["fast"]}, "`options` must be a dict"),
     "precision": (torch_aot_library, _ARTIFACT | {"precision": "fp16"}, '`precision` must be "bfloat16", "float16", "tf32" or None'),
     "precision_and_quantize": (tvm_module, _ARTIFACT | {"precision": "float16", "quantize": "int8"}, "not both"),
-    "quantize": (executorch_program, _ARTIFACT | {"quantize": "int4"}, '`quantize` must be "int8"'),
     "quantize_unknown": (tvm_module, _ARTIFACT | {"quantize": "int2"}, '`quantize` must be "int8", "int4" or None'),
     "quantize_portable": (executorch_program, _ARTIFACT | {"quantize": "int8", "xnnpack": False}, "`quantize` needs `xnnpack`"),
     "references": (torch_model, _MODEL | {"references": "../linear.safetensors"}, "`references` must name"),

@@ -14,6 +14,7 @@ from executorch.runtime import Runtime
 
 from torch_exporter.backends import CompileRequest
 from torch_exporter.backends.executorch import (
+    int4,
     lowering,
     quantization,
     rewrites,
@@ -42,7 +43,9 @@ def compile(request: CompileRequest) -> None:
     scattered = as_row_scatters(graph, state_in_place.put_rows, always=True)
     upcast = tracing.upcast_weights(graph, weights)
     table = rewrites.WITH_XNNPACK if settings.get("xnnpack", True) else rewrites.PORTABLE
-    quantized = quantization.to_int8(request, upcast) if settings.get("quantize") else {}
+    if settings.get("quantize") == "int4":
+        table = {**table, **int4.rewrites(request, upcast)}
+    quantized = quantization.to_int8(request, upcast) if settings.get("quantize") == "int8" else {}
     exported, decomposer = (
         {},
         functools.partial(decompose, partitioners=lowering.partitioners_for(request)),
