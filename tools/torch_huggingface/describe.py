@@ -10,7 +10,7 @@ import numpy
 from torch_artifacts.tasks.description import Description
 from torch_artifacts.tasks.generation import SETTINGS
 from torch_artifacts.tasks.pipelines import processors
-from torch_exporter.errors import while_doing
+from torch_exporter.errors import ExportError, while_doing
 from torch_huggingface import dims as model_dims
 from torch_huggingface import pooling, samples, tasks
 from torch_huggingface.repository import Repository
@@ -38,10 +38,13 @@ def describe(
     task: str | None,
     dims: Mapping[str, Sequence[int]],
     sample_files: Sequence[str],
+    kv_cache_dtype: str,
 ) -> tuple[dict[str, Any], Description]:
     """Returns the fields of the model's spec that depend on its files, and its description."""
     repository = Repository(root / folder)
     chosen = tasks.choose(repository, task)
+    if kv_cache_dtype != "float32" and not chosen.generates:
+        raise ExportError(f"a model for {chosen.name} has no KV cache. Leave out `kv_cache_dtype`.")
     with while_doing(f"making a model for {chosen.name}"):
         model = tasks.without_weights(chosen, repository.config)
     inputs = samples.for_model(repository, chosen, model, [root / each for each in sample_files])
@@ -56,6 +59,7 @@ def describe(
         settings, context = _generation_settings(repository), sizes["context"][-1]
         description = dataclasses.replace(description, context=context, generation=settings)
     arguments = {"folder": folder, "task": chosen.name, "dims": sizes, "sample_files": sample_files}
+    arguments["kv_cache_dtype"] = kv_cache_dtype
     spec = {
         "calibration": "calibration" if sample_files else None,
         "cases": "cases" if chosen.generates else None,

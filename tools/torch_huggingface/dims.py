@@ -46,6 +46,12 @@ def resolve(
         dims["context"] = context, context, context
         if given.get("prompt", [0])[-1] > context:
             raise ExportError(f"`dims`: prompt may be at most {context}, the size of the context.")
+        if "batch" in given and task.name == "text-generation":
+            # Sequences end one by one, so every smaller batch is needed too.
+            slots, given = given["batch"][-1], {x: y for x, y in given.items() if x != "batch"}
+            if slots < 1:
+                raise ExportError("`dims`: batch must be 1 or more.")
+            dims |= {"batch": (1, slots, slots)} if slots > 1 else {}
     else:
         tokens = given.get("tokens", dims.get("tokens", [0]))[-1]
         dims = {"batch": _batch(task, model, samples, tokens), **dims}

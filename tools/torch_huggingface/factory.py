@@ -13,7 +13,9 @@ from torch_huggingface.single_pass import SinglePass
 
 
 @torch.no_grad()
-def make_model(folder: str, task: str, dims: Dims, sample_files: Sequence[str]) -> torch.nn.Module:
+def make_model(
+    folder: str, task: str, dims: Dims, sample_files: Sequence[str], kv_cache_dtype: str
+) -> torch.nn.Module:
     """Returns the model with its weights. Paths start at the root of the runfiles."""
     root = Path(os.environ["RUNFILES_DIR"])
     repository = Repository(root / folder)
@@ -29,9 +31,11 @@ def make_model(folder: str, task: str, dims: Dims, sample_files: Sequence[str]) 
     generator: generators.Generator
     if chosen.name == "text-generation":
         assert isinstance(inputs, samples.Texts)
-        generator = generators.DecoderOnly(model, inputs, dims)
+        kind = generators.BatchedDecoder if "batch" in dims else generators.DecoderOnly
+        generator = kind(model, inputs, dims)
     else:
         texts = inputs if isinstance(inputs, samples.Texts) else samples.transcripts(repository)
         generator = generators.EncoderDecoder(model, texts, dims, inputs)
     require_weights(missing, [generator.example_logits])
+    generator.store_caches_as(getattr(torch, kv_cache_dtype))
     return generator

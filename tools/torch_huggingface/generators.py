@@ -1,7 +1,7 @@
 """The models that generate: `prefill` and `decode` over one KV cache, after any `encode`."""
 
 import inspect
-import random
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -22,6 +22,7 @@ _CHECKED_TOKENS = 5
 class Generator(torch.nn.Module):
     """`prefill` and `decode` write tokens from `position` on, and give the next one's logits."""
 
+    _ADVICE = "Declare it with torch_model"
     kv_cache: KvCache
     example_logits: torch.Tensor  # What the model gave for a short text, with its own cache.
 
@@ -39,6 +40,10 @@ class Generator(torch.nn.Module):
     def decode(self, token: torch.Tensor, position: torch.Tensor) -> Inputs:
         return self.prefill(token[None], position)
 
+    def store_caches_as(self, dtype: torch.dtype) -> None:
+        for cache in (each for each in self.children() if isinstance(each, KvCache)):
+            cache.to(dtype)
+
     def _logits(self, input_ids: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
         raise NotImplementedError
 
@@ -48,33 +53,35 @@ class Generator(torch.nn.Module):
         logits: torch.Tensor = self.model(**inputs, use_cache=True, return_dict=True).logits
         return logits
 
-    def _require_same_logits(self, expected: torch.Tensor) -> None:
+    def _require_same_logits(self) -> None:
         """Raises ExportError unless the fixed KV cache gives what the model's own cache gave.
 
         No later test could tell, since the references come from this module too.
         """
-        ids, last = self._tokens[0], self._tokens.shape[1] - 1
+        expected, advice = self.example_logits, self._ADVICE
         if expected.isnan().any():
             return  # The checkpoint lacks weights, which the factory reports.
-        advice = "Declare it with torch_model"
         try:
-            for start, end in (0, last // 2), (last // 2, last):
-                if end > start:
-                    self.prefill(ids[start:end], torch.tensor(start))
-            logits = self.decode(ids[last], torch.tensor(last))["logits"]
+            logits = self._logits_of_example(self._tokens[0])
         except Exception as error:
             raise ExportError(f"the model fails on a KV cache of a fixed size. {advice}") from error
         if not (logits - expected).abs().max() <= 1e-3 * expected.abs().max():
             raise ExportError(f"the model is wrong with a KV cache of a fixed size. {advice}.")
-        for buffer in self.kv_cache.buffers():
-            buffer.zero_()
+        self.kv_cache.clear()
+
+    def _logits_of_example(self, ids: torch.Tensor) -> torch.Tensor:
+        last = len(ids) - 1
+        for start, end in (0, last // 2), (last // 2, last):
+            if end > start:
+                self.prefill(ids[start:end], torch.tensor(start))
+        return self.decode(ids[last], torch.tensor(last))["logits"]
 
     def prefill_inputs(self, prompt: int) -> Inputs:
         return {"input_ids": self._texts.token_ids(prompt), "position": torch.tensor(0)}
 
     def decode_inputs(self) -> Inputs:
-        position = torch.tensor(random.randrange(min(self._context, 8)))
-        return {"token": self._texts.token_ids(8)[random.randrange(1, 7)], "position": position}
+        """Starts a text. After unwritten positions, a model would magnify any rounding error."""
+        return {"token": self._texts.token_ids(8)[0], "position": torch.tensor(0)}
 
     def cases(self) -> Iterator[tuple[str, Calls]]:
         yield "text", self._request()
@@ -98,16 +105,66 @@ class DecoderOnly(Generator):
         super().__init__(model, texts, dims)
         example = model(self._tokens, use_cache=True, return_dict=True)
         self.example_logits = example.logits[0, -1]
-        self.kv_cache = KvCache(example.get("cache"), self._context)
-        self._require_same_logits(self.example_logits)
+        self.kv_cache = KvCache(example.get("cache"), self._context, dims.get("batch", [1])[-1])
+        self._require_same_logits()
 
-    def _logits(self, input_ids: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
-        positions = torch.arange(input_ids.shape[1]) + position
+    def _logits(
+        self, input_ids: torch.Tensor, position: torch.Tensor, slots: torch.Tensor | None = None
+    ) -> torch.Tensor:
         return self._call_model(
-            {"position_ids": positions[None]},
+            {"position_ids": position.reshape(-1, 1) + torch.arange(input_ids.shape[1])},
             input_ids=input_ids,
-            cache=self.kv_cache.writing_at(position),
+            cache=self.kv_cache.writing_at(position, slots),
         )
+
+
+class BatchedDecoder(DecoderOnly):
+    """Keeps a sequence in each slot of its KV cache. `decode` adds a token to several at once."""
+
+    _ADVICE = "Leave `batch` out of `dims`, or declare the model with torch_model"
+
+    def prefill(  # type: ignore[override]
+        self, input_ids: torch.Tensor, position: torch.Tensor, slot: torch.Tensor
+    ) -> Inputs:
+        return {"logits": self._logits(input_ids[None], position, slot[None])[0, -1]}
+
+    def decode(  # type: ignore[override]
+        self, token: torch.Tensor, position: torch.Tensor, slot: torch.Tensor
+    ) -> Inputs:
+        return {"logits": self._logits(token[:, None], position, slot)[:, -1]}
+
+    def _logits_of_example(self, ids: torch.Tensor) -> torch.Tensor:
+        """Decodes the example's last token beside a shorter sequence."""
+        last = len(ids) - 1
+        if last:
+            self.prefill(ids[:last], torch.tensor(0), torch.tensor(0))
+        positions = torch.tensor([0, last])
+        return self.decode(ids[positions], positions, torch.tensor([1, 0]))["logits"][1]
+
+    def prefill_inputs(self, prompt: int) -> Inputs:
+        slot = torch.randint(self._dims["batch"][-1], ())
+        return super().prefill_inputs(prompt) | {"slot": slot}
+
+    def decode_inputs(self, batch: int) -> Inputs:  # type: ignore[override]
+        """Starts a text in each of two slots, with an item for each token."""
+        items, slots = torch.arange(batch), torch.randperm(self._dims["batch"][-1])
+        length = min((batch + 1) // 2, self._context)
+        texts = torch.stack(
+            [self._texts.token_ids(max(length, 8)) for _ in range(0, batch, length)]
+        )
+        numbers, positions = items // length, items % length
+        return {"token": texts[numbers, positions], "position": positions, "slot": slots[numbers]}
+
+    def _request(self) -> Calls:
+        """Reads a text into slot 1, and starts another in slot 0 while that one is decoded."""
+        calls, started = [], itertools.count()
+        for name, inputs in super()._request():
+            inputs["slot"] = torch.tensor(1)
+            if name == "decode":
+                other = inputs | {"position": torch.tensor(next(started)), "slot": torch.tensor(0)}
+                inputs = {x: torch.stack([inputs[x], other[x]]) for x in inputs}
+            calls.append((name, inputs))
+        return calls
 
 
 class EncoderDecoder(Generator):
@@ -133,10 +190,9 @@ class EncoderDecoder(Generator):
         mask = torch.ones(self._source_shape[:2], dtype=torch.int64)
         self.register_buffer("source_mask", mask, persistent=False)
         self._store(hidden, inputs)
-        self._require_same_logits(self.example_logits)
+        self._require_same_logits()
         self.source_mask.fill_(1)
-        for buffer in self.source_cache.buffers():
-            buffer.zero_()
+        self.source_cache.clear()
 
     def encode(self, **inputs: torch.Tensor) -> Inputs:
         hidden = self.model.get_encoder()(**inputs, return_dict=True).last_hidden_state
@@ -159,7 +215,7 @@ class EncoderDecoder(Generator):
         )
 
     def _logits(self, input_ids: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
-        caches = self.kv_cache.writing_at(position), self.source_cache.stored()
+        caches = self.kv_cache.writing_at(position, None), self.source_cache.stored()
         # The decoder finds its keys and values in the cache, and reads only this tensor's shape.
         hidden: Any = torch.zeros(self._source_shape)
         return self._call_model(

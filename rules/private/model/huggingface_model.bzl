@@ -54,6 +54,7 @@ def _huggingface_model_impl(ctx):
         "factory_args": repr({
             "dims": decode_dims(ctx),
             "folder": folder,
+            "kv_cache_dtype": ctx.attr.kv_cache_dtype,
             "sample_files": [runfiles_path(ctx, file) for file in ctx.files.samples],
             "task": ctx.attr.task or None,
         }),
@@ -94,6 +95,7 @@ _huggingface_model = rule(
     attrs = MODEL_ACTION_ATTRS | REFERENCES_ATTRS | {
         "dims": attr.string(),
         "files": attr.label_list(allow_files = True, mandatory = True),
+        "kv_cache_dtype": attr.string(values = ["float16", "float32"]),
         "samples": attr.label_list(allow_files = True),
         "task": attr.string(),
         "_library": attr.label(default = "//tools/torch_huggingface", aspects = [find_sdk_folders]),
@@ -103,7 +105,7 @@ _huggingface_model = rule(
     provides = [TorchModelInfo],
 )
 
-def huggingface_model(name, files, task = None, dims = {}, references = None, samples = [], **kwargs):
+def huggingface_model(name, files, task = None, dims = {}, references = None, samples = [], kv_cache_dtype = "float32", **kwargs):
     """Declares a model of transformers, sentence-transformers or timm, with no Python of your own.
 
     Every rule that takes a `torch_model` takes it too, and it has the same `.update` and `.test`.
@@ -116,6 +118,7 @@ def huggingface_model(name, files, task = None, dims = {}, references = None, sa
         dims: Sizes in place of the model's own, in the form that `torch_model` takes, such as `{"context": 1024}`.
         references: The `.safetensors` file in this package that holds inputs and eager outputs. It need not exist yet.
         samples: Your own images, sound files, or UTF-8 files with a text on each line. Tests and references then use them in place of the built-in samples, and quantization calibrates on them.
+        kv_cache_dtype: `"float16"` halves the memory of a generator's KV cache, and decodes long sequences faster.
         **kwargs: Common attributes, such as `visibility` and `tags`.
     """
     declare_with_references(
@@ -126,5 +129,6 @@ def huggingface_model(name, files, task = None, dims = {}, references = None, sa
         dims = json.encode(dims),
         references = references,
         samples = samples,
+        kv_cache_dtype = kv_cache_dtype,
         **kwargs
     )

@@ -72,7 +72,12 @@ class Artifact {
   Tokens generate(const Tokens& input_ids, const GenerateOptions& options = {},
                   const TokenCallback& on_token = nullptr) const;
 
-  // Does the same for a speech model, given what its feature extractor returns for one sound.
+  // Does the same for each prompt. As many are decoded together as the model's `batch` dim allows.
+  std::vector<Tokens> generate_batch(const std::vector<Tokens>& prompts,
+                                     const GenerateOptions& options = {},
+                                     const BatchTokenCallback& on_token = nullptr) const;
+
+  // Does what `generate` does for a speech model, given the features of one sound.
   Tokens generate_from_features(const Tensor& input_features, const GenerateOptions& options,
                                 const TokenCallback& on_token = nullptr) const;
 

@@ -2,8 +2,11 @@
 #include "torch_artifacts/generation.h"
 
 #include <algorithm>
+#include <deque>
+#include <map>
 
 #include "torch_artifacts/artifact.h"
+#include "torch_artifacts/decoder.h"
 #include "torch_artifacts/json.h"
 #include "torch_artifacts/sampling.h"
 #include "torch_artifacts/text.h"
@@ -81,40 +84,81 @@ SamplingSettings settings_from(nlohmann::json config, const GenerateOptions& opt
   return settings;
 }
 
+struct Sequence {
+  size_t index;
+  std::function<void()> encode;  // It is empty unless the model has an encoder.
+  Tokens tokens;
+  int64_t prompt_length, end;  // `end` is its greatest length.
+  std::mt19937 random;
+};
+
 // One request, with a KV cache of its own.
 class Generation {
  public:
   Generation(const Artifact& artifact, const GenerateOptions& options)
       : description_(description_of(artifact)),
         settings_(settings_from(description_.at("generation"), options)),
-        context_(description_.at("context")),
         options_(options),
-        instance_(artifact.new_instance()) {}
+        decoder_(artifact, description_.at("context")) {}
 
   bool takes_audio() const { return description_.at("modality") == "audio"; }
 
-  bool has_encoder() const {
-    const auto& methods = instance_.manifest().signature.methods;
-    return std::any_of(methods.begin(), methods.end(),
-                       [](const MethodSignature& each) { return each.name == "encode"; });
+  void add_text(const Tokens& ids) {
+    if (takes_audio()) throw InputError("a speech model needs generate_from_features");
+    if (decoder_.has_encoder()) {
+      add(decoder_prompt(), [this, &ids] { decoder_.encode(ids, settings_.pad_token_id); });
+    } else if (options_.decoder_input_ids.empty()) {
+      add(ids, nullptr);
+    } else {
+      throw InputError("decoder_input_ids is for a model with an encoder. Use input_ids");
+    }
   }
 
-  void encode(const Tensor& features) { call("encode", {features}); }
+  void add_audio(const Tensor& features) {
+    add(decoder_prompt(), [this, &features] { decoder_.encode(features); });
+  }
 
-  void encode(Tokens source) {
-    const Dim allowed = axis_range("encode", 1);
-    const int64_t length = source.size(), padded = std::max(length, allowed.min);
-    if (length == 0) throw InputError("the input has no tokens");
-    if (length > allowed.max) {
-      throw InputError(concat("the input has ", length, " tokens, but the artifact takes at most ",
-                              allowed.max,
-                              ". Shorten it, or raise `tokens` in the model's `dims`"));
+  // Decodes a sequence in each slot. When one ends, the next that waits takes its slot.
+  // In a batch, a full context ends only that sequence, where it would otherwise be an error.
+  std::vector<Tokens> run(const BatchTokenCallback& on_token, bool is_batch) {
+    std::vector<Tokens> results(count_);
+    std::map<int64_t, Sequence> running;
+    while (!waiting_.empty() || !running.empty()) {
+      for (int64_t slot = 0; slot < decoder_.slots() && !waiting_.empty(); ++slot) {
+        if (running.count(slot)) continue;
+        const Sequence& added = running.emplace(slot, std::move(waiting_.front())).first->second;
+        waiting_.pop_front();
+        decoder_.clear(slot);
+        if (added.encode) added.encode();
+      }
+      std::map<int64_t, const Tokens*> sequences;
+      for (const auto& [slot, each] : running) sequences[slot] = &each.tokens;
+      for (auto& [slot, scores] : decoder_.logits_after(sequences)) {
+        Sequence& each = running.at(slot);
+        const bool is_last = std::ptrdiff_t(each.tokens.size()) == each.end - 1;
+        constrain(scores, each.tokens, each.prompt_length, is_last, settings_);
+        const int64_t token = each.tokens.emplace_back(pick(scores, settings_, each.random));
+        results[each.index].push_back(token);
+        const Tokens& ends = settings_.eos_token_id;
+        const bool is_wanted = !on_token || on_token(each.index, token);
+        const bool is_full =
+            is_batch && each.tokens.size() > description_.at("context").get<size_t>();
+        if (!is_wanted || is_last || is_full || std::count(ends.begin(), ends.end(), token)) {
+          running.erase(slot);
+        }
+      }
     }
-    Tokens mask(length, 1);
-    mask.resize(padded, 0);
-    source.resize(padded, settings_.pad_token_id);
-    call("encode",
-         {Tensor::view(source.data(), {1, padded}), Tensor::view(mask.data(), {1, padded})});
+    return results;
+  }
+
+ private:
+  void add(const Tokens& prompt, std::function<void()> encode) {
+    const int64_t length = prompt.size();
+    const int64_t count = std::min(most_new_tokens(length), INT64_MAX - length);
+    decoder_.require_room(prompt);
+    const size_t index = count_++;
+    const std::mt19937 random(options_.seed ? *options_.seed + index : std::random_device()());
+    if (count) waiting_.push_back({index, encode, prompt, length, length + count, random});
   }
 
   // Returns the tokens that the decoder starts with, after an encoder.
@@ -125,21 +169,6 @@ class Generation {
     return prompt;
   }
 
-  Tokens run(Tokens tokens, const TokenCallback& on_token) {
-    const int64_t prompt_length = tokens.size(), count = most_new_tokens(prompt_length);
-    if (tokens.empty()) throw InputError("the prompt has no tokens");
-    std::mt19937 random(options_.seed ? *options_.seed : std::random_device()());
-    const Tokens& ends = settings_.eos_token_id;
-    for (int64_t step = 0; step < count; ++step) {
-      std::vector<float> scores = logits_after(tokens);
-      constrain(scores, tokens, prompt_length, step == count - 1, settings_);
-      const int64_t token = tokens.emplace_back(pick(scores, settings_, random));
-      if ((on_token && !on_token(token)) || std::count(ends.begin(), ends.end(), token)) break;
-    }
-    return Tokens(tokens.begin() + prompt_length, tokens.end());
-  }
-
- private:
   int64_t most_new_tokens(int64_t prompt_length) const {
     if (settings_.max_new_tokens || !settings_.max_length) {
       return settings_.max_new_tokens.value_or(kDefaultNewTokens);
@@ -151,61 +180,33 @@ class Generation {
     return *settings_.max_length - prompt_length;
   }
 
-  // Returns the logits of the next token. It computes only what the KV cache lacks.
-  std::vector<float> logits_after(const Tokens& tokens) {
-    const int64_t length = tokens.size();
-    if (length > context_) {
-      throw InputError(concat("the context is full: it holds ", context_,
-                              " tokens, and this sequence has ", length,
-                              ". Shorten the prompt, lower max_new_tokens, or raise `context` in "
-                              "the model's `dims`"));
-    }
-    const Dim chunk = axis_range("prefill", 0);
-    while (true) {
-      const int64_t position = cached_, size = std::min(length - position, chunk.max);
-      const bool is_prefill = size >= std::max<int64_t>(chunk.min, 2);
-      const Tensor ids = Tensor::view(&tokens[position], is_prefill ? Shape{size} : Shape{});
-      const Tensor logits =
-          call(is_prefill ? "prefill" : "decode", {ids, Tensor::view(&position, {})});
-      cached_ += ids.numel();
-      if (cached_ == length) return logits.to_vector<float>();
-    }
-  }
-
-  Tensor call(const char* method, std::vector<Tensor> inputs) const {
-    for (Tensor& input : inputs) input = input.to(instance_.device());
-    return instance_.method(method)(inputs).at(0);
-  }
-
-  // Returns the lengths that an axis of the method's first input may have.
-  Dim axis_range(const char* method, int index) const {
-    const Axis& axis = instance_.method(method).signature().inputs.at(0).shape.at(index);
-    if (axis.dim.empty()) return {axis.offset, axis.offset, axis.offset};
-    return instance_.manifest().signature.dims.at(axis.dim);
-  }
-
   const nlohmann::json description_;
   const SamplingSettings settings_;
-  const int64_t context_;
   const GenerateOptions& options_;
-  const Artifact instance_;
-  int64_t cached_ = 0;  // How many tokens the KV cache holds.
+  Decoder decoder_;
+  std::deque<Sequence> waiting_;
+  size_t count_ = 0;
 };
+
+BatchTokenCallback without_index(const TokenCallback& on_token) {
+  return [&on_token](size_t, int64_t token) { return !on_token || on_token(token); };
+}
 
 }  // namespace
 
 Tokens Artifact::generate(const Tokens& input_ids, const GenerateOptions& options,
                           const TokenCallback& on_token) const {
   Generation generation(*this, options);
-  if (generation.takes_audio()) throw InputError("a speech model needs generate_from_features");
-  if (generation.has_encoder()) {
-    generation.encode(input_ids);
-    return generation.run(generation.decoder_prompt(), on_token);
-  }
-  if (!options.decoder_input_ids.empty()) {
-    throw InputError("decoder_input_ids is for a model with an encoder. Use input_ids");
-  }
-  return generation.run(input_ids, on_token);
+  generation.add_text(input_ids);
+  return generation.run(without_index(on_token), /*is_batch=*/false).at(0);
+}
+
+std::vector<Tokens> Artifact::generate_batch(const std::vector<Tokens>& prompts,
+                                             const GenerateOptions& options,
+                                             const BatchTokenCallback& on_token) const {
+  Generation generation(*this, options);
+  for (const Tokens& prompt : prompts) generation.add_text(prompt);
+  return generation.run(on_token, /*is_batch=*/true);
 }
 
 Tokens Artifact::generate_from_features(const Tensor& input_features,
@@ -217,8 +218,8 @@ Tokens Artifact::generate_from_features(const Tensor& input_features,
         "generate_from_features needs a speech model, and its start, language and task tokens in "
         "decoder_input_ids");
   }
-  generation.encode(input_features);
-  return generation.run(generation.decoder_prompt(), on_token);
+  generation.add_audio(input_features);
+  return generation.run(without_index(on_token), /*is_batch=*/false).at(0);
 }
 
 }  // namespace torch_artifacts

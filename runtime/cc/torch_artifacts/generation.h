@@ -31,4 +31,7 @@ struct GenerateOptions {
 // Gets each new token as soon as it is known. Returning false ends the generation.
 using TokenCallback = std::function<bool(int64_t token)>;
 
+// Also gets the index of the token's prompt. Returning false ends that prompt's generation alone.
+using BatchTokenCallback = std::function<bool(size_t index, int64_t token)>;
+
 }  // namespace torch_artifacts

@@ -55,15 +55,26 @@ def _from_dlpack(spec: TensorSpec, tensor: Any) -> tuple[Array, str]:
     try:
         if spec.dtype == "bfloat16":
             capsule = tensor.__dlpack__()
-            address = _capsule_address(capsule, b"dltensor") + _DLPACK_DTYPE_OFFSET
-            if (code := ctypes.c_uint8.from_address(address)).value == _DLPACK_BFLOAT:
+            if (code := _dtype_code(capsule)).value == _DLPACK_BFLOAT:
                 code.value = _DLPACK_UINT
-                bits: Any = types.SimpleNamespace(__dlpack__=lambda **_: capsule)
-                return numpy.from_dlpack(bits), "bfloat16"
+                bits = type("Bits", (), {"__dlpack__": lambda *_, **__: capsule})
+                return numpy.from_dlpack(bits()), "bfloat16"
         array = numpy.from_dlpack(tensor)
     except (BufferError, RuntimeError) as error:
         raise InputError(f"input '{spec.name}' must be a dense {spec.dtype}: {error}") from None
     return array, str(array.dtype)
+
+
+def bfloat16_capsule(bits: Array) -> Any:
+    """Returns a DLPack capsule of the bfloat16 tensor whose bits are this uint16 array."""
+    _dtype_code(capsule := bits.__dlpack__()).value = _DLPACK_BFLOAT
+    return capsule
+
+
+def _dtype_code(capsule: Any) -> ctypes.c_uint8:
+    return ctypes.c_uint8.from_address(
+        _capsule_address(capsule, b"dltensor") + _DLPACK_DTYPE_OFFSET
+    )
 
 
 _capsule_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -112,7 +123,7 @@ def copy(spec: TensorSpec, array: Array) -> Array:
     start, source = -memory.ctypes.data % _ALIGNMENT, in_memory_order(spec, array)
     result = numpy.ndarray(source.shape, array.dtype, memory.data, start)
     # The system provides a page only once it is written, so an empty KV cache takes no memory.
-    if source.view(f"u{array.itemsize}").any():
+    if source.view(f"u{array.itemsize}").max(initial=0):
         result[...] = source
     return in_logical_order(spec, result)
 

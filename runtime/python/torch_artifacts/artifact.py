@@ -131,6 +131,15 @@ class Artifact(Module):
             return self._methods["generate"](*args, **kwargs)
         return generation.generate(self, *args, **kwargs)
 
+    def generate_batch(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Does what `generate` does for a list of prompts, and yields (index of prompt, token).
+
+        As many are decoded together as the model's `batch` dim allows.
+        """
+        if "generate_batch" in self._methods:
+            return self._methods["generate_batch"](*args, **kwargs)
+        return generation.generate_batch(self, *args, **kwargs)
+
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any:

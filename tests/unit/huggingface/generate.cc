@@ -1,18 +1,23 @@
 // Prints what `generate` gives, for a test to compare with Python's tokens.
 // Usage: generate ARTIFACT [NAME=NUMBER]... [TOKEN]...
+// A token of -1 separates the prompts of a batch, and their results.
 #include <iostream>
 #include <string>
+#include <utility>
 
 #include "torch_artifacts/artifact.h"
 
 int main(int count, char** arguments) try {
   torch_artifacts::GenerateOptions options;
-  torch_artifacts::Tokens prompt, streamed;
+  std::vector<torch_artifacts::Tokens> prompts(1);
+  torch_artifacts::Tokens streamed;
   size_t stop_after = 0;
   for (int index = 2; index < count; ++index) {
     const std::string word = arguments[index], name = word.substr(0, word.find('='));
     const double value = std::stod(word.substr(word.find('=') + 1));
-    if (name == word) prompt.push_back(value);
+    if (name == word && value < 0) prompts.emplace_back();
+    if (name == word && value >= 0) prompts.back().push_back(value);
+    if (name == "eos_token_id") options.eos_token_id = torch_artifacts::Tokens(1, value);
     if (name == "stop_after") stop_after = value;
 #define OPTION(field) \
   if (name == #field) options.field = value
@@ -28,11 +33,19 @@ int main(int count, char** arguments) try {
     OPTION(num_beams);
     OPTION(seed);
   }
-  const auto tokens =
-      torch_artifacts::load(arguments[1]).generate(prompt, options, [&](int64_t token) {
-        streamed.push_back(token);
-        return streamed.size() != stop_after;
-      });
+  const auto artifact = torch_artifacts::load(arguments[1]);
+  if (prompts.size() > 1) {
+    const char* separator = "";
+    for (const auto& tokens : artifact.generate_batch(prompts, options)) {
+      std::cout << std::exchange(separator, "-1 ");
+      for (const int64_t token : tokens) std::cout << token << ' ';
+    }
+    return 0;
+  }
+  const auto tokens = artifact.generate(prompts[0], options, [&](int64_t token) {
+    streamed.push_back(token);
+    return streamed.size() != stop_after;
+  });
   for (const int64_t token : tokens) std::cout << token << ' ';
   return tokens != streamed;
 } catch (const torch_artifacts::InputError& error) {

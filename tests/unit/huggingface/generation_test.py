@@ -25,6 +25,12 @@ _MODELS = {
         {"repetition_penalty": 1.2, "suppress_tokens": [5, 6], "bad_words_ids": [[62, 7], [8]]},
         {"prompt": [1, 4, 8]},
     ),
+    "batched": (
+        ("AutoModelForCausalLM", "mistral"),
+        {"num_key_value_heads": 2, "sliding_window": 6, "num_hidden_layers": 1, "head_dim": 16},
+        {},
+        {"prompt": [1, 4, 8], "batch": [3, 3, 3]},
+    ),
     "seq2seq": (
         ("AutoModelForSeq2SeqLM", "bart"),
         {"decoder_layers": 1, "encoder_layers": 1, "decoder_attention_heads": 4, "init_std": 0.5}
@@ -58,6 +64,7 @@ def from_transformers(model, prompt=PROMPT, **options):
 
 
 def from_cc(built, prompt=PROMPT, **options):
+    """A -1 separates the prompts of a batch, and their results."""
     words = [*(f"{name}={float(value)}" for name, value in options.items()), *map(str, prompt)]
     command = ["tests/unit/huggingface/generate", built.path, *words]
     text = subprocess.check_output(command, text=True)
@@ -101,6 +108,54 @@ def test_requests_do_not_share_a_cache(generator):
     alone = [from_python(generator.built, each, max_new_tokens=9) for each in prompts]
     streams = [generator.built.artifact.generate(each, max_new_tokens=9) for each in prompts]
     assert list(zip(*streams, strict=True)) == list(zip(*alone, strict=True))
+
+
+def test_a_batch_gives_each_prompt_the_tokens_that_it_gets_alone(generator):
+    """There are more prompts than slots, and they end at different times."""
+    prompts, built = [PROMPT[:n] for n in (11, 1, 4, 9, 2)], generator.built
+    options = {"do_sample": True, "temperature": 2, "max_new_tokens": 14}
+    options["eos_token_id"] = from_python(built, prompts[1], seed=8, **options)[7]
+    alone = [from_python(built, x, seed=7 + n, **options) for n, x in enumerate(prompts)]
+    pairs = list(built.artifact.generate_batch(prompts, seed=7, **options))
+    assert [[token for index, token in pairs if index == n] for n in range(5)] == alone
+    assert len(set(map(len, alone))) > 1 or generator.model.config.is_encoder_decoder
+    slots = getattr(built.manifest.signature.dims.get("batch"), "max", 1)
+    assert [index for index, _ in pairs[:slots]] == list(range(slots))
+    joined = [token for each in prompts for token in (*each, -1)][:-1]
+    assert (
+        from_cc(built, joined, seed=7, **options) == [x for each in alone for x in (*each, -1)][:-1]
+    )
+
+
+def test_a_full_context_ends_only_its_own_sequence_of_a_batch(generators):
+    built, options = generators["batched"].built, {"max_new_tokens": 9, "min_new_tokens": 9}
+    indices = [index for index, _ in built.artifact.generate_batch([PROMPT * 4, [1]], **options)]
+    assert collections.Counter(indices) == {0: 5, 1: 9}
+    tokens = from_cc(built, [*PROMPT * 4, -1, 1], **options)
+    assert (tokens.index(-1), len(tokens)) == (5, 15)
+
+
+def test_a_slot_or_position_outside_the_cache_is_refused(generators):
+    decode = generators["batched"].built.artifact.new_instance().decode
+    for position, slot in (-1, 0), (48, 0), (0, 3), (0, -1):
+        with pytest.raises(InputError, match="out of range"):
+            decode(*(torch.tensor([0, each]) for each in (5, position, slot)))
+
+
+@pytest.mark.parametrize(
+    "backend", ["tvm", *(pytest.param(x, marks=pytest.mark.slow) for x in ("aoti", "executorch"))]
+)
+@pytest.mark.parametrize("name", ["batched", pytest.param("seq2seq", marks=pytest.mark.slow)])
+def test_a_kv_cache_in_float16(tmp_path, generators, name, backend):
+    model, built = generators[name]
+    narrowed = {"batch": (2, 2, 2)} if name == "batched" else {}
+    fields = {"dims": _MODELS[name][-1], "kv_cache_dtype": "float16"}
+    half = scratch_huggingface.build(
+        built.folder.parent / "saved", tmp_path, backend, narrowed, **fields
+    )
+    assert not half.failures()
+    assert {x.dtype for x in half.manifest.signature.state if "keys" in x.name} == {"float16"}
+    assert from_python(half, max_new_tokens=9) == from_transformers(model, max_new_tokens=9)
 
 
 @pytest.mark.parametrize("options", [{}, {"top_k": 0, "top_p": 0.8}, {"min_p": 0.3}])
@@ -149,8 +204,9 @@ def test_python_names_what_it_cannot_take(generator):
 
 
 @pytest.mark.parametrize("options", [{}, {"num_beams": 3}, {"batch_size": 2}])
-def test_the_text_generation_pipeline(generators, options):
-    model, built = generators["decoder"]
+@pytest.mark.parametrize("name", ["decoder", "batched"])
+def test_the_text_generation_pipeline(generators, name, options):
+    model, built = generators[name]
     theirs = transformers.pipeline("text-generation", model, tokenizer=tiny_models.tokenizer())
     texts, options = ["The night", "Water boils at"], options | {"max_new_tokens": 12}
     ours = torch_artifacts.pipeline(built.path)

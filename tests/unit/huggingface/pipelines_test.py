@@ -10,8 +10,8 @@ import timm
 import tiny_models
 import transformers
 from scratch_artifacts import Built
-from scratch_huggingface import SAMPLES
 from scratch_models import with_forward
+from tiny_models import SAMPLES
 
 import torch_artifacts
 from torch_artifacts import InputError

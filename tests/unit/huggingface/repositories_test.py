@@ -66,7 +66,7 @@ def test_shards_in_bfloat16_load_whole(saved):
 def test_inputs_are_real_text(saved, tmp_path):
     save(saved, "AutoModel", "bert")
     (own := tmp_path / "own.txt").write_bytes("\ufeffÜber den Fluss\r\n\r\n".encode())
-    built_in = (scratch_huggingface.SAMPLES / "text.txt").read_text().replace("\n", " ")
+    built_in = (tiny_models.SAMPLES / "text.txt").read_text().replace("\n", " ")
     for samples, text in ([], built_in * 2), ([own], "Über den Fluss " * 9):
         model, _ = scratch_huggingface.load(saved, samples=samples)
         ids = model.inputs("forward", {"batch": 1, "tokens": 20}, 0).kwargs["input_ids"][0]
@@ -167,7 +167,8 @@ def test_generators_of_other_families_are_captured(saved, model_type):
     settings = {"num_key_value_heads": 4, "rotary_dim": 4, "word_embed_proj_dim": 32}
     auto_class = "AutoModelForSeq2SeqLM" if model_type in seq2seq else "AutoModelForCausalLM"
     save(saved, auto_class, model_type, **seq2seq.get(model_type, settings))
-    assert "decode" in capture(scratch_huggingface.load(saved)[0]).signature.methods
+    for dims in [{}] if model_type in (*seq2seq, "opt") else [{}, {"batch": [2, 2, 2]}]:
+        assert "decode" in capture(scratch_huggingface.load(saved, dims=dims)[0]).signature.methods
 
 
 def test_a_recurrent_generator_is_refused(saved):

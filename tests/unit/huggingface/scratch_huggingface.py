@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 
 from scratch_artifacts import Built, compiler
+from tiny_models import SAMPLES
 
-import torch_huggingface
 from torch_artifacts.tasks.description import ASSET
 from torch_exporter.capture.capture import capture
 from torch_exporter.model.spec import ModelSpec
@@ -14,7 +14,6 @@ from torch_exporter.model.user_model import UserModel
 from torch_huggingface.describe import describe
 from torch_huggingface.pin import is_config_or_tokenizer
 
-SAMPLES = Path(torch_huggingface.__file__).with_name("samples")
 _FILES = {
     "aoti": ["m.pt2"],
     "executorch": ["m.pte"],
@@ -23,10 +22,12 @@ _FILES = {
 }
 
 
-def load(saved, task=None, dims=None, samples=()):
+def load(saved, task=None, dims=None, samples=(), kv_cache_dtype="float32"):
     """Returns the model in the folder `saved`, and its description."""
     root = Path("/")
-    fields, description = describe(root, str(saved), task, dims or {}, list(map(str, samples)))
+    fields, description = describe(
+        root, str(saved), task, dims or {}, list(map(str, samples)), kv_cache_dtype
+    )
     fields |= {"main": str(SAMPLES.with_name("factory.py")), "factory": "make_model"}
     fields |= {"module": "torch_huggingface.factory", "factory_loads_weights": True}
     (spec := saved.parent / "spec.json").write_text(json.dumps(fields))
@@ -34,12 +35,13 @@ def load(saved, task=None, dims=None, samples=()):
     return UserModel(ModelSpec.read(spec), root), description
 
 
-def build(saved, folder, backend="package", narrowed=None, **attributes):
+def build(saved, folder, backend="package", narrowed=None, settings=None, **attributes):
     folder.mkdir(exist_ok=True)
     model, description = load(saved, **attributes)
     description.write(folder / ASSET)
     files = [each for each in saved.iterdir() if is_config_or_tokenizer(each.name)]
     assets = {f"m.assets/{each.name}": each for each in [*files, folder / ASSET]}
     request = {"cpu": "x86-64-v3", "compiler": compiler()} if backend in ("aoti", "tvm") else {}
+    request["settings"] = settings or {}
     arguments = backend, _FILES[backend], request, narrowed, assets
     return Built.from_capture(folder, model, capture(model), *arguments)

@@ -1,13 +1,16 @@
 """Saves small models with random weights, as a user's save_pretrained would."""
 
 import json
+from pathlib import Path
 
 import tokenizers
 import torch
 import transformers
-from scratch_huggingface import SAMPLES
+
+import torch_huggingface
 
 transformers.logging.disable_progress_bar()
+SAMPLES = Path(torch_huggingface.__file__).with_name("samples")
 VOCABULARY = 300
 _SIZES = {
     "vocab_size": VOCABULARY,

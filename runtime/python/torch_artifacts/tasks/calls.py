@@ -1,12 +1,14 @@
 """Calls an artifact on NumPy arrays, and fits a tokenizer's output to the artifact's dims."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy
 
+from torch_artifacts import arrays
 from torch_artifacts.arrays import Array
 from torch_artifacts.errors import InputError
+from torch_artifacts.optional_torch import HAS_TORCH
 from torch_artifacts.signature import Axis, Dim
 
 if TYPE_CHECKING:
@@ -18,15 +20,23 @@ def call(artifact: "Artifact", name: str, inputs: Mapping[str, Any]) -> dict[str
     method = artifact.method(name)
     if missing := [spec.name for spec in method.signature.inputs if spec.name not in inputs]:
         raise InputError(f"{name}: the input '{missing[0]}' is missing")
-    flat = [inputs[spec.name] for spec in method.signature.inputs]
-    if str(artifact.device) == "cpu":
-        outputs = method.call_flat(flat)
-    else:
-        import torch
-
-        on_gpu = method.call_flat([torch.as_tensor(x, device=artifact.device) for x in flat])
-        outputs = [each.cpu().numpy() for each in on_gpu]
+    outputs = call_flat(artifact, name, [inputs[spec.name] for spec in method.signature.inputs])
     return {spec.name: x for spec, x in zip(method.signature.outputs, outputs, strict=True)}
+
+
+def call_flat(artifact: "Artifact", name: str, inputs: Sequence[Array]) -> list[Array]:
+    """Calls a method on flat arrays, which are copied to and from its GPU if it has one."""
+    method = artifact.method(name)
+    if str(artifact.device) == "cpu" and (
+        inputs or not HAS_TORCH
+    ):  # Else it returns torch tensors.
+        return method.call_flat(inputs)
+    from torch_artifacts import tensors
+
+    pairs = zip(method.signature.inputs, inputs, strict=True)
+    given = [tensors.from_array(x, arrays.checked(x, y)).to(artifact.device) for x, y in pairs]
+    results = zip(method.signature.outputs, method.call_flat(given), strict=True)
+    return [tensors.to_array(y.cpu()).view(arrays.public_dtype(x.dtype)) for x, y in results]
 
 
 def axis_range(artifact: "Artifact", method: str, axis: int) -> Dim:

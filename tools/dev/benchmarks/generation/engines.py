@@ -1,7 +1,10 @@
 """Measures one engine in a process of its own, so that llama.cpp and torch share no OpenMP."""
 
 import concurrent.futures
+import importlib
 import multiprocessing
+import resource
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,6 +17,7 @@ from numpy.typing import NDArray
 Engine = Callable[[Sequence[int], int], NDArray[Any]]
 _DECODED = 32
 _loaded: list[Engine] = []
+_baseline: list[int] = []
 
 
 def start(load: Callable[..., Engine], *arguments: Any) -> concurrent.futures.Executor:
@@ -23,24 +27,52 @@ def start(load: Callable[..., Engine], *arguments: Any) -> concurrent.futures.Ex
 
 
 def _keep(load: Callable[..., Engine], *arguments: Any) -> None:
+    importlib.import_module("torch_artifacts" if load is Tvm else "llama_cpp")
+    _baseline.append(_resident_bytes())
     _loaded.append(load(*arguments))
 
 
-def tvm(path: Path, threads: int) -> Engine:
-    import torch_artifacts
+def _resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
-    artifact: Any = torch_artifacts.load(path, threads=threads)
-    most = artifact.manifest.signature.dims["prompt"].max
 
-    def run(tokens: Sequence[int], position: int) -> Any:
+def memory() -> int:
+    """Returns by how many bytes resident memory has grown since the engine was imported."""
+    return _resident_bytes() - _baseline[0]
+
+
+class Tvm:
+    def __init__(self, path: Path, threads: int) -> None:
+        import torch_artifacts
+
+        self.artifact: Any = torch_artifacts.load(path, threads=threads)
+
+    def __call__(self, tokens: Sequence[int], position: int, slot: int = 0) -> Any:
         if len(tokens) == 1:
-            return artifact.decode(numpy.array(tokens[0]), numpy.array(position))["logits"]
+            return self.artifact.decode(*numpy.array([tokens, [position], [slot]]))["logits"][0]
+        most = self.artifact.manifest.signature.dims["prompt"].max
         for at in range(0, len(tokens), most):
-            chunk = numpy.array(tokens[at : at + most])
-            outputs = artifact.prefill(chunk, numpy.array(position + at))
+            inputs = tokens[at : at + most], position + at, slot
+            outputs = self.artifact.prefill(*map(numpy.array, inputs))
         return outputs["logits"]
 
-    return run
+
+def gain_from_batching(tokens: Sequence[int], length: int, rounds: int) -> float:
+    """Returns the tokens a second of eight conversations of about that length, over one's."""
+    (engine,), lengths = _loaded, length + 2 * numpy.arange(-4, 4)
+    assert isinstance(engine, Tvm)
+    for slot, each in enumerate(lengths.tolist()):
+        engine(tokens[:each], 0, slot)
+
+    def speed(slots: NDArray[Any]) -> float:
+        start = time.perf_counter()
+        for positions in (lengths[slots] + step for step in range(_DECODED)):
+            engine.artifact.decode(numpy.take(tokens, positions), positions, slots)
+        return len(slots) / (time.perf_counter() - start)
+
+    return statistics.median(
+        speed(numpy.arange(8)) / speed(numpy.array([4])) for _ in range(rounds)
+    )
 
 
 def tokens_a_second(tokens: Sequence[int], length: int) -> tuple[float, float]:

@@ -1,4 +1,4 @@
-"""Builds llama.cpp for this machine, converts a Llama model for it, and runs that."""
+"""Builds llama.cpp for this machine, converts a model for it, and runs that."""
 
 import ctypes
 import os
@@ -26,10 +26,10 @@ def install(folder: Path) -> None:
 
 
 def convert(model: Any, path: Path) -> None:
-    """Writes a LlamaForCausalLM in float32. It gets token ids, and so needs no tokenizer."""
+    """Writes a Llama or Qwen2 model in float32. It gets token ids, and so needs no tokenizer."""
     import gguf
 
-    config, writer = model.config, gguf.GGUFWriter(path, "llama")
+    config, writer = model.config, gguf.GGUFWriter(path, model.config.model_type)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
     writer.add_block_count(config.num_hidden_layers)
@@ -42,12 +42,12 @@ def convert(model: Any, path: Path) -> None:
     writer.add_tokenizer_model("none")
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, weight in model.named_parameters():
-        if name.endswith(("q_proj.weight", "k_proj.weight")):
+        if config.model_type == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
             # llama.cpp rotates neighbouring channels, and transformers the two halves of a head.
             weight = (
                 weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
             )
-        writer.add_tensor(names.get_name(name, [".weight"]), weight.detach().numpy())
+        writer.add_tensor(names.get_name(name, [".weight", ".bias"]), weight.detach().numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

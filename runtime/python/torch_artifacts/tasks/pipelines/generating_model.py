@@ -39,6 +39,7 @@ class _Row:
     """The state of one row of the batch, such as one beam."""
 
     decoder: Decoder
+    slot: int
     source: Array | None = None  # What its encoder has read.
 
     def has_read(self, source: Array | None) -> bool:
@@ -101,23 +102,26 @@ class _OnArtifact:
             is_text = self._description.modality == "text"
             sources = _unpadded(source, attention_mask if is_text else None)
 
-        free, logits = list(self._request.rows), []
-        for sequence, source in zip(sequences, sources, strict=True):
-            tokens = sequence.tolist()
-            row = self._row_for(tokens, source, free)
-            ends = range(1, len(tokens) + 1)[-logits_to_keep:] or [0]
-            logits.append([row.decoder.logits_after(tokens[:end]) for end in ends])
-        return CausalLMOutput(logits=torch.from_numpy(numpy.array(logits)))
+        free, token_lists = list(self._request.rows), [each.tolist() for each in sequences]
+        rows = [self._row_for(*pair, free) for pair in zip(token_lists, sources, strict=True)]
+        ends = [range(1, len(each) + 1)[-logits_to_keep:] or [0] for each in token_lists]
+        logits = [
+            _logits_after(rows, [x[:end] for x, end in zip(token_lists, step, strict=True)])
+            for step in zip(*ends, strict=True)
+        ]
+        return CausalLMOutput(logits=torch.from_numpy(numpy.stack(logits, 1)))
 
     def _row_for(self, tokens: list[int], source: Array | None, free: list[_Row]) -> _Row:
         """Takes from `free` the row that has the most of this sequence cached, or makes a row."""
         rows: list[_Row] = self._request.rows
         if free:
-            scores = [(x.has_read(source), x.decoder.cached_prefix(tokens)) for x in free]
+            scores = [(x.has_read(source), x.decoder.cached_prefix(x.slot, tokens)) for x in free]
             row = free.pop(scores.index(max(scores)))
+        elif rows and rows[-1].slot + 1 in rows[-1].decoder.slots:
+            rows.append(row := _Row(rows[-1].decoder, rows[-1].slot + 1))
         else:
             assert self._description.context
-            rows.append(row := _Row(Decoder(self.artifact, self._description.context)))
+            rows.append(row := _Row(Decoder(self.artifact, self._description.context), 0))
         if source is not None and not row.has_read(source):
             if twin := next((each for each in rows if each.has_read(source)), None):
                 row.decoder.copy_from(twin.decoder)
@@ -125,6 +129,15 @@ class _OnArtifact:
                 row.decoder.encode(source, self.generation_config.pad_token_id)
             row.source = source
         return row
+
+
+def _logits_after(rows: list[_Row], sequences: list[list[int]]) -> list[Array]:
+    """Decodes the rows that share a decoder in one call."""
+    batches: dict[Decoder, dict[int, list[int]]] = {}
+    for row, tokens in zip(rows, sequences, strict=True):
+        batches.setdefault(row.decoder, {})[row.slot] = tokens
+    logits = {decoder: decoder.logits_after(batch) for decoder, batch in batches.items()}
+    return [logits[row.decoder][row.slot] for row in rows]
 
 
 def _unpadded(batch: torch.Tensor, mask: torch.Tensor | None) -> list[Array]:

@@ -50,11 +50,16 @@ class _Steps(transformers.Pipeline):
             return translate(text, **languages, **options)
         return self.tokenizer(text, **options)
 
-    def _forward(self, inputs: Any, src_lang: Any, tgt_lang: Any, **generation: Any) -> Any:
+    def generation_settings(self, inputs: Any, src_lang: Any, tgt_lang: Any) -> dict[str, Any]:
+        """Returns what the task sets for generating, given the result of `preprocess`."""
         defaults = self._task_settings(src_lang, tgt_lang)
         defaults.pop("prefix", None)
         if "forced_bos_token_id" in inputs:
             defaults["forced_bos_token_id"] = int(numpy.ravel(inputs["forced_bos_token_id"])[0])
+        return defaults
+
+    def _forward(self, inputs: Any, src_lang: Any, tgt_lang: Any, **generation: Any) -> Any:
+        defaults = self.generation_settings(inputs, src_lang, tgt_lang)
         ids, mask = inputs["input_ids"], inputs["attention_mask"]
         settings = self._prepare_generate_kwargs(defaults | generation)
         tokens = self.model.generate(input_ids=ids, attention_mask=mask, **settings)
