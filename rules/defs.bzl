@@ -12,6 +12,8 @@ load("//rules/private/deploy:artifact_bundle.bzl", _artifact_bundle = "artifact_
 load("//rules/private/deploy:cc_artifact_library.bzl", _cc_artifact_library = "cc_artifact_library")
 load("//rules/private/deploy:py_artifact_library.bzl", _py_artifact_library = "py_artifact_library")
 load("//rules/private/deploy:torchscript_module.bzl", _torchscript_module = "torchscript_module")
+load("//rules/private/deploy:triton_repository.bzl", _triton_repository = "triton_repository")
+load("//rules/private/deploy:triton_test.bzl", _triton_test = "triton_test")
 load("//rules/private/model:huggingface_model.bzl", _huggingface_model = "huggingface_model")
 load("//rules/private/model:torch_model.bzl", _torch_model = "torch_model")
 
@@ -27,5 +29,7 @@ torch_aot_library = _torch_aot_library
 torch_model = _torch_model
 torch_package = _torch_package
 torchscript_module = _torchscript_module
+triton_repository = _triton_repository
+triton_test = _triton_test
 trt_engine = _trt_engine
 tvm_module = _tvm_module

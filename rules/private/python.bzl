@@ -41,7 +41,7 @@ def import_roots(libraries):
     """Returns the libraries' import roots, as paths from the root of the runfiles."""
     return depset(transitive = [library[PyInfo].imports for library in libraries]).to_list()
 
-def python_program(ctx, *, libraries, arguments, env = {}, files = [], more_roots = []):
+def python_program(ctx, *, libraries, arguments, env = {}, files = [], more_roots = [], runfiles = None):
     """Makes the rule's executable, which runs the SDK's Python.
 
     Args:
@@ -51,6 +51,7 @@ def python_program(ctx, *, libraries, arguments, env = {}, files = [], more_root
         env: More environment variables, as shell words.
         files: A list of depsets of more runfiles.
         more_roots: More import roots, among `files`.
+        runfiles: Another program's runfiles, which may hold symlinks.
 
     Returns:
         The rule's DefaultInfo.
@@ -62,4 +63,4 @@ def python_program(ctx, *, libraries, arguments, env = {}, files = [], more_root
     words = [in_runfiles(ctx, word) if type(word) == "File" else shell.quote(word) for word in arguments]
     lines.append('exec {}/bin/python3 {} "$@"'.format(in_sdk(python), " ".join(words)))
     needed = files + [ctx.attr._python_files[DefaultInfo].files] + [library_files(library) for library in libraries]
-    return runfiles_script(ctx, lines, ctx.runfiles(transitive_files = depset(transitive = needed)))
+    return runfiles_script(ctx, lines, ctx.runfiles(transitive_files = depset(transitive = needed)).merge_all([runfiles] if runfiles else []))

@@ -78,7 +78,7 @@ def released(archive):
     fields = f'urls = ["{archive.as_uri()}"], strip_prefix = "{NAME}"'
     override = f'archive_override(module_name = "rules_torch_export", {fields})'
     with service(archive, "from_archive", override) as workspace:
-        workspace.bazel("test", "//...", "--test_output=errors")
+        workspace.bazel("test", "//:all", "--test_output=errors")
         shutil.copyfile(workspace.root / "bazel-bin/layer.tar", archive.with_name("layer.tar"))
         yield workspace
 
@@ -99,12 +99,18 @@ def serve_alone(workspace, folder):
 @pytest.mark.parametrize("model", ["ranker_et", "ranker_tvm"])
 def test_one_label_changes_the_backend_and_the_bundle_runs_alone(released, tmp_path, model):
     edit(released.root / "BUILD.bazel", r"@ranker//:\w+", f"@ranker//:{model}")
-    released.bazel("test", "//...", "--test_output=errors")
+    released.bazel("test", "//:all", "--test_output=errors")
     assert serve_alone(released, tmp_path) < 30e6
     libraries = " ".join(path.name for path in tmp_path.rglob("lib*.so*"))
     assert ("tvm" in libraries, "executorch" in libraries) == ("tvm" in model, "_et" in model)
 
 
+@pytest.mark.slow
+def test_triton_serves_the_model(released):
+    released.bazel("test", "//triton:all", "--test_output=errors")
+
+
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="the host has no compiler")
 def test_the_service_builds_with_its_own_compiler(released, tmp_path):
     settings = released.root / ".bazelrc"

@@ -27,6 +27,7 @@ def _program_impl(ctx):
         env = {name: shell.quote(value) for name, value in env.items()} | compiler_env(ctx, files),
         files = [depset(files)],
         more_roots = [ctx.workspace_name],
+        runfiles = ctx.attr.library[DefaultInfo].default_runfiles,
     )
     return [program, RunEnvironmentInfo(inherited_environment = ctx.attr.env_inherit)]
 

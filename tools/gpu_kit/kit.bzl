@@ -3,7 +3,8 @@
 load("@rules_python//python:py_info.bzl", "PyInfo")
 load("//rules:providers.bzl", "TorchArtifactInfo", "TorchModelInfo")
 load("//rules/private:script.bzl", "runfiles_path")  # buildifier: disable=bzl-visibility
-load("//rules/private/deploy:artifact_bundle.bzl", "TAR_ATTRS", "program_contents", "write_tar")  # buildifier: disable=bzl-visibility
+load("//rules/private/deploy:archive.bzl", "ARCHIVE_ATTRS", "from_file", "write_archives")  # buildifier: disable=bzl-visibility
+load("//rules/private/deploy:artifact_bundle.bzl", "program_contents")  # buildifier: disable=bzl-visibility
 
 def _operator_artifacts(ctx, device):
     folder = ctx.actions.declare_directory(ctx.label.name + ".operators")
@@ -42,18 +43,19 @@ def _gpu_kit_impl(ctx):
     }))
 
     contents = {"index.json": index, "operators": _operator_artifacts(ctx, first.device), "run": ctx.file._run}
-    contents |= dict(program_contents(ctx, runner)) | _python_contents(ctx)
+    contents |= program_contents(ctx, runner) | _python_contents(ctx)
     for model in models.values():
         for file in model.sources.to_list() + [model.spec] + ([model.references] if model.references else []):
             contents["sources/" + runfiles_path(ctx, file)] = file
     for name, artifact in artifacts.items():
         contents["models/{}/signature.json".format(name)] = artifact.model.signature
         contents |= {"models/{}/{}".format(name, file.basename): file for file in artifact.files.to_list()}
-    return write_tar(ctx, {"gpu_kit/" + path: file for path, file in contents.items()}, ".tar.xz")
+    tar = ctx.actions.declare_file(ctx.label.name + ".tar.xz")
+    return write_archives(ctx, {"gpu_kit/" + path: from_file(file) for path, file in contents.items()}, {"all": tar})
 
 gpu_kit = rule(
     implementation = _gpu_kit_impl,
-    attrs = TAR_ATTRS | {
+    attrs = ARCHIVE_ATTRS | {
         "artifacts": attr.label_keyed_string_dict(providers = [TorchArtifactInfo], doc = "TVM's artifacts, with their models' names."),
         "operator_tests": attr.string(doc = "Which of TVM's operator tests to take, as for pytest's -k. By default, all."),
         "_wrapper": attr.label(default = ":wrapper", providers = [TorchModelInfo], doc = "A torchscript_module, which the host builds around its own artifact."),

@@ -144,4 +144,4 @@ def main(arguments: Sequence[str]) -> None:
     options = parser.parse_args(arguments)
     part = python() if options.kind == "python" else installers[options.kind](options.lock)
     shutil.copytree(part, options.destination, symlinks=True, copy_function=_link_or_copy)
-    print(part.name)
+    options.destination.with_name("identity").write_text(f"{part.name}\n")

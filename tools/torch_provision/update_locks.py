@@ -54,9 +54,12 @@ def _wheel_locks(scratch: Path, python_version: str, upgrade: bool) -> dict[Path
     wheels.resolve([LOCKS / "bootstrap.in"], installers, python_version=_OLDEST_HOST_PYTHON)
     locks = {bootstrap.LOCK: installers.read_text()}
 
-    drills = starting_from("drills.txt", [LOCKS / "drills.lock"])
-    wheels.resolve([LOCKS / "drills.in"], drills, python_version=python_version)
-    locks[LOCKS / "drills.lock"] = drills.read_text()
+    # Each of these runs in a process of its own, so its versions need not fit the others'.
+    for source in [LOCKS / "drills.in", *sorted(LOCKS.glob("triton/*.in"))]:
+        output = starting_from(f"{source.stem}.txt", [lock := source.with_suffix(".lock")])
+        is_code = source.stem != "triton_server"
+        wheels.resolve([source], output, python_version=python_version, with_dependencies=is_code)
+        locks[lock] = output.read_text()
 
     groups = sorted(LOCKS.glob("wheels/*.in"), key=lambda path: path.stem != _BASE_GROUP)
     everything = starting_from("all.txt", [group.with_suffix(".lock") for group in groups])

@@ -52,7 +52,7 @@ def artifact_test_inputs(ctx, **more):
     })
     return settings, depset([settings, artifact.cases], transitive = [artifact.files])
 
-def pytest_program(ctx, *, module, libraries, settings, files, roots):
+def pytest_program(ctx, *, module, libraries, settings, files, roots, runfiles = None):
     """Returns the DefaultInfo of a test that runs one of the modules in tools/torch_checks.
 
     Those of the import `roots` that belong to the SDK go on PYTHONPATH. The module adds the others.
@@ -63,5 +63,6 @@ def pytest_program(ctx, *, module, libraries, settings, files, roots):
         arguments = ["-m", "torch_checks", "--pyargs", "torch_checks." + module],
         env = {"TORCH_CHECK_SETTINGS": in_runfiles(ctx, settings)},
         files = files,
+        runfiles = runfiles,
         more_roots = [root for root in roots if is_in_sdk(root)],
     )

@@ -34,10 +34,10 @@ def _sdk_part_impl(rctx):
     result = rctx.execute(
         [python, "-I", "-B", entry_point, "sdk", rctx.attr.kind, lock, "root"],
         timeout = 4 * 3600,
+        quiet = False,  # A first download takes minutes, and says how far it is.
     )
     if result.return_code:
         fail("Could not install {}:\n{}".format(label, result.stderr))
-    rctx.file("identity", result.stdout, executable = False)
 
 sdk_part = repository_rule(
     implementation = _sdk_part_impl,

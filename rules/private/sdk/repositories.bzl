@@ -41,6 +41,9 @@ def sdk_repositories(sdk_lock = None, tensorrt_classic_lock = None):
             build_file = Label(":{}.BUILD.bazel".format(_BUILD_FILES.get(group, "wheels"))),
         )
     sdk_part(name = "torch_sdk_wheels_gpu_kit", kind = "wheels_312", lock = _wheel_lock("gpu_kit"), build_file = Label(":gpu_kit.BUILD.bazel"))
+    for name, build_file in {"triton_backend": "wheels_alone", "triton_client": "wheels_alone", "triton_server": "triton_server"}.items():
+        lock = Label("//tools:locks/triton/{}.lock".format(name))
+        sdk_part(name = "torch_sdk_wheels_" + name, kind = "wheels", lock = lock, build_file = Label(":{}.BUILD.bazel".format(build_file)))
     classic = "torch_sdk_wheels_tensorrt_classic"
     if tensorrt_classic_lock:
         sdk_part(name = classic, kind = "wheels", lock = tensorrt_classic_lock, build_file = Label(":tensorrt.BUILD.bazel"))

@@ -3,13 +3,13 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from torch_artifacts.axes import ABSENT
-from torch_artifacts.signature import Signature, TensorSpec, UnknownAxis, Variant
+from torch_artifacts.signature import MethodSignature, Signature, TensorSpec, UnknownAxis, Variant
 from torch_artifacts.tensors import in_layout
 from torch_artifacts.testing.cases import Expected
 from torch_artifacts.testing.compare import Tolerances, mismatch
@@ -19,6 +19,7 @@ from torch_exporter.capture.narrowing import variants_of
 from torch_exporter.errors import ExportError
 from torch_exporter.model.eager import Eager
 from torch_exporter.model.user_model import UserModel
+from torch_exporter.validation.rounding import SimulatedRounding, with_rounding_error
 
 _ROUNDS = 2  # State that the first round of calls leaves behind shows in the second.
 
@@ -40,6 +41,7 @@ def first_mismatch(
 
     def compare(sizes: cuts.Sizes, absent: Collection[str]) -> tuple[str, Variant, str] | None:
         weights = {**tensors, **{spec.name: tensors[spec.name].clone() for spec in signature.state}}
+        history = []
         for call, (name, method) in itertools.product(range(_ROUNDS), signature.methods.items()):
             given = zip(
                 method.inputs, model.inputs(name, sizes, call + 1).flatten(method), strict=True
@@ -51,6 +53,7 @@ def first_mismatch(
             shapes = [each.shape for each in inputs]
             variant = next(x for x in variants_of(method, signature) if x.takes(method, shapes))
             expected = eager(method, inputs)
+            history.append((method, inputs))
             try:
                 with torch.no_grad():
                     new_state, outputs = graph.methods[variant.name](
@@ -59,11 +62,14 @@ def first_mismatch(
             except (RuntimeError, IndexError, ZeroDivisionError) as error:
                 return name, variant, f"at {sizes}, where it raises {error!r}".partition("\\n")[0]
             weights |= new_state
-            for spec, got, want in zip(variant.outputs, outputs, expected, strict=True):
-                problem = _shape_mismatch(want, spec, sizes) or mismatch(
-                    got, Expected.of(spec.name, want), Tolerances(graph.precision)
-                )
-                if problem:
+            triples = zip(variant.outputs, outputs, expected, strict=True)
+            for index, (spec, got, want) in enumerate(triples):
+                exact, tolerances = Expected.of(spec.name, want), Tolerances(graph.precision)
+                problem = mismatch(got, exact, tolerances)
+                if problem and model.spec.measures_rounding:
+                    moved = Expected.of(spec.name, _with_rounding(eager, history)[index])
+                    problem = mismatch(got, with_rounding_error(exact, [moved]), tolerances)
+                if problem := _shape_mismatch(want, spec, sizes) or problem:
                     place = f"on call {call + 1} at {sizes}, in output '{spec.name}'"
                     return name, variant, f"{place}: {problem}"
         return None
@@ -85,6 +91,19 @@ def first_mismatch(
             )
             return Mismatch(name, variant.name, cuts.RangeError(message, cut))
     return None
+
+
+def _with_rounding(
+    eager: Eager, calls: Sequence[tuple[MethodSignature, Sequence[torch.Tensor]]]
+) -> list[torch.Tensor]:
+    """Returns the last call's outputs with simulated rounding, and leaves the exact state."""
+    eager.reset()
+    with SimulatedRounding(seed=0):
+        *_, outputs = (eager(*call) for call in calls)
+    eager.reset()
+    for call in calls:
+        eager(*call)
+    return outputs
 
 
 def _calls_to_check(

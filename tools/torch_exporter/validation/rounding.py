@@ -76,21 +76,21 @@ class SimulatedRounding(TorchDispatchMode):
         return torch.where(is_exact | moved.isinf(), tensor, moved)
 
 
+def with_rounding_error(exact: Expected, others: Sequence[Expected]) -> Expected:
+    """Records in an output how far it moved in these runs of the same call with rounding."""
+    alike = [x.values for x in others if x.shape == exact.shape and x.values.numel()]
+    if not alike or not exact.values.is_floating_point():
+        return exact
+    errors = (torch.stack(alike) - exact.values).abs().nan_to_num(0, 0)
+    return dataclasses.replace(exact, rounding_error=float(errors.max()))
+
+
 def with_rounding_errors(calls: Sequence[Call], runs: Sequence[Sequence[Call]]) -> list[Call]:
-    """Records in each output how far it moved in these runs of the same calls with rounding."""
-
-    def measured(exact: Expected, others: Sequence[Expected]) -> Expected:
-        alike = [x.values for x in others if x.shape == exact.shape and x.values.numel()]
-        if not alike or not exact.values.is_floating_point():
-            return exact
-        errors = (torch.stack(alike) - exact.values).abs().nan_to_num(0, 0)
-        return dataclasses.replace(exact, rounding_error=float(errors.max()))
-
     return [
         dataclasses.replace(
             call,
             outputs=[
-                measured(output, [run[number].outputs[index] for run in runs])
+                with_rounding_error(output, [run[number].outputs[index] for run in runs])
                 for index, output in enumerate(call.outputs)
             ],
         )

@@ -55,7 +55,8 @@ _INSTANCE_ATTRIBUTES = ("assets", "cpu_level", "device", "manifest", "training")
 
 def module(signature: Signature, manifest: str) -> str:
     """Returns the module's text. `manifest` is a path from the module's folder."""
-    taken = {*dir(torch_artifacts.Artifact), *_INSTANCE_ATTRIBUTES} - {"forward", "generate"}
+    taken = {*dir(torch_artifacts.Artifact), *_INSTANCE_ATTRIBUTES}
+    taken -= {"forward", "generate", "generate_batch"}  # These call the model's own, if it has one.
     members, types, methods = Scope([*keyword.kwlist, *taken]), _Types(), ""
     for method in signature.methods.values():
         name = members.claim(python_name(method.name))
