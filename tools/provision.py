@@ -5,7 +5,13 @@ import os
 import platform
 import sys
 
-COMMANDS = {"bazel": "launcher", "sdk": "sdk", "update_locks": "update_locks", "lint": "lint"}
+COMMANDS = {
+    "bazel": "launcher",
+    "cache": "housekeeping",
+    "sdk": "sdk",
+    "update_locks": "update_locks",
+    "lint": "lint",
+}
 
 
 def main() -> None:

@@ -20,5 +20,5 @@ def _install(folder: Path) -> None:
     run(
         [*pip, "--only-binary=:all:", "--require-hashes", "--target", folder, "-r", LOCK],
         env={"PIP_USER": "0", "PIP_REQUIRE_VIRTUALENV": "0"},
-        failure="pip could not install the installers. Check that pip can reach its index.",
+        failure="pip could not install the installers. Set PIP_INDEX_URL to a mirror of PyPI.",
     )

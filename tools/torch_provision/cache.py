@@ -1,11 +1,13 @@
 """The user's cache: folders that are named by a hash of their inputs, and created atomically."""
 
+import contextlib
 import fcntl
 import hashlib
+import json
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from torch_provision.host import ProvisionError, say
@@ -22,19 +24,49 @@ def root() -> Path:
 
 
 def location(name: str, *inputs: Path | str) -> Path:
-    """Returns the path of the entry that is made from these files and strings."""
+    """Returns the path of the entry that is made from these files and strings.
+
+    It also records the inputs, by which `is_current` later tells whether anything uses the entry.
+    """
+    entry = root() / f"{name}-{_digest(inputs)}"
+    listed = json.dumps(
+        [(True, str(x.absolute())) if isinstance(x, Path) else (False, x) for x in inputs]
+    )
+    record = work_folder(entry) / f"inputs-{_digest([listed])}.json"
+    with contextlib.suppress(OSError):  # A complete cache may be read-only.
+        record.parent.mkdir(parents=True, exist_ok=True)
+        with record.open("x") as file:
+            file.write(listed)
+    return entry
+
+
+def is_current(entry: Path) -> bool:
+    """Returns whether a checkout or workspace still has the files that the entry is made from."""
+    for record in work_folder(entry).glob("inputs-*.json"):
+        with contextlib.suppress(OSError, ValueError):
+            inputs = [Path(x) if is_file else x for is_file, x in json.loads(record.read_bytes())]
+            if entry.name.endswith(_digest(inputs)):
+                return True
+    return False
+
+
+def work_folder(entry: Path) -> Path:
+    return entry.parent / "work" / entry.name
+
+
+def _digest(inputs: Sequence[Path | str]) -> str:
     digest = hashlib.sha256()
     for item in inputs:
         content = item.read_bytes() if isinstance(item, Path) else item.encode()
         digest.update(hashlib.sha256(content).digest())
-    return root() / f"{name}-{digest.hexdigest()[:16]}"
+    return digest.hexdigest()[:16]
 
 
 def ensure(entry: Path, fill: Callable[[Path], object]) -> Path:
     """Returns the entry, which it first makes if need be by calling `fill` on an empty folder."""
     if entry.is_dir():
         return entry
-    work = entry.parent / "work" / entry.name
+    work = work_folder(entry)
     try:
         work.mkdir(parents=True, exist_ok=True)
         lock = (work / "lock").open("w")

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from torch_provision import bootstrap, cache
+from torch_provision import bootstrap, cache, pip_settings
 from torch_provision.host import ProvisionError, say
 
 # The oldest system that the locks must run on; torch's wheels need the same.
 _OLDEST_SYSTEM = {"__glibc": "2.28", "__linux": "4.18", "__unix": "0"}
+_TRIES = 3  # rattler itself does not repeat a download that is cut off.
 _LOCK_LINE = re.compile(
     r"(?P<subdir>[\w-]+)/(?P<file>(?P<name>\S+)-(?P<version>[^-]+)-(?P<build>[^-]+)"
     r"\.(conda|tar\.bz2)) (?P<sha256>[0-9a-f]{64})"
@@ -32,22 +33,27 @@ def install(lock: Path, folder: Path, *, prefix: Path) -> None:
             say(f"  [{self.started}/{len(records)}] {package_name}")
             return operation
 
-    try:
-        asyncio.run(
-            rattler.install(
-                records,
-                folder,
-                cache_dir=cache.root() / "conda",
-                alternative_target_prefix=prefix,
-                reporter=Progress(),
-                client=rattler.Client.default_client(),
-            )
+    def attempt() -> Any:
+        return rattler.install(
+            records,
+            folder,
+            cache_dir=cache.root() / "conda",
+            alternative_target_prefix=prefix,
+            reporter=Progress(),
+            client=rattler.Client.default_client(),
         )
-    except Exception as error:
-        raise ProvisionError(
-            f"Could not install {lock.name} from conda-forge: {error}\n"
-            "Check the network, or set CONDA_CHANNEL_ALIAS to a mirror."
-        ) from error
+
+    for tries_left in reversed(range(_TRIES)):
+        try:
+            asyncio.run(attempt())
+            return
+        except Exception as error:
+            if not tries_left:
+                raise ProvisionError(
+                    f"Could not install {lock.name} from {_channel().base_url}: {error}\n"
+                    "Check the network, or set CONDA_CHANNEL_ALIAS to a mirror."
+                ) from error
+            say("The download failed. Trying again")
 
 
 def environment(lock: Path, title: str) -> Path:
@@ -135,6 +141,8 @@ def _rattler() -> Any:
     folder = str(bootstrap.installers())
     if folder not in sys.path:
         sys.path.insert(0, folder)
+    for name, url in pip_settings.proxy().items():
+        os.environ.setdefault(name, url)
     import rattler
 
     return rattler

@@ -1,7 +1,9 @@
 """Takes the Bazel modules that we depend on from Debian's archive, without touching the system."""
 
 import platform
+import re
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 from torch_provision import cache
@@ -9,19 +11,20 @@ from torch_provision.host import ProvisionError, run, say
 
 _SUITE = "forky"
 _KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
-# Module: Debian's package, the upstream version that we test with, its folder in usr/share/bazel.
-_MODULES = {
-    "bazel_features": ("bazel-features", "1.11.0", "tools/features"),
-    "bazel_skylib": ("bazel-skylib", "1.9.1", "tools/skylib"),
-    "platforms": ("bazel-platforms", "0.0.10", "tools/platforms"),
-    "rules_cc": ("bazel-rules-cc", "0.0.11", "rules/cc"),
-    "rules_java": ("bazel-rules-java", "7.6.5", "rules/java"),
-    "rules_license": ("bazel-rules-license", "0.0.7", "rules/license"),
-    "rules_proto": ("bazel-rules-proto", "6.0.0", "rules/proto"),
-    "rules_python": ("bazel-rules-python", "0.22.1", "rules/python"),
+# Each module's package in Debian, and the upstream version that we test with.
+_PACKAGES = {
+    "bazel_features": ("bazel-features", "1.11.0"),
+    "bazel_skylib": ("bazel-skylib", "1.9.1"),
+    "platforms": ("bazel-platforms", "0.0.10"),
+    "rules_cc": ("bazel-rules-cc", "0.0.11"),
+    "rules_java": ("bazel-rules-java", "7.6.5"),
+    "rules_license": ("bazel-rules-license", "0.0.7"),
+    "rules_proto": ("bazel-rules-proto", "6.0.0"),
+    "rules_python": ("bazel-rules-python", "0.22.1"),
 }
 # Bazel's built-in module depends on these, but nothing that we use loads them.
-_PLACEHOLDERS = ("apple_support", "buildozer", "protobuf", "zlib")
+_UNUSED = ("apple_support", "buildozer", "protobuf", "zlib")
+_NEEDED = ("bazel_skylib", "platforms", "rules_cc", "rules_java", "rules_python")
 _ADVICE = "Set TORCH_EXPORT_MODULES=registry to use the Bazel Central Registry instead."
 
 
@@ -32,12 +35,11 @@ def host_is_debian() -> bool:
         return False
 
 
-def bazel_options() -> list[str]:
+def bazel_options(has_modules: bool) -> list[str]:
     """Returns the options that make Bazel use Debian's modules, and installs them if need be."""
     folder = cache.ensure(cache.location("debian-modules", Path(__file__)), _install)
-    places = {name: folder / "usr/share/bazel" / place for name, (*_, place) in _MODULES.items()}
-    places |= {name: folder / "placeholders" / name for name in _PLACEHOLDERS}
-    if not _uses_modules(Path.cwd()):
+    places = {each.name: each.resolve() for each in sorted((folder / "modules").iterdir())}
+    if not has_modules:
         overrides = (f"--override_repository={name}={place}" for name, place in places.items())
         return ["--noenable_bzlmod", *overrides]
     return [
@@ -47,16 +49,6 @@ def bazel_options() -> list[str]:
         "--noenable_workspace",
         *(f"--override_module={name}={place}" for name, place in places.items()),
     ]
-
-
-def _uses_modules(start: Path) -> bool:
-    """Returns False in a workspace that has only a WORKSPACE file."""
-    for folder in (start, *start.parents):
-        if (folder / "MODULE.bazel").exists():
-            return True
-        if (folder / "WORKSPACE").is_file() or (folder / "WORKSPACE.bazel").is_file():
-            return False
-    return True
 
 
 def _install(folder: Path) -> None:
@@ -81,21 +73,47 @@ def _install(folder: Path) -> None:
     apt += [f"-o{key}={value}" for key, value in settings.items()]
     failure = f"Could not fetch the Bazel modules from Debian {_SUITE}. {_ADVICE}"
     run([*apt, "update"], failure=failure)
-    run([*apt, "download", *(entry[0] for entry in _MODULES.values())], cwd=work, failure=failure)
+    listed = run(["apt-cache", *apt[1:], "pkgnames", "bazel"], failure=failure).split()
+    packages = [package for package, _ in _PACKAGES.values() if package in listed]
+    if packages:
+        run([*apt, "download", *packages], cwd=work, failure=failure)
+    lay_out(sorted(work.glob("*.deb")), folder)
+    shutil.rmtree(work)
 
-    for package, tested, place in _MODULES.values():
-        (archive,) = work.glob(f"{package}_*.deb")
-        run(["dpkg-deb", "--extract", archive, folder], failure=failure)
-        version = archive.name.split("_")[1]
-        if not (folder / "usr/share/bazel" / place / "MODULE.bazel").is_file():
-            raise ProvisionError(f"Debian's {package} {version} has a new layout. {_ADVICE}")
+
+def lay_out(archives: Sequence[Path], folder: Path) -> None:
+    """Unpacks the packages, and links each module from `modules/<name>`, wherever it lies.
+
+    The suite moves, so a module may be of another version, need new ones, or be gone.
+    """
+    for archive in archives:
+        run(["dpkg-deb", "--extract", archive, folder], failure=f"{archive.name} is damaged.")
+        package, version, _ = archive.name.split("_")
+        tested = dict(_PACKAGES.values())[package]
         if version.rpartition("-")[0] != tested:
             say(f"warning: Debian now has {package} {version}; {tested} is tested. {_ADVICE}")
-    for name in _PLACEHOLDERS:
-        (folder / "placeholders" / name).mkdir(parents=True)
-        (folder / "placeholders" / name / "MODULE.bazel").write_text(f'module(name = "{name}")\n')
+    (modules := folder / "modules").mkdir()
+    wanted = {*_PACKAGES, *_UNUSED}
+    for file in sorted(folder.glob("usr/**/MODULE.bazel"), key=lambda each: len(each.parts)):
+        text = re.sub(r"#.*", "", file.read_text())
+        name = next(iter(_names("module", text)), "")
+        if name in _PACKAGES and not (modules / name).exists():
+            (modules / name).symlink_to(".." / file.parent.relative_to(folder))
+            wanted.update(_names("bazel_dep", text))
+    # An empty module stands in for each that is missing. Only loading a file from it then fails.
+    for name in sorted(wanted - {each.name for each in modules.iterdir()}):
+        if name in _NEEDED:
+            raise ProvisionError(f"Debian {_SUITE} no longer has {name}. {_ADVICE}")
+        (modules / name).mkdir()
+        (modules / name / "MODULE.bazel").write_text(f'module(name = "{name}")\n')
     (folder / "empty-registry").mkdir()
-    shutil.rmtree(work)
+
+
+def _names(function: str, text: str) -> list[str]:
+    """Returns the `name` in each call of a function of MODULE.bazel, but for development's."""
+    calls = re.findall(rf"(?m)^{function}\(([^)]*)\)", text)
+    kept = (x for x in calls if not re.search(r"dev_dependency\s*=\s*True", x))
+    return [name for call in kept for name in re.findall(r'\bname\s*=\s*"([\w.-]+)"', call)]
 
 
 def _mirror() -> str:

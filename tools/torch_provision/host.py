@@ -1,5 +1,6 @@
 """Helpers that every installer uses: the folder of locks, messages and child processes."""
 
+import concurrent.futures
 import os
 import re
 import subprocess
@@ -30,20 +31,32 @@ def run(
     failure: str,
     env: Mapping[str, str] | None = None,
     cwd: Path | None = None,
+    progress: str | None = None,
 ) -> str:
-    """Returns the command's output. Raises ProvisionError with `failure` if the command fails."""
+    """Returns the command's output. Raises ProvisionError with `failure` if the command fails.
+
+    Its messages that start with `progress` are shown as they come.
+    """
     try:
-        result = subprocess.run(
+        process = subprocess.Popen(
             command,
             env={**os.environ, **(env or {})},
             cwd=cwd,
             stdin=subprocess.DEVNULL,
-            capture_output=True,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
             text=True,
             errors="replace",
         )
     except OSError as error:
         raise ProvisionError(f"{failure}\n{error}") from error
-    if result.returncode:
-        raise ProvisionError(f"{failure}\n{result.stdout}{result.stderr}".rstrip())
-    return result.stdout
+    with process, concurrent.futures.ThreadPoolExecutor(1) as reader:
+        assert process.stdout and process.stderr
+        output, messages = reader.submit(process.stdout.read), ""
+        for line in process.stderr:
+            messages += line
+            if progress and line.startswith(progress):
+                say(f"  {line.rstrip()}")
+    if process.returncode:
+        raise ProvisionError(f"{failure}\n{output.result()}{messages}".rstrip())
+    return output.result()

@@ -6,12 +6,14 @@ import ssl
 from collections.abc import Sequence
 from pathlib import Path
 
-from torch_provision import cache, conda, debian_modules
+from torch_provision import cache, conda, debian_modules, registry
 from torch_provision.host import LOCKS, ProvisionError, run
 
 
 def main(arguments: Sequence[str]) -> None:
-    use_debian = _modules_come_from_debian()
+    choice = os.environ.get("TORCH_EXPORT_MODULES")
+    if choice and choice not in ("debian", "registry"):
+        raise ProvisionError(f"TORCH_EXPORT_MODULES must be debian or registry, not {choice!r}.")
     prefix = conda.environment(LOCKS / "conda" / "bazel.lock", "Bazel")
     # conda's bin/bazel is a script that splits arguments and moves the output root.
     command = [str(prefix / "bin" / "bazel-real")]
@@ -20,7 +22,14 @@ def main(arguments: Sequence[str]) -> None:
         (install_base,) = prefix.glob("share/bazel/install/*/")
         command += [f"--install_base={install_base}", f"--server_javabase={prefix / 'lib/jvm'}"]
         command += _trust_options(prefix)
-        options = debian_modules.bazel_options() if use_debian else []
+        workspace = _workspace()
+        has_modules = not workspace or (workspace / "MODULE.bazel").exists()
+        if not choice and debian_modules.host_is_debian():
+            is_online = has_modules and registry.is_reachable(
+                command, workspace or Path.cwd(), arguments
+            )
+            choice = "registry" if is_online else "debian"
+        options = debian_modules.bazel_options(has_modules) if choice == "debian" else []
         if cache.root().resolve().is_relative_to("/tmp"):
             # Sandboxes have a /tmp of their own, and would miss Bazel's helper scripts.
             options.append(f"--sandbox_add_mount_pair={cache.root().resolve()}")
@@ -28,13 +37,10 @@ def main(arguments: Sequence[str]) -> None:
     os.execv(command[0], [*command, *arguments])
 
 
-def _modules_come_from_debian() -> bool:
-    choice = os.environ.get("TORCH_EXPORT_MODULES")
-    if not choice:
-        return debian_modules.host_is_debian()
-    if choice not in ("debian", "registry"):
-        raise ProvisionError(f"TORCH_EXPORT_MODULES must be debian or registry, not {choice!r}.")
-    return choice == "debian"
+def _workspace() -> Path | None:
+    markers = "MODULE.bazel", "WORKSPACE", "WORKSPACE.bazel"
+    folders = Path.cwd(), *Path.cwd().parents
+    return next((x for x in folders if any((x / name).is_file() for name in markers)), None)
 
 
 def _bazelrc(options: Sequence[str]) -> Path:

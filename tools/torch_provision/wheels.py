@@ -1,14 +1,13 @@
 """Locks and installs wheels with uv. A lock is a requirements file with hashes."""
 
-import functools
-import os
 import re
-import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from torch_provision import bootstrap, cache
-from torch_provision.host import LOCKS, run
+from torch_provision import bootstrap, cache, pip_settings
+from torch_provision.host import LOCKS, run, say
+
+_ADVICE = "Check the network, or set PIP_INDEX_URL to a mirror of PyPI, or PIP_PROXY to a proxy."
 
 
 def install(
@@ -19,6 +18,7 @@ def install(
     architecture: str = "x86_64",
     python_version: str = "",
 ) -> None:
+    say(f"Installing the {len(package_names(lock))} wheels of {lock.name}")
     _uv(
         [
             "install",
@@ -30,8 +30,9 @@ def install(
             "-r",
             lock,
         ],
-        failure=f"Could not install {lock.name}. Check the network and pip's index-url.",
-        architecture=architecture,
+        failure=f"Could not install {lock.name}. {_ADVICE}",
+        more_env=pip_settings.extra_indexes(),
+        platform=f"{architecture}-{_manylinux(lock)}",
     )
 
 
@@ -42,15 +43,19 @@ def resolve(
     python_version: str,
     constraints: Path | None = None,
     leave_out: Sequence[str] = (),
+    with_dependencies: bool = True,
 ) -> None:
     """Writes a lock to `output`, keeping the versions that it already holds where they fit."""
     options = [f"--output-file={output}", "--generate-hashes", "--no-header", "--no-annotate"]
     options += [f"--excludes={LOCKS / 'wheels' / 'left_out.txt'}"]
     options += [f"--constraints={constraints}"] if constraints else []
     options += [f"--no-emit-package={name}" for name in leave_out]
+    options += [] if with_dependencies else ["--no-deps"]
     _uv(
         ["compile", *requirements, f"--python-version={python_version}", *options],
         failure=f"Could not resolve {', '.join(path.name for path in requirements)}.",
+        platform=f"x86_64-{_manylinux(requirements[0])}",
+        more_env={},  # A lock must hold for everyone, and so comes from the one index.
     )
 
 
@@ -58,24 +63,23 @@ def package_names(lock: Path) -> list[str]:
     return re.findall(r"^([\w.-]+)==", lock.read_text(), flags=re.MULTILINE)
 
 
-def _uv(arguments: Sequence[str | Path], *, failure: str, architecture: str = "x86_64") -> None:
+def _manylinux(lock: Path) -> str:
+    """Returns the newest glibc that a lock's wheels may need. Only Triton needs more than torch."""
+    return "manylinux_2_35" if lock.stem == "triton_server" else "manylinux_2_28"
+
+
+def _uv(
+    arguments: Sequence[str | Path], *, failure: str, platform: str, more_env: Mapping[str, str]
+) -> None:
     uv = bootstrap.installers() / "bin" / "uv"
-    env = {"UV_SYSTEM_CERTS": "1", "UV_CACHE_DIR": str(cache.root() / "uv"), **_pip_index()}
+    env = {"UV_SYSTEM_CERTS": "1", "UV_CACHE_DIR": str(cache.root() / "uv")}
+    env |= pip_settings.index() | pip_settings.proxy() | dict(more_env)
     # Bazel's repositories link to these files, so they must not be symbolic links into uv's cache.
     env["UV_LINK_MODE"] = "hardlink"
-    platform = f"--python-platform={architecture}-manylinux_2_28"
-    options = [platform, "--only-binary=:all:", "--no-config", "--quiet"]
-    run([uv, "pip", *arguments, *options], env=env, failure=failure)
-
-
-@functools.cache
-def _pip_index() -> dict[str, str]:
-    """Returns the variable that points uv at pip's index, since uv ignores pip's settings."""
-    if os.environ.get("UV_DEFAULT_INDEX") or os.environ.get("UV_INDEX_URL"):
-        return {}
-    listing = run([sys.executable, "-m", "pip", "config", "list"], failure="pip does not run.")
-    indexes = dict(re.findall(r"^(\S+)\.index-url='(.*)'$", listing, flags=re.MULTILINE))
-    for section in (":env:", "install", "global"):
-        if section in indexes:
-            return {"UV_DEFAULT_INDEX": indexes[section]}
-    return {}
+    options = [
+        f"--python-platform={platform}",
+        "--only-binary=:all:",
+        "--no-config",
+        "--no-progress",
+    ]
+    run([uv, "pip", *arguments, *options], env=env, failure=failure, progress="Downloading ")

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from torch_provision import cache
+from torch_provision import cache, housekeeping
 from torch_provision.host import ProvisionError
 
 
@@ -49,3 +49,32 @@ def test_an_unwritable_cache_names_the_setting(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(ProvisionError, match="TORCH_EXPORT_CACHE"):
         cache.ensure(tmp_path / "file" / "entry", write_whole)
+
+
+def test_pruning_keeps_what_any_current_lock_uses(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("TORCH_EXPORT_CACHE", str(root := tmp_path / "cache"))
+    entries = {}
+    for name, text in {"kept": "a", "twin": "a", "edited": "b", "deleted": "c"}.items():
+        (tmp_path / name).write_text(text)
+        entries[name] = cache.ensure(cache.location("sdk", tmp_path / name), write_whole)
+    (tmp_path / "edited").write_text("d")
+    for name in "deleted", "twin":
+        (tmp_path / name).unlink()
+    for name in "uv", "notes-0123456789abcdef":
+        (root / name).mkdir()
+    housekeeping.main([])
+    assert f"unused     {entries['edited'].name}" in capsys.readouterr().out
+    assert entries["edited"].exists()
+    housekeeping.main(["--prune"])
+    assert {x.name for x in root.iterdir()} == {
+        entries["kept"].name,
+        "notes-0123456789abcdef",
+        "work",
+    }
+    assert len(list(root.rglob("whole"))) == 1
+
+
+def test_nothing_is_pruned_during_an_install(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_EXPORT_CACHE", str(tmp_path))
+    with pytest.raises(ProvisionError, match="is being installed"):
+        cache.ensure(cache.location("sdk", "text"), lambda _: housekeeping.main(["--prune"]))
