@@ -2,19 +2,29 @@
 
 load("//rules/private/sdk:repositories.bzl", "sdk_repositories")
 
-def _lock(module_ctx, tag_name):
-    locks = [tag.lock for module in module_ctx.modules if module.is_root for tag in getattr(module.tags, tag_name)]
-    if len(locks) > 1:
-        fail("Call `{}` only once; got the locks {}".format(tag_name, locks))
-    return locks[0] if locks else None
+def _value(module_ctx, tag_name, attribute):
+    tags = [tag for module in module_ctx.modules if module.is_root for tag in getattr(module.tags, tag_name)]
+    if len(tags) > 1:
+        fail("Call `torch_export.{}` only once, with all of its attributes".format(tag_name))
+    return getattr(tags[0], attribute) if tags else None
 
 def _torch_export_impl(module_ctx):
-    sdk_repositories(sdk_lock = _lock(module_ctx, "sdk"), tensorrt_classic_lock = _lock(module_ctx, "tensorrt_classic"))
+    pip_hub = _value(module_ctx, "sdk", "pip_hub")
+    sdk_repositories(
+        sdk_lock = _value(module_ctx, "sdk", "lock"),
+        tensorrt_classic_lock = _value(module_ctx, "tensorrt_classic", "lock"),
+        python_version = _value(module_ctx, "sdk", "python_version"),
+        pip_hub = pip_hub and str(pip_hub).partition("//")[0],
+    )
     return module_ctx.extension_metadata(reproducible = True)
 
 _sdk = tag_class(
-    doc = "Your own wheels, in place of the SDK's.",
-    attrs = {"lock": attr.label(mandatory = True, doc = "A requirements file with hashes, for Python 3.11, with torch, numpy and safetensors.")},
+    doc = "The Python and the wheels that the SDK has.",
+    attrs = {
+        "lock": attr.label(doc = "Your own wheels, in place of the SDK's: a requirements file with hashes, which has torch, numpy and safetensors."),
+        "pip_hub": attr.label(doc = "A repository of `pip.parse`, such as `@pypi`. Your programs then get its torch, numpy and safetensors, and not the SDK's."),
+        "python_version": attr.string(doc = "The Python that captures, compiles and tests models: `3.11`, which is the default, `3.12` or `3.13`."),
+    },
 )
 
 _tensorrt_classic = tag_class(

@@ -2,6 +2,7 @@
 
 load("@bazel_skylib//rules:common_settings.bzl", "BuildSettingInfo")
 load("@rules_python//python:py_info.bzl", "PyInfo")
+load("//rules/private/sdk:transitions.bzl", "with_sdk_python")
 load(":attributes.bzl", "display_label")
 load(":python.bzl", "PYTHON_ATTRS", "in_sdk", "python_program")
 load(":script.bzl", "runfiles_path")
@@ -33,7 +34,7 @@ def _exporter_program_impl(ctx):
 
 _exporter_program = rule(
     implementation = _exporter_program_impl,
-    attrs = PYTHON_ATTRS | {"compiler": attr.label(), "libraries": attr.label_list(providers = [PyInfo])},
+    attrs = PYTHON_ATTRS | {"compiler": attr.label(), "libraries": attr.label_list(providers = [PyInfo], cfg = with_sdk_python)},
     executable = True,
 )
 

@@ -9,8 +9,11 @@ load("//rules/private:exporter.bzl", "compiler_env")
 # buildifier: disable=bzl-visibility
 load("//rules/private:python.bzl", "PYTHON_ATTRS", "python_program")
 
+# buildifier: disable=bzl-visibility
+load("//rules/private/sdk:transitions.bzl", "with_sdk_python")
+
 def _program_impl(ctx):
-    libraries, files, env = [ctx.attr.library], ctx.files.compiler, dict(ctx.attr.variables)
+    libraries, files, env = list(ctx.attr.library), ctx.files.compiler, dict(ctx.attr.variables)
     if ctx.attr.backend:
         backend = ctx.attr.backend[platform_common.ToolchainInfo]
         libraries += [backend.library, backend.py_runtime]
@@ -27,7 +30,7 @@ def _program_impl(ctx):
         env = {name: shell.quote(value) for name, value in env.items()} | compiler_env(ctx, files),
         files = [depset(files)],
         more_roots = [ctx.workspace_name],
-        runfiles = ctx.attr.library[DefaultInfo].default_runfiles,
+        runfiles = ctx.attr.library[0][DefaultInfo].default_runfiles,
     )
     return [program, RunEnvironmentInfo(inherited_environment = ctx.attr.env_inherit)]
 
@@ -36,7 +39,7 @@ _ATTRS = PYTHON_ATTRS | {
     "backend": attr.label(providers = [platform_common.ToolchainInfo]),
     "compiler": attr.label(),
     "env_inherit": attr.string_list(),
-    "library": attr.label(),
+    "library": attr.label(cfg = with_sdk_python),
     "srcs": attr.label_list(allow_files = [".py"]),
     "variables": attr.string_dict(),
 }

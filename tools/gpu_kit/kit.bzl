@@ -62,6 +62,6 @@ gpu_kit = rule(
         "_libraries": attr.label_list(default = [":checks"]),
         "_operator_tests": attr.label(default = "//tests/unit/tvm:keep_artifacts", executable = True, cfg = "target"),
         "_run": attr.label(default = ":run", allow_single_file = True),
-        "_more_files": attr.label_list(allow_files = True, default = ["//tools/torch_exporter:cpu_levels.bzl", "@torch_sdk_wheels_tvm//:python_runtime", "@torch_sdk_wheels_gpu_kit//:python_312_extension"]),
+        "_more_files": attr.label_list(allow_files = True, default = ["//tools/torch_exporter:cpu_levels.bzl", "@torch_sdk_wheels_tvm//:python_runtime", "@torch_sdk_wheels_tvm_py312//:python_extension"]),
     },
 )

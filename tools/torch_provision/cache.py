@@ -28,11 +28,11 @@ def location(name: str, *inputs: Path | str) -> Path:
 
     It also records the inputs, by which `is_current` later tells whether anything uses the entry.
     """
-    entry = root() / f"{name}-{_digest(inputs)}"
+    entry = root() / f"{name}-{digest(inputs)}"
     listed = json.dumps(
         [(True, str(x.absolute())) if isinstance(x, Path) else (False, x) for x in inputs]
     )
-    record = work_folder(entry) / f"inputs-{_digest([listed])}.json"
+    record = work_folder(entry) / f"inputs-{digest([listed])}.json"
     with contextlib.suppress(OSError):  # A complete cache may be read-only.
         record.parent.mkdir(parents=True, exist_ok=True)
         with record.open("x") as file:
@@ -45,7 +45,7 @@ def is_current(entry: Path) -> bool:
     for record in work_folder(entry).glob("inputs-*.json"):
         with contextlib.suppress(OSError, ValueError):
             inputs = [Path(x) if is_file else x for is_file, x in json.loads(record.read_bytes())]
-            if entry.name.endswith(_digest(inputs)):
+            if entry.name.endswith(digest(inputs)):
                 return True
     return False
 
@@ -54,12 +54,12 @@ def work_folder(entry: Path) -> Path:
     return entry.parent / "work" / entry.name
 
 
-def _digest(inputs: Sequence[Path | str]) -> str:
-    digest = hashlib.sha256()
+def digest(inputs: Sequence[Path | str]) -> str:
+    whole = hashlib.sha256()
     for item in inputs:
         content = item.read_bytes() if isinstance(item, Path) else item.encode()
-        digest.update(hashlib.sha256(content).digest())
-    return digest.hexdigest()[:16]
+        whole.update(hashlib.sha256(content).digest())
+    return whole.hexdigest()[:16]
 
 
 def ensure(entry: Path, fill: Callable[[Path], object]) -> Path:

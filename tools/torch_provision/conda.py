@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,9 +20,40 @@ _LOCK_LINE = re.compile(
     r"\.(conda|tar\.bz2)) (?P<sha256>[0-9a-f]{64})"
 )
 
+# Unused files fill the cache, and Bazel reads every file of an input folder.
+_UNUSED = (
+    "conda-meta",
+    "fonts",
+    "lib/python3.1",
+    "lib/gcc/*/*/plugin",
+    "lib/jvm/jmods",
+    "lib/jvm/lib/fonts",
+    "lib/jvm/lib/server/classes_nocoops.jsa",
+    "lib/jvm/lib/src.zip",
+    "lib/libharfbuzz*",
+    "libexec/gcc/*/*/cc1obj*",
+    *(f"share/{name}" for name in ("doc", "gir-1.0", "info", "locale", "man", "terminfo")),
+    "*/sysroot/usr/lib64/locale",
+    "*/sysroot/usr/share",
+)
+
 
 def install(lock: Path, folder: Path, *, prefix: Path) -> None:
     """Installs into `folder`, writing `prefix` wherever a package records its own location."""
+    downloads = folder / "downloads"
+    _link_packages(lock, folder, prefix, downloads)
+    for path in [downloads, *(each for pattern in _UNUSED for each in folder.glob(pattern))]:
+        if path.is_symlink() or path.is_file():
+            path.unlink()
+        else:
+            shutil.rmtree(path)
+    # With a disk or remote cache, Bazel refuses an input folder that holds a broken link.
+    for path in list(folder.rglob("*")):
+        if not path.exists():
+            path.unlink()
+
+
+def _link_packages(lock: Path, folder: Path, prefix: Path, downloads: Path) -> None:
     rattler = _rattler()
     records = _read_lock(lock)
 
@@ -37,7 +69,7 @@ def install(lock: Path, folder: Path, *, prefix: Path) -> None:
         return rattler.install(
             records,
             folder,
-            cache_dir=cache.root() / "conda",
+            cache_dir=downloads,
             alternative_target_prefix=prefix,
             reporter=Progress(),
             client=rattler.Client.default_client(),
@@ -63,18 +95,22 @@ def environment(lock: Path, title: str) -> Path:
     def fill(folder: Path) -> None:
         say(f"Installing {title} from conda-forge into {entry}")
         install(lock, folder, prefix=entry)
+        shutil.rmtree(folder / "include", ignore_errors=True)
 
     return cache.ensure(entry, fill)
 
 
-def solve(specs: Sequence[str], *, keep: Path | None) -> str:
-    """Returns the text of a lock for the specs, which prefers the packages in the lock `keep`."""
+def solve(specs: Sequence[str], *, keep: Path | None, leave_out: Sequence[str]) -> str:
+    """Returns the text of a lock for the specs, which prefers the packages in the lock `keep`.
+
+    Each `name=version` in `leave_out` counts as installed already.
+    """
     rattler = _rattler()
     system = [
         rattler.GenericVirtualPackage(
             rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0")
         )
-        for name, version in _OLDEST_SYSTEM.items()
+        for name, version in [*_OLDEST_SYSTEM.items(), *(each.split("=") for each in leave_out)]
     ]
     gateway = rattler.Gateway(cache_dir=cache.root() / "repodata")
     platforms = ["linux-64", "noarch"]

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 LOCKS = Path(__file__).resolve().parents[1] / "locks"
+PYTHON_VERSIONS = ("3.11", "3.12", "3.13")  # The first is the default.
 # Matches the secrets in a URL: conda's token, as in /t/<token>/, and a user name with its password.
 _SECRET = re.compile(r"(?<=/t/)[^/\s]+|(?<=://)[^/\s]+(?=@)")
 

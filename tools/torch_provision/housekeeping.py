@@ -11,7 +11,7 @@ from torch_provision import cache
 from torch_provision.host import ProvisionError, run
 
 # The installers' own caches. Their files are hard links, which would keep a removed entry's space.
-_DOWNLOADS = ("conda", "repodata", "uv")
+_DOWNLOADS = ("conda", "repodata", "torch", "uv")
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -47,9 +47,8 @@ def _remove(entries: Sequence[Path], unused: Sequence[Path], downloads: Sequence
         for entry in unused:
             # An entry that an interruption leaves half removed must not look whole.
             if entry.is_dir():
-                shutil.rmtree(
-                    removed := cache.work_folder(entry) / "partial-old", ignore_errors=True
-                )
+                removed = cache.work_folder(entry) / "partial-old"
+                shutil.rmtree(removed, ignore_errors=True)
                 entry.rename(removed)
         for entry in entries:
             for partial in cache.work_folder(entry).glob("partial-*"):

@@ -14,7 +14,10 @@ def main(arguments: Sequence[str]) -> None:
     choice = os.environ.get("TORCH_EXPORT_MODULES")
     if choice and choice not in ("debian", "registry"):
         raise ProvisionError(f"TORCH_EXPORT_MODULES must be debian or registry, not {choice!r}.")
-    prefix = conda.environment(LOCKS / "conda" / "bazel.lock", "Bazel")
+    major = (os.environ.get("USE_BAZEL_VERSION") or "7").partition(".")[0]
+    if major not in ("7", "8", "9"):
+        raise ProvisionError("USE_BAZEL_VERSION must start with 7, 8 or 9. Or use Bazelisk.")
+    prefix = conda.environment(LOCKS / "conda" / f"bazel_{major}.lock", f"Bazel {major}")
     # conda's bin/bazel is a script that splits arguments and moves the output root.
     command = [str(prefix / "bin" / "bazel-real")]
     if list(arguments) != ["--version"]:

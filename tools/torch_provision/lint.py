@@ -19,7 +19,8 @@ def main(arguments: Sequence[str]) -> None:
     fix = parser.parse_args(arguments).fix
 
     tools = conda.environment(LOCKS / "conda" / "lint.lock", "the linters") / "bin"
-    sites = [sdk.site_packages(lock) for lock in sorted(LOCKS.glob("wheels/*.lock"))]
+    locks = [x for x in sorted(LOCKS.glob("wheels/*.lock")) if not x.stem.startswith("cuda")]
+    sites = [sdk.site_packages(lock) for lock in locks]
     python = sdk.python() / "bin" / "python3"
     starlark = _files("*.bzl", "*.bazel", "WORKSPACE")
     buildifier_mode = ["-lint=fix"] if fix else ["-mode=check", "-lint=warn"]

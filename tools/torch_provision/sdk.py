@@ -9,43 +9,34 @@ import errno
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from torch_provision import cache, conda, wheels
-from torch_provision.host import LOCKS, run, say
+from torch_provision import cache, conda, cuda_placeholders, elf, wheels
+from torch_provision.host import LOCKS, PYTHON_VERSIONS, run, say
 
-PYTHON_LOCK = LOCKS / "conda" / "python.lock"
 _RECORDED_PREFIX = Path("/torch_sdk")
-# Bazel reads every file of an input folder when a cache is in use, so unused bulk costs time.
-_UNUSED = (
-    "conda-meta",
-    "share/terminfo",
-    "lib/python3.1",
-    "share/man",
-    "share/info",
-    "libexec/gcc/*/*/cc1obj*",
-    "*/sysroot/usr/lib64/locale",
-    "*/sysroot/usr/share",
-)
+_COMPILER_LOCK = LOCKS / "conda" / "compiler.lock"
+_CODE = Path(__file__), *(Path(str(each.__file__)) for each in (conda, cuda_placeholders, elf))
 
 
-def python() -> Path:
+def python(version: str = PYTHON_VERSIONS[0]) -> Path:
     def fill(folder: Path) -> None:
-        _install_conda(PYTHON_LOCK, folder)
+        conda.install(_python_lock(version), folder, prefix=_RECORDED_PREFIX)
+        _strip_debug_information(folder, compiler=native(_COMPILER_LOCK))
         for stale in list(folder.rglob("__pycache__")):
             shutil.rmtree(stale)
-        (library,) = folder.glob("lib/python3.*/os.py")
-        _compile_bytecode(library.parent, folder / "bin" / "python3")
+        _compile_bytecode(folder / f"lib/python{version}", folder / "bin" / "python3")
 
-    return _part(PYTHON_LOCK, fill)
+    return _part(_python_lock(version), fill)
 
 
 def native(lock: Path) -> Path:
     """Returns the installed folder of a compiler or of C++ libraries."""
 
     def fill(folder: Path) -> None:
-        _install_conda(lock, folder)
+        conda.install(lock, folder, prefix=_RECORDED_PREFIX)
         # conda's GCC gives whatever it links an absolute RPATH into the compiler's own folder.
         for specs in folder.glob("lib/gcc/*/*/specs"):
             _rewrite(specs, re.sub(r"%\{!static:-rpath [^}]*\}", "", specs.read_text()))
@@ -53,58 +44,81 @@ def native(lock: Path) -> Path:
         for script in folder.glob("*/sysroot/usr/lib64/lib*.so"):
             if not script.is_symlink() and script.read_bytes().startswith(b"/* GNU ld script"):
                 _rewrite(script, re.sub(r" (/(usr/)?lib)", r" =\1", script.read_text()))
-        # Services ship this library, which is nine tenths debug information.
-        for strip in folder.glob("bin/x86_64-*-strip"):
-            library = (folder / "lib/libstdc++.so.6").resolve()
-            run([strip, "--strip-debug", library, "-o", folder / "small"], failure="strip failed.")
-            (folder / "small").replace(library)
+        if lock == _COMPILER_LOCK:
+            _strip_debug_information(folder, compiler=folder)
 
     return _part(lock, fill)
 
 
-def site_packages(lock: Path) -> Path:
-    """Returns one flat folder of wheels, since torch finds NVIDIA's libraries by relative path."""
+def site_packages(lock: Path, version: str = PYTHON_VERSIONS[0]) -> Path:
+    """Returns one flat folder of wheels, since torch finds NVIDIA's libraries by relative path.
+
+    A torch that comes without those libraries is made to run without them.
+    """
 
     def fill(folder: Path) -> None:
-        interpreter = python() / "bin" / "python3"
-        wheels.install(lock, folder, python=interpreter)
-        # Console scripts start with the interpreter's absolute path.
-        shutil.rmtree(folder / "bin", ignore_errors=True)
-        for record in folder.glob("*.dist-info/RECORD"):
-            _rewrite(record, re.sub(r"(?m)^(\.\./)*bin/.*\n", "", record.read_text()))
-        say("Compiling bytecode")
-        _compile_bytecode(folder, interpreter)
+        text = lock.read_text()
+        torch = re.search(r"(?mi)^torch[= @].*\n( .*\n)*", text)
+        if not torch or any(map(wheels.is_cuda, wheels.package_names(text))):
+            _install_wheels(lock, folder, version)
+            return
+        with tempfile.TemporaryDirectory() as scratch:
+            (others := Path(scratch, lock.name)).write_text(text.replace(torch[0], ""))
+            _install_wheels(others, folder, version)
+        options = "".join(re.findall(r"(?m)^-.*\n", text))
+        _link_tree(_torch_without_cuda(options + torch[0], version), folder)
 
-    return _part(lock, fill, PYTHON_LOCK)
+    return _part(lock, fill, _python_lock(version))
 
 
-def site_packages_312(lock: Path) -> Path:
-    """Returns a folder of wheels for Python 3.12, which the GPU kit takes to its host."""
+def _torch_without_cuda(requirement: str, version: str) -> Path:
+    """Returns a folder with torch alone. It is kept instead of uv's copy, which has GPU code."""
 
     def fill(folder: Path) -> None:
-        wheels.install(lock, folder, python=python() / "bin" / "python3", python_version="3.12")
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            (lock := Path(scratch, "torch.lock")).write_text(requirement)
+            _install_wheels(lock, folder, version, download_cache=Path(scratch, "uv"))
+        for pattern in "torch/bin/protoc*", "torch/bin/test_*":
+            for program in folder.glob(pattern):
+                program.unlink()
+        cuda_placeholders.replace_cuda(folder / "torch/lib", native(_COMPILER_LOCK))
 
-    return _part(lock, fill)
+    name = cache.digest([requirement, _python_lock(version), _COMPILER_LOCK, *_CODE])
+    return cache.ensure(cache.root() / "torch" / name, fill)
+
+
+def _install_wheels(
+    lock: Path, folder: Path, version: str, download_cache: Path | None = None
+) -> None:
+    interpreter = python(version) / "bin" / "python3"
+    wheels.install(lock, folder, python=interpreter, download_cache=download_cache)
+    if download_cache:
+        shutil.rmtree(download_cache)
+    # Console scripts start with the interpreter's absolute path.
+    shutil.rmtree(folder / "bin", ignore_errors=True)
+    for record in folder.glob("*.dist-info/RECORD"):
+        _rewrite(record, re.sub(r"(?m)^(\.\./)*bin/.*\n", "", record.read_text()))
+    (folder / ".lock").unlink(missing_ok=True)
+    say("Compiling bytecode")
+    _compile_bytecode(folder, interpreter)
+
+
+def _python_lock(version: str) -> Path:
+    return LOCKS / "conda" / f"python_{version}.lock"
 
 
 def _part(lock: Path, fill: Callable[[Path], None], *more_inputs: Path) -> Path:
-    return cache.ensure(
-        cache.location(f"sdk-{lock.stem}", lock, Path(__file__), *more_inputs), fill
-    )
+    return cache.ensure(cache.location(f"sdk-{lock.stem}", lock, *_CODE, *more_inputs), fill)
 
 
-def _install_conda(lock: Path, folder: Path) -> None:
-    conda.install(lock, folder, prefix=_RECORDED_PREFIX)
-    for pattern in _UNUSED:
-        for path in list(folder.glob(pattern)):
-            if path.is_symlink() or path.is_file():
-                path.unlink()
-            else:
-                shutil.rmtree(path)
-    # With a disk or remote cache, Bazel refuses an input folder that holds a broken link.
-    for path in list(folder.rglob("*")):
-        if not path.exists():
-            path.unlink()
+def _strip_debug_information(folder: Path, compiler: Path) -> None:
+    """It is most of these files, which fill the cache and which services ship."""
+    patterns = "bin/python3.*", "lib/**/*.so*", "lib/gcc/**/*.a"
+    for path in {each.resolve() for pattern in patterns for each in folder.glob(pattern)}:
+        if path.stat().st_size > 2**20:
+            strip, small = compiler / "bin/x86_64-conda-linux-gnu-strip", folder / "small"
+            run([strip, "--strip-debug", "-D", path, "-o", small], failure="strip failed.")
+            small.replace(path)
 
 
 def _compile_bytecode(folder: Path, interpreter: Path) -> None:
@@ -135,13 +149,22 @@ def _link_or_copy(source: str, destination: str) -> None:
         shutil.copy2(source, destination)
 
 
+def _link_tree(source: Path, destination: Path) -> None:
+    shutil.copytree(
+        source, destination, symlinks=True, copy_function=_link_or_copy, dirs_exist_ok=True
+    )
+
+
 def main(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="provision.py sdk")
-    installers = {"native": native, "wheels": site_packages, "wheels_312": site_packages_312}
-    parser.add_argument("kind", choices=["python", *installers])
+    parser.add_argument("kind", choices=["native", "python", "wheels"])
     parser.add_argument("lock", type=Path)
     parser.add_argument("destination", type=Path)
+    parser.add_argument("--python", choices=PYTHON_VERSIONS, default=PYTHON_VERSIONS[0])
     options = parser.parse_args(arguments)
-    part = python() if options.kind == "python" else installers[options.kind](options.lock)
-    shutil.copytree(part, options.destination, symlinks=True, copy_function=_link_or_copy)
+    if options.kind == "wheels":
+        part = site_packages(options.lock, options.python)
+    else:
+        part = python(options.python) if options.kind == "python" else native(options.lock)
+    _link_tree(part, options.destination)
     options.destination.with_name("identity").write_text(f"{part.name}\n")

@@ -16,14 +16,14 @@ def install(
     *,
     python: Path,
     architecture: str = "x86_64",
-    python_version: str = "",
+    download_cache: Path | None = None,
 ) -> None:
-    say(f"Installing the {len(package_names(lock))} wheels of {lock.name}")
+    say(f"Installing the wheels of {lock.name}")
     _uv(
         [
             "install",
             f"--python={python}",
-            *([f"--python-version={python_version}"] if python_version else []),
+            *([f"--cache-dir={download_cache}"] if download_cache else []),
             f"--target={folder}",
             "--no-deps",
             "--require-hashes",
@@ -59,8 +59,13 @@ def resolve(
     )
 
 
-def package_names(lock: Path) -> list[str]:
-    return re.findall(r"^([\w.-]+)==", lock.read_text(), flags=re.MULTILINE)
+def package_names(lock_text: str) -> list[str]:
+    return re.findall(r"^([\w.-]+)==", lock_text, flags=re.MULTILINE)
+
+
+def is_cuda(package: str) -> bool:
+    """Returns whether only a GPU needs this dependency of torch. own_lock.bzl has the same test."""
+    return bool(re.match(r"cuda[-_]|nvidia[-_](cu|nccl|nv)|triton$", package, re.IGNORECASE))
 
 
 def _manylinux(lock: Path) -> str:

@@ -3,6 +3,7 @@
 load("//rules:providers.bzl", "TorchArtifactInfo")
 load("//rules/private:attributes.bzl", "display_label")
 load("//rules/private:python.bzl", "PYTHON_ATTRS", "python_program")
+load("//rules/private/sdk:transitions.bzl", "sdk_library")
 load(":test_settings.bzl", "TOLERANCE_ATTRS", "decode_tolerances", "encode_tolerances", "write_settings")
 
 def _decode_sizes(ctx):
@@ -44,7 +45,7 @@ def _artifact_report_impl(ctx):
     })
     return python_program(
         ctx,
-        libraries = [ctx.attr.program] + [library for info in infos for library in info.py_runtime + info.py_backend],
+        libraries = ctx.attr.program + [library for info in infos for library in info.py_runtime + info.py_backend],
         arguments = ["-m", ctx.attr.module, settings],
         env = {"MPLBACKEND": "svg"},  # A notebook sets a matplotlib back end that the SDK lacks.
         files = [depset([settings, model.spec, model.signature] + [info.cases for info in infos]), model.sources] +
@@ -57,7 +58,7 @@ report = rule(
     attrs = PYTHON_ATTRS | TOLERANCE_ATTRS | {
         "artifacts": attr.label_list(providers = [TorchArtifactInfo]),
         "module": attr.string(default = "torch_report"),
-        "program": attr.label(default = "//tools/torch_report"),
+        "program": sdk_library("//tools/torch_report"),
         "sizes": attr.string(),
     },
     executable = True,

@@ -5,6 +5,7 @@ load("//rules/private:attributes.bzl", "display_label", "inherited")
 load("//rules/private:exporter.bzl", "compiler_env")
 load("//rules/private:python.bzl", "PYTHON_ATTRS", "python_program")
 load("//rules/private:script.bzl", "failing_script")
+load("//rules/private/sdk:transitions.bzl", "sdk_library")
 load(":validation.bzl", "without_validation")
 
 DebugInfo = provider(
@@ -32,7 +33,7 @@ def _debug_impl(ctx):
     # The program compiles the model itself, so it also works for an artifact that fails to build.
     return python_program(
         ctx,
-        libraries = [compiling.backend.library, ctx.attr._debugger] + artifact.py_runtime,
+        libraries = [compiling.backend.library] + ctx.attr._debugger + artifact.py_runtime,
         arguments = arguments,
         env = compiler_env(ctx, compiler),
         files = [depset([word for word in arguments if type(word) == "File"] + compiler), model.sources] +
@@ -45,7 +46,7 @@ _debug = rule(
         "artifact": attr.label(providers = [DebugInfo], cfg = without_validation),
         "attributes": attr.string(),
         "macro": attr.string(),
-        "_debugger": attr.label(default = "//tools/torch_exporter/commands:debug"),
+        "_debugger": sdk_library("//tools/torch_exporter/commands:debug"),
     },
     executable = True,
 )

@@ -2,7 +2,7 @@
 
 load("//rules/private:attributes.bzl", "only_for_x86_64")
 load("//rules/private/sdk:gpu_host.bzl", "GpuEnvironmentInfo")
-load(":validation.bzl", "SKIPS_VALIDATION")
+load("//rules/private/sdk:transitions.bzl", "SKIPS_VALIDATION")
 
 _GPU = Label("//rules/platforms:gpu")
 _HAS_GPU = str(Label("//rules/settings:gpu"))

@@ -3,6 +3,7 @@
 load("//rules:providers.bzl", "TorchArtifactInfo")
 load("//rules/private:python.bzl", "PYTHON_ATTRS", "import_roots", "library_files")
 load("//rules/private:script.bzl", "runfiles_path")
+load("//rules/private/sdk:transitions.bzl", "sdk_library")
 load(":gpu.bzl", "GPU_EXEC_GROUPS", "test_placement")
 load(":test_settings.bzl", "ARTIFACT_TEST_ATTRS", "artifact_test_inputs", "encode_tolerances", "pytest_program")
 
@@ -16,7 +17,7 @@ def _py_artifact_test_impl(ctx):
     if model.metric:
         # Only then does the test hold the model's code, and run again when that changes.
         settings["model"] = model.spec.short_path
-        libraries.append(ctx.attr._model_loader)
+        libraries += ctx.attr._model_loader
         files += [depset([model.spec]), model.sources] + [folder.files for folder in model.sdk_folders]
         roots = roots + [runfiles_path(ctx, file) for folder in model.sdk_folders for file in folder.files.to_list()]
     settings_file, inputs = artifact_test_inputs(ctx, **settings)
@@ -25,7 +26,7 @@ def _py_artifact_test_impl(ctx):
 
 _py_artifact_test = rule(
     implementation = _py_artifact_test_impl,
-    attrs = ARTIFACT_TEST_ATTRS | PYTHON_ATTRS | {"_model_loader": attr.label(default = "//tools/torch_exporter")},
+    attrs = ARTIFACT_TEST_ATTRS | PYTHON_ATTRS | {"_model_loader": sdk_library("//tools/torch_exporter")},
     exec_groups = GPU_EXEC_GROUPS,
     test = True,
 )

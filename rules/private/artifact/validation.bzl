@@ -6,8 +6,7 @@ other action waits for it.
 
 load("@bazel_skylib//rules:common_settings.bzl", "BuildSettingInfo")
 load("//rules/private/model:actions.bzl", "run_maybe_with_model")
-
-SKIPS_VALIDATION = str(Label("//rules/private:skips_validation"))
+load("//rules/private/sdk:transitions.bzl", "SKIPS_VALIDATION")
 
 VALIDATION_ATTRS = {
     "validate": attr.bool(default = True),

@@ -2,12 +2,12 @@
 
 load(":torch_backend.bzl", "torch_backend")
 
-def _backend(name, mnemonic, suffixes, package = None, runtime = None, has_cc_runtime = True, **kwargs):
+def _backend(name, mnemonic, suffixes, package = None, library = None, runtime = None, has_cc_runtime = True, **kwargs):
     """Calls torch_backend. By default, the exporter's package and the runtimes have the back end's name."""
     cc_runtime = "//runtime/cc:" + name
     torch_backend(
         name = name,
-        library = "//tools/torch_exporter/backends/" + (package or name),
+        library = "//tools/torch_exporter/backends/" + (library or package or name),
         module = "torch_exporter.backends." + (package or name),
         py_runtime = "//runtime/python:" + (runtime or name),
         cc_runtime = cc_runtime if has_cc_runtime else None,
@@ -28,4 +28,4 @@ def builtin_backends():
     _backend("tensorrt", "TrtCompile", trt_files)
     _backend("tensorrt_classic", "TrtCompile", trt_files, package = "tensorrt", name_in_manifests = "tensorrt")
     _backend("tvm", "TvmCompile", tvm_files, needs_compiler = True, builds_for_aarch64 = True)
-    _backend("tvm_cuda", "TvmCompile", tvm_files, package = "tvm", name_in_manifests = "tvm", needs_compiler = True)
+    _backend("tvm_cuda", "TvmCompile", tvm_files, package = "tvm", library = "tvm:tvm_cuda", name_in_manifests = "tvm", needs_compiler = True)

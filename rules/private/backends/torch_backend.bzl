@@ -5,17 +5,19 @@ load("@rules_python//python:py_info.bzl", "PyInfo")
 load("//rules/private:attributes.bzl", "LINUX_AARCH64", "LINUX_X86_64")
 load("//rules/private:exporter.bzl", "exporter_program")
 load("//rules/private/sdk:folder.bzl", "find_sdk_folders", "sdk_folders_of")
-load("//rules/private/sdk:sdk_cc.bzl", "with_sdk_cc")
+load("//rules/private/sdk:transitions.bzl", "as_python_runtime", "sdk_library", "with_sdk_cc", "with_sdk_python")
 
 def _backend_impl(ctx):
-    same = ["compile_mnemonic", "library", "module", "name_in_manifests", "py_runtime", "suffixes"]
+    same = ["compile_mnemonic", "module", "name_in_manifests", "suffixes"]
     return platform_common.ToolchainInfo(
         cc_runtime = ctx.attr.cc_runtime[0][CcInfo] if ctx.attr.cc_runtime else None,
         cc_test_runner = ctx.attr.cc_test_runner[0] if ctx.attr.cc_test_runner else None,
         compiler = ctx.files.compiler,
         exporter = ctx.attr.exporter[DefaultInfo].files_to_run,
-        py_runtime_folders = sdk_folders_of([ctx.attr.py_runtime]),
-        py_test_runner = ctx.attr._py_test_runner if ctx.attr.py_runtime else None,
+        library = ctx.attr.library[0],
+        py_runtime = ctx.attr.py_runtime[0] if ctx.attr.py_runtime else None,
+        py_runtime_folders = sdk_folders_of(ctx.attr.py_runtime),
+        py_test_runner = ctx.attr._py_test_runner[0] if ctx.attr.py_runtime else None,
         **{name: getattr(ctx.attr, name) for name in same}
     )
 
@@ -28,12 +30,12 @@ _backend = rule(
         "compile_mnemonic": attr.string(),
         "compiler": attr.label(),
         "exporter": attr.label(executable = True, cfg = "exec"),
-        "library": attr.label(providers = [PyInfo]),
+        "library": attr.label(providers = [PyInfo], cfg = with_sdk_python),
         "module": attr.string(),
         "name_in_manifests": attr.string(),
-        "py_runtime": attr.label(providers = [PyInfo], aspects = [find_sdk_folders]),
+        "py_runtime": attr.label(providers = [PyInfo], cfg = as_python_runtime, aspects = [find_sdk_folders]),
         "suffixes": attr.string_list(),
-        "_py_test_runner": attr.label(default = "//tools/torch_checks:artifact_checks"),
+        "_py_test_runner": sdk_library("//tools/torch_checks:artifact_checks"),
     },
 )
 

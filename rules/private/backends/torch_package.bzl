@@ -5,6 +5,7 @@ load("//rules:providers.bzl", "TorchArtifactInfo")
 load("//rules/private/artifact:build_artifact.bzl", "ARTIFACT_ATTRS", "artifact_attributes", "build_artifact")
 load("//rules/private/artifact:debug_target.bzl", "debug_target")
 load("//rules/private/artifact:run_target.bzl", "run_target")
+load("//rules/private/sdk:transitions.bzl", "as_python_runtime")
 
 _TOOLCHAIN_TYPE = Label(":package_type")
 
@@ -24,7 +25,7 @@ def _torch_package_impl(ctx):
 _torch_package = rule(
     implementation = _torch_package_impl,
     attrs = ARTIFACT_ATTRS | {
-        "deps": attr.label_list(providers = [PyInfo]),
+        "deps": attr.label_list(providers = [PyInfo], cfg = as_python_runtime),
         "extern": attr.string_list(),
         "mock": attr.string_list(),
         "preserve_structure": attr.bool(),

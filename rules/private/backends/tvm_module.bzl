@@ -15,6 +15,7 @@ load("//rules/private/artifact:hardware.bzl", "CPU_ATTRS", "DEVICE_ATTRS", "cpu_
 load("//rules/private/artifact:precision.bzl", "precision_attrs", "precision_settings")
 load("//rules/private/artifact:run_target.bzl", "run_target")
 load("//rules/private/model:actions.bzl", "declare_cases")
+load("//rules/private/sdk:transitions.bzl", "sdk_library")
 
 _CPU_TYPE = Label(":tvm_type")
 _CUDA_TYPE = Label(":tvm_cuda_type")
@@ -88,7 +89,7 @@ def _tune_impl(ctx):
     settings += ["--settings", json.encode(precision_settings(ctx))]
     return python_program(
         ctx,
-        libraries = [ctx.attr._tuner],
+        libraries = ctx.attr._tuner,
         arguments = ["-m", "torch_exporter.backends.tvm.tuning"] + narrowing + settings + [word for pair in files.items() for word in pair],
         env = compiler_env(ctx, ctx.files._compiler),
         files = [depset(files.values() + ctx.files._compiler)],
@@ -99,7 +100,7 @@ _tune = rule(
     implementation = _tune_impl,
     attrs = _ATTRS | PYTHON_ATTRS | {
         "_compiler": attr.label(default = "@torch_sdk_compiler//:folder"),
-        "_tuner": attr.label(default = "//tools/torch_exporter/backends/tvm:tuner"),
+        "_tuner": sdk_library("//tools/torch_exporter/backends/tvm:tuner"),
     },
     executable = True,
 )

@@ -7,7 +7,7 @@ load("@rules_cc//cc/common:cc_info.bzl", "CcInfo")
 load("//rules:providers.bzl", "TorchArtifactInfo")
 load("//rules/private:attributes.bzl", "X86_RUNTIME", "is_identifier")
 load("//rules/private:script.bzl", "runfiles_path")
-load("//rules/private/sdk:sdk_cc.bzl", "for_service")
+load("//rules/private/sdk:transitions.bzl", "for_cc_service")
 load(":interface.bzl", "INTERFACE_ATTRS", "write_interface")
 
 def _class_name(ctx):
@@ -42,7 +42,7 @@ _cc_artifact_library = rule(
     attrs = INTERFACE_ATTRS | X86_RUNTIME | {
         "artifact": attr.label(mandatory = True, providers = [TorchArtifactInfo]),
         "cpp_class": attr.string(),
-        "runtime_of": attr.label(cfg = for_service, providers = [TorchArtifactInfo]),
+        "runtime_of": attr.label(cfg = for_cc_service, providers = [TorchArtifactInfo]),
         "_cc_toolchain": attr.label(default = "@rules_cc//cc:current_cc_toolchain"),
         "_libstdcxx": attr.label(default = "@torch_sdk_compiler//:libstdcxx"),
     },

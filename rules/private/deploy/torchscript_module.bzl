@@ -12,7 +12,7 @@ load("//rules/private/artifact:validation.bzl", "VALIDATION_ATTRS", "ValidationI
 load("//rules/private/model:actions.bzl", "run_model", "write_listing")
 load("//rules/private/model:declaration.bzl", "MODEL_ATTRS", "declare_model", "describe_model", "model_info", "outside_of")
 load("//rules/private/sdk:folder.bzl", "find_sdk_folders", "sdk_folders_of")
-load("//rules/private/sdk:sdk_cc.bzl", "with_sdk_cc")
+load("//rules/private/sdk:transitions.bzl", "as_python_runtime", "sdk_library", "with_sdk_cc")
 
 _RUNTIME = Label("//runtime/cc:torchscript")
 
@@ -78,10 +78,10 @@ def _torchscript_module_impl(ctx):
     )
     inner = [each[ValidationInfo] for each in ctx.attr.artifacts]
     reduced_precision = ([kind for kind in ["int4", "int8", "bfloat16", "float16"] if kind in [each.reduced_precision for each in inner]] + [None])[0]
-    runtime_folders = depset(transitive = [sdk_folders_of([ctx.attr._py_runtime])] + [each.sdk_folders for each in inner])
+    runtime_folders = depset(transitive = [sdk_folders_of(ctx.attr._py_runtime)] + [each.sdk_folders for each in inner])
     info, files = model_info(ctx, model, reduced_precision = reduced_precision), depset([output, manifest])
     device = "cuda" if "cuda" in [artifact.device for artifact in held] else "cpu"
-    runtimes = [ctx.attr._py_runtime] + [library for artifact in held for library in artifact.py_runtime]
+    runtimes = ctx.attr._py_runtime + [library for artifact in held for library in artifact.py_runtime]
     is_validated = wants_validation(ctx) and device == "cpu" and all([each.is_validated for each in inner])
     has_cc = all([artifact.cc_runtime for artifact in held])
     return [
@@ -101,7 +101,7 @@ def _torchscript_module_impl(ctx):
             model = info,
             py_backend = [],
             py_runtime = runtimes,
-            py_test_runner = ctx.attr._py_test_runner,
+            py_test_runner = ctx.attr._py_test_runner[0],
             update_command = info.update_command,
         ),
     ]
@@ -114,8 +114,8 @@ _torchscript_module = rule(
         "mode": attr.string(),
         "runner": attr.label(executable = True, cfg = with_sdk_cc),
         "_cc_runtime": attr.label(default = _RUNTIME, cfg = with_sdk_cc),
-        "_py_runtime": attr.label(default = "//runtime/python:torchscript", aspects = [find_sdk_folders]),
-        "_py_test_runner": attr.label(default = "//tools/torch_checks:artifact_checks", providers = [PyInfo]),
+        "_py_runtime": attr.label(default = "//runtime/python:torchscript", cfg = as_python_runtime, aspects = [find_sdk_folders]),
+        "_py_test_runner": sdk_library("//tools/torch_checks:artifact_checks", providers = [PyInfo]),
     },
     provides = [TorchArtifactInfo, TorchModelInfo],
 )

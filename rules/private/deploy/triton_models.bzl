@@ -1,11 +1,13 @@
 """Lays out the models of a `triton_repository`, without copying any file."""
 
 load("@bazel_skylib//lib:paths.bzl", "paths")
+load("@torch_sdk//:version.bzl", "PYTHON_VERSION")
 load("//rules:providers.bzl", "TorchArtifactInfo")
 load("//rules/private:exporter.bzl", "exporter_attrs")
 load("//rules/private:python.bzl", "PYTHON_ATTRS", "import_roots", "library_files")
 load("//rules/private:script.bzl", "runfiles_path", "runfiles_script")
 load("//rules/private/model:actions.bzl", "run_model")
+load("//rules/private/sdk:transitions.bzl", "sdk_library")
 
 TritonModelsInfo = provider(
     doc = "The layout of a Triton model repository.",
@@ -16,19 +18,21 @@ TritonModelsInfo = provider(
     },
 )
 
+_PYTHON_VERSIONS = ["3.11", "3.12"]
+
 # Triton puts a model's name and folder into a shell command.
 _ALLOWED = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-"
 
 def _runtime(ctx, name, libraries):
     """Returns the content of a model's folder `runtime`: Python, and the packages that it imports."""
-    libraries = [ctx.attr._numpy, ctx.attr._handlers] + libraries
+    libraries = [ctx.attr._numpy] + ctx.attr._handlers + libraries
     imports = ctx.actions.declare_file("{}/{}/imports.pth".format(ctx.label.name, name))
     ctx.actions.write(imports, "".join(["packages/{}\n".format(root) for root in import_roots(libraries) + [ctx.workspace_name]]))
     files = {"packages/" + runfiles_path(ctx, file): file for file in depset(transitive = [library_files(each) for each in libraries]).to_list()}
 
     # A folder of wheels holds its parts already, and Triton needs another NumPy than the SDK's.
     whole = tuple([path + "/" for path in files if path.endswith("/root")])
-    files = {path: file for path, file in files.items() if not path.startswith(whole) and "torch_sdk_wheels_torch/root/numpy" not in path}
+    files = {path: file for path, file in files.items() if not path.startswith(whole) and "torch_sdk_wheels_numpy/root/numpy" not in path}
     (python,) = [file for file in ctx.files._python_files if file.basename == "root"]
     return files | {"bin/activate": ctx.file._activate, "imports.pth": imports, "python": python}
 
@@ -72,6 +76,9 @@ def _models_of(ctx, target):
     return models
 
 def _triton_models_impl(ctx):
+    if PYTHON_VERSION not in _PYTHON_VERSIONS:
+        fail(("Triton's Python backend needs NumPy 1, which Python {} does not have. In MODULE.bazel, set " +
+              "`python_version` of `torch_export.sdk` to {}").format(PYTHON_VERSION, " or ".join(_PYTHON_VERSIONS)))
     if not ctx.attr.artifacts:
         fail("`artifacts` is empty")
     for attribute in ["max_sequences", "sequence_timeout", "version"]:
@@ -98,7 +105,7 @@ triton_models = rule(
         "sequence_timeout": attr.int(),
         "version": attr.int(),
         "_activate": attr.label(default = "//tools/torch_triton:activate", allow_single_file = True),
-        "_handlers": attr.label(default = "//runtime/python:triton"),
+        "_handlers": sdk_library("//runtime/python:triton"),
         "_model": attr.label(default = "//tools/torch_triton:model.py", allow_single_file = True),
         "_no_bytecode": attr.label(default = "//tools/torch_triton:no_bytecode.txt", allow_single_file = True),
         "_numpy": attr.label(default = "@torch_sdk_wheels_triton_backend//:wheels"),

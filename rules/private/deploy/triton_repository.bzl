@@ -1,5 +1,6 @@
 """The rule `triton_repository`, which writes what Triton Inference Server loads, and its `.serve` target."""
 
+load("@torch_sdk//:version.bzl", "PYTHON_VERSION")
 load("//rules/private:attributes.bzl", "inherited")
 load("//rules/private:script.bzl", "in_runfiles", "runfiles_script")
 load(":archive.bzl", "ARCHIVE_ATTRS", "from_runfiles", "write_archives")
@@ -29,7 +30,7 @@ def _serve_impl(ctx):
     files = {"bin/" + file.basename: file for file in ctx.files._launcher}
     files |= {"triton/lib/" + file.basename: file for file in ctx.files._libpython}
     for file in ctx.files._server:
-        files["triton/" + file.short_path.partition("/root/")[2].replace("python_backend_stubs/3.11", "backends/python")] = file
+        files["triton/" + file.short_path.partition("/root/")[2].replace("python_backend_stubs/" + PYTHON_VERSION, "backends/python")] = file
     runfiles = ctx.runfiles(root_symlinks = {models.root + "/" + path: file for path, file in files.items()})
     command = 'exec {} "$@"'.format(in_runfiles(ctx, models.root + "/bin/serve"))
     return [

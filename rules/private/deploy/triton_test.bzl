@@ -3,6 +3,7 @@
 load("//rules/private:python.bzl", "PYTHON_ATTRS")
 load("//rules/private/artifact:gpu.bzl", "GPU_EXEC_GROUPS", "for_running", "test_placement")
 load("//rules/private/artifact:test_settings.bzl", "TOLERANCE_ATTRS", "decode_tolerances", "encode_tolerances", "pytest_program", "write_settings")
+load("//rules/private/sdk:transitions.bzl", "sdk_library")
 load(":triton_repository.bzl", "TritonServerInfo", "server_of")
 
 def _triton_test_impl(ctx):
@@ -16,7 +17,7 @@ def _triton_test_impl(ctx):
     program = pytest_program(
         ctx,
         module = "triton_test",
-        libraries = [ctx.attr._checks],
+        libraries = ctx.attr._checks,
         roots = [],
         settings = settings,
         files = [depset(files)],
@@ -30,7 +31,7 @@ _triton_test = rule(
     attrs = PYTHON_ATTRS | TOLERANCE_ATTRS | {
         "runnable": attr.label(cfg = for_running),
         "server": attr.label(providers = [TritonServerInfo], executable = True, cfg = "target"),
-        "_checks": attr.label(default = "//tools/torch_checks:triton_checks"),
+        "_checks": sdk_library("//tools/torch_checks:triton_checks"),
     },
     exec_groups = GPU_EXEC_GROUPS,
     test = True,

@@ -4,7 +4,7 @@ load("//rules/private:exporter.bzl", "exporter_attrs", "run_exporter")
 
 MODEL_ACTION_ATTRS = exporter_attrs(_exporter = "model_exporter")
 
-_TORCH = Label("@torch_sdk_wheels_torch//:folder").workspace_name
+_IN_EVERY_EXPORTER = [Label("@torch_sdk_wheels_{}//:folder".format(group)).workspace_name for group in ["numpy", "torch"]]
 
 def _staging_line(file):
     return "{}\t{}".format(file.short_path, file.path)
@@ -20,8 +20,8 @@ def _model_resources(_os, _input_count):
     return {"cpu": 1, "memory": 2048}
 
 def _other_than_torch(sdk_folders):
-    """Returns the folders without torch's, which every exporter has already."""
-    return [folder for folder in sdk_folders if folder.tool.executable.owner.workspace_name != _TORCH]
+    """Returns the folders without torch's and NumPy's, which every exporter has already."""
+    return [folder for folder in sdk_folders if folder.tool.executable.owner.workspace_name not in _IN_EVERY_EXPORTER]
 
 def write_listing(ctx, sources, sdk_folders, suffix = ".files.txt"):
     """Writes the file that tells the exporter where a model's files lie, and where they belong.

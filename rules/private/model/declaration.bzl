@@ -9,6 +9,7 @@ load("//rules/private:python.bzl", "library_files")
 load("//rules/private:script.bzl", "runfiles_path")
 load("//rules/private:source_file.bzl", "if_present", "is_local_file")
 load("//rules/private/sdk:folder.bzl", "find_sdk_folders", "sdk_folders_of")
+load("//rules/private/sdk:transitions.bzl", "with_sdk_python")
 load(":actions.bzl", "MODEL_ACTION_ATTRS", "declare_cases", "write_listing")
 load(":model_test.bzl", "model_test")
 load(":repo_mapping.bzl", "repo_mapping")
@@ -20,8 +21,8 @@ MODEL_ATTRS = MODEL_ACTION_ATTRS | REFERENCES_ATTRS | {
     "allow_narrowing": attr.bool(),
     "calibration": attr.string(),
     "cases": attr.string(),
-    "data": attr.label_list(allow_files = True, aspects = [find_sdk_folders]),
-    "deps": attr.label_list(providers = [PyInfo], aspects = [find_sdk_folders]),
+    "data": attr.label_list(allow_files = True, cfg = with_sdk_python, aspects = [find_sdk_folders]),
+    "deps": attr.label_list(providers = [PyInfo], cfg = with_sdk_python, aspects = [find_sdk_folders]),
     "dims": attr.string(),
     "factory": attr.string(mandatory = True),
     "factory_args": attr.string(),

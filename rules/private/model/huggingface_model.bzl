@@ -7,6 +7,7 @@ load("//rules/private:attributes.bzl", "decode_dims")
 load("//rules/private:python.bzl", "library_files")
 load("//rules/private:script.bzl", "runfiles_path")
 load("//rules/private/sdk:folder.bzl", "find_sdk_folders", "sdk_folders_of")
+load("//rules/private/sdk:transitions.bzl", "sdk_library")
 load("//tools/torch_huggingface:file_names.bzl", "is_config_or_tokenizer")
 load(":actions.bzl", "MODEL_ACTION_ATTRS", "run_model", "write_listing")
 load(":declaration.bzl", "REFERENCES_ATTRS", "declare_with_references", "outside_of", "references_fields")
@@ -44,7 +45,7 @@ def _huggingface_model_impl(ctx):
     configs = [file for file in used.values() if is_config_or_tokenizer(file.basename)]
     assets = [file for path, file in used.items() if is_config_or_tokenizer(path)]
 
-    library = ctx.attr._library
+    (library,) = ctx.attr._library
     sdk_folders = sdk_folders_of([library]).to_list()
     without_weights = outside_of(sdk_folders, depset(configs + ctx.files.samples, transitive = [library_files(library)]))
     main = runfiles_path(ctx, ctx.file._main)
@@ -81,7 +82,7 @@ def _huggingface_model_impl(ctx):
         dims = None,
         listing = write_listing(ctx, sources, sdk_folders),
         metric = "",
-        pipeline = ctx.attr._pipeline,
+        pipeline = ctx.attr._pipeline[0],
         sdk_folders = sdk_folders,
         signature = ctx.actions.declare_file(ctx.label.name + ".signature.json"),
         sources = sources,
@@ -98,9 +99,9 @@ _huggingface_model = rule(
         "kv_cache_dtype": attr.string(values = ["float16", "float32"]),
         "samples": attr.label_list(allow_files = True),
         "task": attr.string(),
-        "_library": attr.label(default = "//tools/torch_huggingface", aspects = [find_sdk_folders]),
+        "_library": sdk_library("//tools/torch_huggingface", aspects = [find_sdk_folders]),
         "_main": attr.label(default = "//tools/torch_huggingface:factory.py", allow_single_file = True),
-        "_pipeline": attr.label(default = "//runtime/python:pipeline"),
+        "_pipeline": sdk_library("//runtime/python:pipeline"),
     },
     provides = [TorchModelInfo],
 )

@@ -4,6 +4,7 @@ load("//rules:providers.bzl", "TorchModelInfo")
 load("//rules/private:python.bzl", "PYTHON_ATTRS")
 load("//rules/private:script.bzl", "runfiles_path")
 load("//rules/private/artifact:test_settings.bzl", "pytest_program", "write_settings")
+load("//rules/private/sdk:transitions.bzl", "sdk_library")
 
 def _model_test_impl(ctx):
     model = ctx.attr.model[TorchModelInfo]
@@ -12,7 +13,7 @@ def _model_test_impl(ctx):
     return pytest_program(
         ctx,
         module = "model_test",
-        libraries = [ctx.attr._checks],
+        libraries = ctx.attr._checks,
         roots = [runfiles_path(ctx, file) for folder in model.sdk_folders for file in folder.files.to_list()],
         settings = settings,
         files = [depset([settings] + files.values()), model.sources] + [folder.files for folder in model.sdk_folders],
@@ -22,7 +23,7 @@ model_test = rule(
     implementation = _model_test_impl,
     attrs = PYTHON_ATTRS | {
         "model": attr.label(mandatory = True, providers = [TorchModelInfo]),
-        "_checks": attr.label(default = "//tools/torch_checks:model_checks"),
+        "_checks": sdk_library("//tools/torch_checks:model_checks"),
     },
     test = True,
 )

@@ -3,6 +3,8 @@
 Bazel writes one only for an executable, so this is an executable with the model's runfiles.
 """
 
+load("//rules/private/sdk:transitions.bzl", "with_sdk_python")
+
 def _repo_mapping_impl(ctx):
     stub = ctx.actions.declare_file(ctx.label.name + ".sh")
     ctx.actions.write(stub, "", is_executable = True)
@@ -11,6 +13,6 @@ def _repo_mapping_impl(ctx):
 
 repo_mapping = rule(
     implementation = _repo_mapping_impl,
-    attrs = {"data": attr.label_list(allow_files = True), "deps": attr.label_list()},
+    attrs = {"data": attr.label_list(allow_files = True, cfg = with_sdk_python), "deps": attr.label_list(cfg = with_sdk_python)},
     executable = True,
 )

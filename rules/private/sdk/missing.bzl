@@ -3,7 +3,7 @@
 _BUILD = """\
 load("@rules_torch_export//rules/private/sdk:missing.bzl", "missing_target")
 
-[missing_target(name = name, message = {message}, visibility = ["//visibility:public"]) for name in ["libexecutorch", "libtorchtrt", "runtime", "wheels"]]
+[missing_target(name = name, message = {message}, visibility = ["//visibility:public"]) for name in ["libcudart", "libexecutorch", "libtorch_cuda", "libtorchtrt", "runtime", "wheels"]]
 """
 
 def _missing_target_impl(ctx):

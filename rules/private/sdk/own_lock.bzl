@@ -7,6 +7,8 @@ _BACKENDS = {
     "tensorrt_rtx": ["torch_tensorrt_rtx", "tensorrt_rtx_cu13_bindings", "tensorrt_rtx_cu13_libs"],
     "tvm": ["apache_tvm", "apache_tvm_ffi"],
 }
+_NUMPY_GROUP = ["numpy", "typing_extensions"]
+_CUDA_PREFIXES = ("cuda_", "nvidia_cu", "nvidia_nccl", "nvidia_nv")  # torch_provision/wheels.py has the same test.
 _WITHOUT_WHEEL = ["tensorrt_rtx", "tensorrt_rtx_cu13"]  # They only rename the bindings.
 _BUILT_FOR_ONE_TORCH = ["executorch", "tensorrt_rtx"]
 _BYTE_ORDER_MARK = "\357\273\277"
@@ -37,7 +39,19 @@ def parse_lock(text):
     return struct(options = options, packages = packages)
 
 def group_of(package, own):
-    """Returns the group that installs a package of the consumer's parsed lock."""
+    """Decides which group installs a package.
+
+    Args:
+        package: Its name, as a label has it.
+        own: The consumer's parsed lock.
+
+    Returns:
+        The group's name.
+    """
+    if package in _NUMPY_GROUP:
+        return "numpy"
+    if package == "triton" or package.startswith(_CUDA_PREFIXES):
+        return "cuda"
     groups = [group for group, names in _BACKENDS.items() if package in names and names[0] in own.packages]
     return groups[0] if groups else "torch"
 
@@ -60,6 +74,10 @@ def requirements_for(group, own, ours):
         if name not in own.packages:
             fail("The lock of `torch_export.sdk` lacks {}. It must be a requirements file in UTF-8, with {}.".format(name, ", ".join(_REQUIRED)))
     lines = [line for name, entries in own.packages.items() if group_of(name, own) == group for line in entries]
+    if group == "cuda":
+        if not lines:
+            return struct(requirements = None, problem = "A GPU target needs torch's CUDA packages, but the lock of `torch_export.sdk` has a torch for CPUs alone.")
+        lines += own.packages["torch"]
     lacking = [name.replace("_", "-") for name in _BACKENDS.get(group, []) if name not in own.packages]
     if lines and lacking:
         return struct(requirements = None, problem = "Add {} to the lock of `torch_export.sdk`.".format(" and ".join(lacking)))

@@ -7,6 +7,7 @@ lock, always travels with it.
 
 load(":missing.bzl", "write_missing")
 load(":own_lock.bzl", "parse_lock", "requirements_for")
+load(":python_versions.bzl", "PYTHON_VERSIONS")
 
 def _sdk_part_impl(rctx):
     label, lock = rctx.attr.lock, rctx.path(rctx.attr.lock)
@@ -25,14 +26,16 @@ def _sdk_part_impl(rctx):
         fail("rules_torch_export installs its SDK with the host's python3 and pip, but PATH has no python3.")
 
     entry_point = rctx.path(Label("//tools:provision.py"))
-    rctx.watch(entry_point.dirname.get_child("torch_provision", "sdk.py"))
-    rctx.watch(Label("//tools:locks/conda/python.lock"))
+    for name in ["conda.py", "cuda_placeholders.py", "elf.py", "sdk.py"]:
+        rctx.watch(entry_point.dirname.get_child("torch_provision", name))
+    for name in ["compiler", "python_" + rctx.attr.python_version]:
+        rctx.watch(Label("//tools:locks/conda/{}.lock".format(name)))
     rctx.watch(rctx.attr.lock)
     rctx.template("BUILD.bazel", rctx.attr.build_file, executable = False)
 
     rctx.report_progress("Installing " + label.name)
     result = rctx.execute(
-        [python, "-I", "-B", entry_point, "sdk", rctx.attr.kind, lock, "root"],
+        [python, "-I", "-B", entry_point, "sdk", rctx.attr.kind, lock, "root", "--python", rctx.attr.python_version],
         timeout = 4 * 3600,
         quiet = False,  # A first download takes minutes, and says how far it is.
     )
@@ -43,8 +46,9 @@ sdk_part = repository_rule(
     implementation = _sdk_part_impl,
     attrs = {
         "build_file": attr.label(mandatory = True),
-        "kind": attr.string(mandatory = True, values = ["native", "python", "wheels", "wheels_312"]),
+        "kind": attr.string(mandatory = True, values = ["native", "python", "wheels"]),
         "lock": attr.label(mandatory = True),
         "own_lock": attr.label(doc = "The consumer's lock of wheels, whose share of the group takes the place of `lock`."),
+        "python_version": attr.string(default = PYTHON_VERSIONS[0]),
     },
 )

@@ -4,11 +4,13 @@ load(":gpu_host.bzl", "gpu_host")
 load(":hub.bzl", "sdk_hub")
 load(":missing.bzl", "missing_part")
 load(":part.bzl", "sdk_part")
+load(":python_versions.bzl", "PYTHON_VERSIONS", "repository_for")
 
-# Each group has a lock in tools/locks/wheels. The others add to the first, and never repeat it.
-_WHEEL_GROUPS = ["torch", "pytest", "timm", "transformers", "huggingface", "executorch", "tvm", "tuning", "tensorrt_rtx", "cuda_headers", "report", "onnx"]
-_REPLACED_BY_OWN_LOCK = ["timm", "torch", "transformers"]
-_BUILD_FILES = {"executorch": "executorch", "tensorrt_rtx": "tensorrt", "torch": "torch", "tvm": "tvm"}
+# Each group has a lock in tools/locks/wheels. The others add to the first two, and repeat nothing
+# of them, except that `cuda` has a whole torch.
+_WHEEL_GROUPS = ["numpy", "torch", "cuda", "pytest", "timm", "transformers", "huggingface", "executorch", "tvm", "tuning", "tensorrt_rtx", "cuda_tools", "report", "onnx"]
+_REPLACED_BY_OWN_LOCK = ["cuda", "timm", "torch", "transformers"]
+_BUILD_FILES = {"tensorrt_rtx": "tensorrt"} | {group: group for group in ["cuda", "executorch", "numpy", "torch", "tvm"]}
 _NO_CLASSIC_LOCK = (
     '`tensorrt = "classic"` needs your own lock of its wheels. In the root MODULE.bazel, call ' +
     '`torch_export.tensorrt_classic(lock = "//:tensorrt.lock")`. See docs/reference/tensorrt.md of rules_torch_export.'
@@ -17,41 +19,55 @@ _NO_CLASSIC_LOCK = (
 def _wheel_lock(group):
     return Label("//tools:locks/wheels/{}.lock".format(group))
 
+def _wheels_for(version, sdk_version, sdk_lock, tensorrt_classic_lock):
+    """Declares the repositories of wheels for one Python version."""
+    for group in _WHEEL_GROUPS:
+        sdk_part(
+            name = repository_for("torch_sdk_wheels_" + group, version, sdk_version),
+            kind = "wheels",
+            lock = _wheel_lock(group),
+            own_lock = sdk_lock,
+            python_version = version,
+            build_file = Label(":{}.BUILD.bazel".format(_BUILD_FILES.get(group, "wheels"))),
+        )
+    classic = repository_for("torch_sdk_wheels_tensorrt_classic", version, sdk_version)
+    if tensorrt_classic_lock:
+        sdk_part(name = classic, kind = "wheels", lock = tensorrt_classic_lock, python_version = version, build_file = Label(":tensorrt.BUILD.bazel"))
+    else:
+        missing_part(name = classic, message = _NO_CLASSIC_LOCK)
+
 # buildifier: disable=unnamed-macro
-def sdk_repositories(sdk_lock = None, tensorrt_classic_lock = None):
+def sdk_repositories(sdk_lock = None, tensorrt_classic_lock = None, python_version = None, pip_hub = None):
     """Declares `@torch_sdk` and the repositories behind it.
 
     Args:
         sdk_lock: The label of the consumer's lock of wheels, if it gives one.
         tensorrt_classic_lock: The label of its lock for classic TensorRT, if it gives one.
+        python_version: The SDK's Python version, if it chooses one.
+        pip_hub: The repository of its own packages, such as "@pypi", if it names one.
     """
+    version = python_version or PYTHON_VERSIONS[0]
+    if version not in PYTHON_VERSIONS:
+        fail("`python_version` must be one of {}, got {}".format(PYTHON_VERSIONS, repr(version)))
     for name in ["python", "compiler", "compiler_aarch64", "cc_libraries", "gtest"]:
         sdk_part(
             name = "torch_sdk_" + name,
             kind = "python" if name == "python" else "native",
-            lock = Label("//tools:locks/conda/{}.lock".format(name)),
+            lock = Label("//tools:locks/conda/{}.lock".format("python_" + version if name == "python" else name)),
+            python_version = version if name == "python" else None,
             build_file = Label(":{}.BUILD.bazel".format(name)),
         )
-    for group in _WHEEL_GROUPS:
-        sdk_part(
-            name = "torch_sdk_wheels_" + group,
-            kind = "wheels",
-            lock = _wheel_lock(group),
-            own_lock = sdk_lock,
-            build_file = Label(":{}.BUILD.bazel".format(_BUILD_FILES.get(group, "wheels"))),
-        )
-    sdk_part(name = "torch_sdk_wheels_gpu_kit", kind = "wheels_312", lock = _wheel_lock("gpu_kit"), build_file = Label(":gpu_kit.BUILD.bazel"))
+    for each in PYTHON_VERSIONS:
+        _wheels_for(each, version, sdk_lock, tensorrt_classic_lock)
     for name, build_file in {"triton_backend": "wheels_alone", "triton_client": "wheels_alone", "triton_server": "triton_server"}.items():
         lock = Label("//tools:locks/triton/{}.lock".format(name))
-        sdk_part(name = "torch_sdk_wheels_" + name, kind = "wheels", lock = lock, build_file = Label(":{}.BUILD.bazel".format(build_file)))
-    classic = "torch_sdk_wheels_tensorrt_classic"
-    if tensorrt_classic_lock:
-        sdk_part(name = classic, kind = "wheels", lock = tensorrt_classic_lock, build_file = Label(":tensorrt.BUILD.bazel"))
-    else:
-        missing_part(name = classic, message = _NO_CLASSIC_LOCK)
+        sdk_part(name = "torch_sdk_wheels_" + name, kind = "wheels", lock = lock, python_version = version, build_file = Label(":{}.BUILD.bazel".format(build_file)))
     gpu_host(name = "torch_sdk_gpu_host")
     sdk_hub(
         name = "torch_sdk",
+        groups = _WHEEL_GROUPS + ["tensorrt_classic"],
         locks = {_wheel_lock(group): group for group in _WHEEL_GROUPS if not sdk_lock or group not in _REPLACED_BY_OWN_LOCK},
         own_lock = sdk_lock,
+        pip_hub = pip_hub,
+        python_version = version,
     )

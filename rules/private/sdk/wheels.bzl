@@ -3,9 +3,14 @@
 load("@rules_python//python:py_library.bzl", "py_library")
 load(":folder.bzl", "sdk_folder")
 
-def wheels(name = "wheels", deps = []):
+def wheels(name = "wheels", deps = [], imports = ["root"]):
     sdk_folder(name = "folder", srcs = ["identity", "root"])
-    py_library(name = name, data = [":folder"], imports = ["root"], deps = deps, visibility = ["//visibility:public"])
+    py_library(name = name, data = [":folder"], imports = imports, deps = deps, visibility = ["//visibility:public"])
+
+def cuda_root():
+    """Returns the import root of the whole torch for this repository's Python, relative to this repository."""
+    start, _, end = native.repository_name().lstrip("@").rpartition("wheels_torch")
+    return "../{}wheels_cuda{}/root".format(start, end)
 
 def part_of_wheels(name, patterns, deps = []):
     """Declares a library with only some files and folders of the wheels, for smaller runfiles.

@@ -20,7 +20,7 @@ def test_bazelisk_passes_straight_through():
 
 def test_bazelisk_would_choose_the_locked_bazel():
     version = Path(".bazelversion").read_text().strip()
-    assert f"/bazel-{version}-" in (LOCKS / "conda/bazel.lock").read_text()
+    assert f"/bazel-{version}-" in (LOCKS / "conda/bazel_7.lock").read_text()
 
 
 def test_an_unknown_source_of_modules_is_refused(monkeypatch):

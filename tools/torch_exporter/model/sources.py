@@ -71,9 +71,17 @@ def _require_one_sdk(roots: list[str]) -> None:
     """Raises ExportError if `deps` bring another torch, or wheels for another Python."""
     brought = list(importlib.metadata.distributions(path=roots))
     torches = [each for each in brought if each.name == "torch"]
-    problems = [torch_sdk_check.second_torch([importlib.metadata.distribution("torch"), *torches])]
-    for problem in filter(None, [*problems, *map(torch_sdk_check.other_python, brought)]):
+    if problem := torch_sdk_check.second_torch(
+        [importlib.metadata.distribution("torch"), *torches]
+    ):
         raise ExportError(problem)
+    for each in brought:
+        if built_for := torch_sdk_check.other_python(each):
+            raise ExportError(
+                f"The deps bring {each.name} for Python {built_for}, but the SDK has "
+                f"3.{sys.version_info.minor}. Lock it for that version too, or call "
+                f'`torch_export.sdk(python_version = "{built_for}")` in MODULE.bazel.'
+            )
 
 
 def _origin(name: str) -> str | None:

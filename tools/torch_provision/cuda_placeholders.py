@@ -1,0 +1,59 @@
+"""Takes CUDA out of PyPI's torch, which then needs none of NVIDIA's wheels.
+
+PyPI has no CPU build of torch, and conda-forge has none for most Python versions. So torch's GPU
+kernels are cut out, and each CUDA library that it links gets a placeholder, which has the same
+functions and finds no GPU. The CPU code stays as it is, so its results equal the whole torch's.
+"""
+
+import re
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+from torch_provision import elf
+from torch_provision.host import run
+
+_OPENED_FOR_A_GPU = ("libtorch_cuda_linalg.so", "libcaffe2_nvrtc.so")
+_CUDA_LIBRARY = re.compile(r"\(NEEDED\).*\[(lib(?:cu|nccl|nv).*)\]")
+_CUDA_FUNCTION = re.compile(r"__cuda|cu[a-zA-Z]|nccl|nv[a-zA-Z]")
+_MESSAGE = "This torch has no CUDA. Add @torch_sdk//:torch_cuda to the deps."
+_CUDA_ERROR_NO_DEVICE = 100
+
+
+def replace_cuda(libraries: Path, compiler: Path) -> None:
+    """Rewrites the folder torch/lib, using the SDK's compiler. A CPU build stays as it is."""
+    if not (libraries / "libtorch_cuda.so").exists():
+        return
+
+    def tool(name: str, *arguments: str | Path) -> str:
+        program = compiler / f"bin/x86_64-conda-linux-gnu-{name}"
+        return run([program, *arguments], failure=f"{name} failed on torch's libraries.")
+
+    tool("strip", libraries / "libtorch_cuda.so")
+    elf.empty_section(libraries / "libtorch_cuda.so", ".nv_fatbin")
+    for name in _OPENED_FOR_A_GPU:
+        (libraries / name).unlink(missing_ok=True)
+    files = list(libraries.glob("*.so"))
+    imported = tool("nm", "--dynamic", "--just-symbols", "--undefined-only", *files).split()
+    code, versions = _source(sorted(set(filter(_CUDA_FUNCTION.match, imported))))
+    with tempfile.TemporaryDirectory() as scratch:
+        (source := Path(scratch, "placeholder.c")).write_text(code)
+        (script := Path(scratch, "versions")).write_text(versions)
+        tool("gcc", "-c", "-fPIC", source, "-o", compiled := source.with_suffix(".o"))
+        for name in set(_CUDA_LIBRARY.findall(tool("readelf", "--dynamic", *files))):
+            options = "-shared", "-s", f"-soname={name}", f"--version-script={script}"
+            tool("ld", *options, compiled, "-o", libraries / name)
+
+
+def _source(symbols: Iterable[str]) -> tuple[str, str]:
+    """Returns C code that defines each `name` or `name@version`, and its version script."""
+    code, versions = [], dict[str, list[str]]()
+    for symbol in symbols:
+        name, _, version = symbol.partition("@")
+        if re.search("Error(String|Name)$", name):
+            code.append(f'const char* {name}() {{ return "{_MESSAGE}"; }}')
+        else:
+            code.append(f"int {name}() {{ return {_CUDA_ERROR_NO_DEVICE}; }}")
+        versions.setdefault(version or "unversioned", []).append(f"{name};")
+    script = (f"{version} {{ {' '.join(names)} }};" for version, names in versions.items())
+    return "\n".join(code), "\n".join(script)
