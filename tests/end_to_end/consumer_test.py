@@ -16,7 +16,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from workspaces import CHECKOUT, Workspace
+from workspaces import CHECKOUT, Workspace, copy_of
 
 TESTS = ["//models:scaler.test", "//models:py_test"]
 FOR_NEW_WEIGHTS = {"TorchCapture", "ArtifactLink", "TorchReference", "ArtifactValidate"}
@@ -26,16 +26,13 @@ UPDATE = "bazel run //models:scaler.update"
 
 class Consumer(Workspace):
     def __init__(self, scratch):
-        super().__init__(scratch / "my consumer", scratch / "out")
+        super().__init__(copy_of("consumer", scratch / "my consumer"), scratch / "out")
         self.source = self.root / "models/scaler.py"
         self.references = self.root / "models/scaler.references.safetensors"
         self._scratch = scratch
-        shutil.copytree(CHECKOUT / "tests/end_to_end/consumer", self.root)
-        module = self.root / "MODULE.bazel"
-        module.write_text(module.read_text().replace('"../../..', json.dumps(str(CHECKOUT))[:-1]))
         documented = re.findall(r"(?m)^\w+:gpu .*\n", (CHECKOUT / "docs/how-to/gpu.md").read_text())
-        mount = f"build '--sandbox_add_mount_pair={CHECKOUT}'\n"
-        (self.root / ".bazelrc").write_text("".join([mount, *documented]))
+        with (self.root / ".bazelrc").open("a") as settings:
+            settings.writelines(documented)
 
     def train(self, bias):
         weights = {"weight": torch.tensor([[1.0, 2.0]]), "bias": torch.tensor([bias])}

@@ -11,6 +11,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 import tvm_ffi
@@ -136,8 +137,9 @@ def test_git_override_gives_the_same_bundle(released, archive, repository):
 
 
 @pytest.mark.skipif(
-    platform.freedesktop_os_release()["ID"] != "debian",
-    reason="only there does the launcher supply the other rules",
+    platform.freedesktop_os_release()["ID"] != "debian"
+    or not os.environ.get("USE_BAZEL_VERSION", "7").startswith("7"),
+    reason="only on Debian, and for Bazel 7, does the launcher supply the other rules",
 )
 @pytest.mark.parametrize("own_lock", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_workspace_mode(archive, own_lock):
@@ -157,7 +159,8 @@ torch_export_repositories(sdk_lock = {"@//:requirements.lock" if own_lock else N
             return
         # The SDK offers no such package.
         extra = re.search(r"(?m)^mypy-extensions==.*\n( .*\n)*", (locks / "mypy.lock").read_text())
-        (root / "requirements.lock").write_text((locks / "torch.lock").read_text() + extra[0])
+        base = "".join((locks / name).read_text() for name in ("numpy.lock", "torch.lock"))
+        (root / "requirements.lock").write_text(base + extra[0])
         edit(root / "../ranker/ranker.py", "import torch\n", "import mypy_extensions, torch\n")
         deps = 'deps = ["@torch_sdk//:mypy_extensions"], factory ='
         edit(root / "../ranker/BUILD.bazel", "factory =", deps)
@@ -173,7 +176,7 @@ def test_the_wheel_verifies_an_artifact(released, repository, tmp_path, origin):
     run(*install, "--no-deps", wheel if origin == "file" else f"git+{repository.as_uri()}")
     # In place of gigabytes of downloads.
     (site,) = tmp_path.glob("venv/lib/python*/site-packages")
-    folders = {Path(each.__file__).parents[1] for each in (torch, tvm_ffi)}
+    folders = {Path(each.__file__).parents[1] for each in (numpy, torch, tvm_ffi)}
     (site / "sdk.pth").write_text("\n".join(map(str, folders)))
 
     with tarfile.open(released.root.parents[1] / "layer.tar") as layer:

@@ -1,8 +1,12 @@
 """Runs Bazel, and other commands, as a user would outside of this test."""
 
+import json
 import os
+import shutil
 import subprocess
 from pathlib import Path
+
+import pytest
 
 CHECKOUT = Path("MODULE.bazel").resolve().parent
 
@@ -23,8 +27,19 @@ def run(*command, cwd=None, succeeds=True, stdin="", **variables):
         stderr=subprocess.STDOUT,
         text=True,
     )
+    if "needs a module registry" in result.stdout:
+        pytest.skip(result.stdout.splitlines()[-1])
     assert (result.returncode == 0) == succeeds, result.stdout
     return result.stdout
+
+
+def copy_of(name, root):
+    """Copies one of the workspaces in this folder to `root`, where it still uses this checkout."""
+    shutil.copytree(CHECKOUT / "tests/end_to_end" / name, root)
+    module = root / "MODULE.bazel"
+    module.write_text(module.read_text().replace('"../../..', json.dumps(str(CHECKOUT))[:-1]))
+    (root / ".bazelrc").write_text(f"build '--sandbox_add_mount_pair={CHECKOUT}'\n")
+    return root
 
 
 class Workspace:

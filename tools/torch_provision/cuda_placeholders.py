@@ -18,12 +18,22 @@ _CUDA_LIBRARY = re.compile(r"\(NEEDED\).*\[(lib(?:cu|nccl|nv).*)\]")
 _CUDA_FUNCTION = re.compile(r"__cuda|cu[a-zA-Z]|nccl|nv[a-zA-Z]")
 _MESSAGE = "This torch has no CUDA. Add @torch_sdk//:torch_cuda to the deps."
 _CUDA_ERROR_NO_DEVICE = 100
+# With these last lines, torch's modules answer as a CPU build's do. They would otherwise warn that
+# Triton is missing, and take the placeholder for a wrong version of cuDNN.
+_AS_IN_A_CPU_BUILD = {
+    "version.py": "cuda = None",
+    "backends/cudnn/__init__.py": "_init = lambda: False",
+}
 
 
-def replace_cuda(libraries: Path, compiler: Path) -> None:
-    """Rewrites the folder torch/lib, using the SDK's compiler. A CPU build stays as it is."""
+def replace_cuda(package: Path, compiler: Path) -> None:
+    """Rewrites the folder of torch, using the SDK's compiler. A CPU build stays as it is."""
+    libraries = package / "lib"
     if not (libraries / "libtorch_cuda.so").exists():
         return
+    for name, line in _AS_IN_A_CPU_BUILD.items():
+        with (package / name).open("a") as module:
+            module.write(f"\n{line}\n")
 
     def tool(name: str, *arguments: str | Path) -> str:
         program = compiler / f"bin/x86_64-conda-linux-gnu-{name}"

@@ -32,6 +32,11 @@ def main(arguments: Sequence[str]) -> None:
                 command, workspace or Path.cwd(), arguments
             )
             choice = "registry" if is_online else "debian"
+        if choice == "debian" and major != "7":
+            raise ProvisionError(
+                f"Bazel {major} needs a module registry, since Debian's modules are for Bazel 7. "
+                "Name one with --registry, or unset USE_BAZEL_VERSION."
+            )
         options = debian_modules.bazel_options(has_modules) if choice == "debian" else []
         if cache.root().resolve().is_relative_to("/tmp"):
             # Sandboxes have a /tmp of their own, and would miss Bazel's helper scripts.

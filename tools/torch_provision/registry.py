@@ -49,14 +49,8 @@ def _can_fetch(bazel: Sequence[str], flags: Sequence[str]) -> bool:
         (dependency,) = re.findall(r'bazel_dep\(name = "rules_python".*', ours)
         (workspace / "MODULE.bazel").write_text(dependency)
         startup = ["--batch", "--ignore_all_rc_files", f"--output_base={scratch}/out"]
-        command = [
-            *bazel,
-            *startup,
-            "fetch",
-            "--repo=@rules_python",
-            "--noenable_workspace",
-            *flags,
-        ]
+        fetch = ["fetch", "--repo=@rules_python", "--noenable_workspace", *flags]
+        command = [*bazel, *startup, *fetch]
         try:
             result = subprocess.run(command, cwd=workspace, capture_output=True, timeout=_PATIENCE)
         except subprocess.TimeoutExpired:

@@ -18,7 +18,12 @@ from torch_provision.host import LOCKS, PYTHON_VERSIONS, run, say
 
 _RECORDED_PREFIX = Path("/torch_sdk")
 _COMPILER_LOCK = LOCKS / "conda" / "compiler.lock"
-_CODE = Path(__file__), *(Path(str(each.__file__)) for each in (conda, cuda_placeholders, elf))
+# Besides its own lock, these decide a part's bytes. part.bzl watches the same files.
+_INPUTS = (
+    _COMPILER_LOCK,
+    Path(__file__),
+    *(Path(str(module.__file__)) for module in (conda, cuda_placeholders, elf)),
+)
 
 
 def python(version: str = PYTHON_VERSIONS[0]) -> Path:
@@ -27,7 +32,7 @@ def python(version: str = PYTHON_VERSIONS[0]) -> Path:
         _strip_debug_information(folder, compiler=native(_COMPILER_LOCK))
         for stale in list(folder.rglob("__pycache__")):
             shutil.rmtree(stale)
-        _compile_bytecode(folder / f"lib/python{version}", folder / "bin" / "python3")
+        _compile_bytecode(folder / f"lib/python{version}", python_home=folder)
 
     return _part(_python_lock(version), fill)
 
@@ -58,13 +63,15 @@ def site_packages(lock: Path, version: str = PYTHON_VERSIONS[0]) -> Path:
 
     def fill(folder: Path) -> None:
         text = lock.read_text()
-        torch = re.search(r"(?mi)^torch[= @].*\n( .*\n)*", text)
+        torch = re.search(r"(?mi)^torch[=\[ @].*\n( .*\n)*", text)
         if not torch or any(map(wheels.is_cuda, wheels.package_names(text))):
             _install_wheels(lock, folder, version)
+            _compile_bytecode(folder, python(version))
             return
         with tempfile.TemporaryDirectory() as scratch:
             (others := Path(scratch, lock.name)).write_text(text.replace(torch[0], ""))
             _install_wheels(others, folder, version)
+        _compile_bytecode(folder, python(version))
         options = "".join(re.findall(r"(?m)^-.*\n", text))
         _link_tree(_torch_without_cuda(options + torch[0], version), folder)
 
@@ -81,9 +88,10 @@ def _torch_without_cuda(requirement: str, version: str) -> Path:
         for pattern in "torch/bin/protoc*", "torch/bin/test_*":
             for program in folder.glob(pattern):
                 program.unlink()
-        cuda_placeholders.replace_cuda(folder / "torch/lib", native(_COMPILER_LOCK))
+        cuda_placeholders.replace_cuda(folder / "torch", native(_COMPILER_LOCK))
+        _compile_bytecode(folder, python(version))
 
-    name = cache.digest([requirement, _python_lock(version), _COMPILER_LOCK, *_CODE])
+    name = cache.digest([requirement, _python_lock(version), *_INPUTS])
     return cache.ensure(cache.root() / "torch" / name, fill)
 
 
@@ -92,15 +100,11 @@ def _install_wheels(
 ) -> None:
     interpreter = python(version) / "bin" / "python3"
     wheels.install(lock, folder, python=interpreter, download_cache=download_cache)
-    if download_cache:
-        shutil.rmtree(download_cache)
     # Console scripts start with the interpreter's absolute path.
     shutil.rmtree(folder / "bin", ignore_errors=True)
     for record in folder.glob("*.dist-info/RECORD"):
         _rewrite(record, re.sub(r"(?m)^(\.\./)*bin/.*\n", "", record.read_text()))
     (folder / ".lock").unlink(missing_ok=True)
-    say("Compiling bytecode")
-    _compile_bytecode(folder, interpreter)
 
 
 def _python_lock(version: str) -> Path:
@@ -108,7 +112,7 @@ def _python_lock(version: str) -> Path:
 
 
 def _part(lock: Path, fill: Callable[[Path], None], *more_inputs: Path) -> Path:
-    return cache.ensure(cache.location(f"sdk-{lock.stem}", lock, *_CODE, *more_inputs), fill)
+    return cache.ensure(cache.location(f"sdk-{lock.stem}", lock, *_INPUTS, *more_inputs), fill)
 
 
 def _strip_debug_information(folder: Path, compiler: Path) -> None:
@@ -121,7 +125,8 @@ def _strip_debug_information(folder: Path, compiler: Path) -> None:
             small.replace(path)
 
 
-def _compile_bytecode(folder: Path, interpreter: Path) -> None:
+def _compile_bytecode(folder: Path, python_home: Path) -> None:
+    say("Compiling bytecode")
     # Some wheels hold templates named *.py that are not Python, so the result is not checked.
     # Hashes in place of timestamps keep the files valid wherever Bazel copies them.
     program = (
@@ -130,7 +135,7 @@ def _compile_bytecode(folder: Path, interpreter: Path) -> None:
         "invalidation_mode=py_compile.PycInvalidationMode.UNCHECKED_HASH)"
     )
     run(
-        [interpreter, "-I", "-B", "-W", "ignore", "-c", program, folder],
+        [python_home / "bin/python3", "-I", "-B", "-W", "ignore", "-c", program, folder],
         failure="The SDK's Python does not run here. It needs glibc 2.28 or later.",
     )
 

@@ -9,7 +9,7 @@ def _cc_artifact_test_impl(ctx):
     artifact = ctx.attr.artifact[TorchArtifactInfo]
     if not artifact.cc_test_runner:
         fail(("`artifact`: the format of {} has no C++ loader. Test it with py_artifact_test, or " +
-              "build the model for C++ with torch_aot_library or executorch_program.").format(artifact.backend))
+              "build the model for C++ with tvm_module, torch_aot_library or executorch_program.").format(artifact.backend))
     runner = artifact.cc_test_runner[DefaultInfo]
     settings, files = artifact_test_inputs(ctx)
     command = "exec {} {}".format(in_runfiles(ctx, runner.files_to_run.executable), in_runfiles(ctx, settings))

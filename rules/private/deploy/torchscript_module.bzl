@@ -132,7 +132,7 @@ def torchscript_module(name, srcs, factory, artifacts, mode = "script", validate
         artifacts: Artifact targets, by keyword.
         mode: `script`, which keeps branches and loops, or `trace`. Neither needs a GPU.
         validate: Whether the build [checks the artifact against eager PyTorch](../how-to/test.md#validation).
-        **kwargs: The other attributes of `torch_model`, except `strict` and `calibration`, and common ones.
+        **kwargs: The other attributes of `torch_model`, except `strict`, `calibration` and `assets`, and common ones.
     """
     labels = depset([native.package_relative_label(label) for label in artifacts.values()]).to_list()
     helper = inherited(kwargs, manual = True) | {"visibility": ["//visibility:private"]}

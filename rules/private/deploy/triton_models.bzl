@@ -1,7 +1,6 @@
 """Lays out the models of a `triton_repository`, without copying any file."""
 
 load("@bazel_skylib//lib:paths.bzl", "paths")
-load("@torch_sdk//:version.bzl", "PYTHON_VERSION")
 load("//rules:providers.bzl", "TorchArtifactInfo")
 load("//rules/private:exporter.bzl", "exporter_attrs")
 load("//rules/private:python.bzl", "PYTHON_ATTRS", "import_roots", "library_files")
@@ -17,8 +16,6 @@ TritonModelsInfo = provider(
         "root": "str: where the target's runfiles have that content, in a folder `models`.",
     },
 )
-
-_PYTHON_VERSIONS = ["3.11", "3.12"]
 
 # Triton puts a model's name and folder into a shell command.
 _ALLOWED = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-"
@@ -76,9 +73,6 @@ def _models_of(ctx, target):
     return models
 
 def _triton_models_impl(ctx):
-    if PYTHON_VERSION not in _PYTHON_VERSIONS:
-        fail(("Triton's Python backend needs NumPy 1, which Python {} does not have. In MODULE.bazel, set " +
-              "`python_version` of `torch_export.sdk` to {}").format(PYTHON_VERSION, " or ".join(_PYTHON_VERSIONS)))
     if not ctx.attr.artifacts:
         fail("`artifacts` is empty")
     for attribute in ["max_sequences", "sequence_timeout", "version"]:

@@ -15,6 +15,10 @@ _NO_CLASSIC_LOCK = (
     '`tensorrt = "classic"` needs your own lock of its wheels. In the root MODULE.bazel, call ' +
     '`torch_export.tensorrt_classic(lock = "//:tensorrt.lock")`. See docs/reference/tensorrt.md of rules_torch_export.'
 )
+_NO_NUMPY_1 = (
+    "Triton's Python backend needs NumPy 1, which Python 3.13 does not have. In MODULE.bazel, set `python_version` " +
+    "of `torch_export.sdk` to 3.12. Your own programs can stay on 3.13."
+)
 
 def _wheel_lock(group):
     return Label("//tools:locks/wheels/{}.lock".format(group))
@@ -60,6 +64,9 @@ def sdk_repositories(sdk_lock = None, tensorrt_classic_lock = None, python_versi
     for each in PYTHON_VERSIONS:
         _wheels_for(each, version, sdk_lock, tensorrt_classic_lock)
     for name, build_file in {"triton_backend": "wheels_alone", "triton_client": "wheels_alone", "triton_server": "triton_server"}.items():
+        if name == "triton_backend" and version == "3.13":
+            missing_part(name = "torch_sdk_wheels_" + name, message = _NO_NUMPY_1)
+            continue
         lock = Label("//tools:locks/triton/{}.lock".format(name))
         sdk_part(name = "torch_sdk_wheels_" + name, kind = "wheels", lock = lock, python_version = version, build_file = Label(":{}.BUILD.bazel".format(build_file)))
     gpu_host(name = "torch_sdk_gpu_host")

@@ -30,6 +30,10 @@ def _own_lock_test_impl(ctx):
         asserts.equals(env, struct(requirements = None, problem = None), requirements_for("pytest", own, ours))
         asserts.true(env, "executorch is built for torch 2.14, but" in requirements_for("executorch", own, ours).problem)
         asserts.equals(env, None, requirements_for("executorch", own, own).problem)
+    asserts.true(env, "CPUs alone" in requirements_for("cuda", parse_lock(_LOCK), ours).problem)
+    with_cuda = parse_lock(_LOCK + "nvidia-cublas-cu12==1\nnvidia-ml-py==1\ntriton==3\n")
+    for group, names in {"cuda": ["nvidia_cublas_cu12", "triton", "torch"], "numpy": ["numpy"], "torch": ["safetensors", "torch", "nvidia_ml_py"]}.items():
+        asserts.equals(env, names, parse_lock(requirements_for(group, with_cuda, ours).requirements).packages.keys())
     without_tvm = parse_lock(_LOCK.replace("Apache.TVM", "other"))
     asserts.equals(env, None, requirements_for("tvm", without_tvm, ours).requirements)
     asserts.true(env, "Add apache-tvm-ffi" in requirements_for("tvm", parse_lock(_LOCK.replace("-ffi", "-other")), ours).problem)

@@ -29,6 +29,12 @@ def test_an_unknown_source_of_modules_is_refused(monkeypatch):
         launcher.main(["version"])
 
 
+def test_an_unknown_bazel_is_refused(monkeypatch):
+    monkeypatch.setenv("USE_BAZEL_VERSION", "6.5.0")
+    with pytest.raises(ProvisionError, match="7, 8 or 9"):
+        launcher.main(["version"])
+
+
 @pytest.mark.parametrize("lock", sorted(LOCKS.rglob("*.lock")), ids=str)
 def test_locks_hold_hashes_and_no_addresses(lock):
     entries = [line for line in lock.read_text().replace("\\\n", "").splitlines() if line[0] != "#"]

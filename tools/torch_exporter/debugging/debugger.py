@@ -93,10 +93,12 @@ class Debugger:
         try:
             ranked = [pair for pair in layer_errors.ranking(debugged) if pair[1] > _ROUNDING]
         except ExportError as error:
-            self.say(f"The layers cannot be ranked by their int8 error: {explain(error, None)}")
+            self.say(
+                f"The layers cannot be ranked by their quantization error: {explain(error, None)}"
+            )
             return
         if ranked:
-            self.say("The relative error of the results if only one submodule is in int8:")
+            self.say("The relative error of the results if only one submodule is quantized:")
         for submodule, relative in ranked[:_MOST_RANKED]:
             self.say(f"  {relative:9.3%}  {submodule or '(the model itself)'}")
         if worst := next((submodule for submodule, _ in ranked if submodule), None):

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch_exporter.lowering import pooling
 from torch_exporter.lowering.decompositions.registry import aten, decomposes
 
-_NEAREST, _BORDER, _REFLECTION = 1, 1, 2
+_NEAREST, _REFLECTION = 1, 2
 
 decomposes(aten._adaptive_avg_pool3d.default)(pooling.adaptive_average)
 decomposes(aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)(pooling.adaptive_max)
