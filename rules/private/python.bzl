@@ -9,6 +9,9 @@ PYTHON_ATTRS = X86_RUNTIME | {
     "_python_files": attr.label(default = "@torch_sdk_python//:files"),
 }
 
+# A variable with folders to import from before all others. Its value ends with a colon.
+FIRST_ON_PATH = "TORCH_EXPORT_FIRST_ON_PATH"
+
 _ENV = {
     "LC_ALL": "C",
     "PYTHONDONTWRITEBYTECODE": "1",
@@ -57,7 +60,7 @@ def python_program(ctx, *, libraries, arguments, env = {}, files = [], more_root
         The rule's DefaultInfo.
     """
     roots = [in_sdk(root) if is_in_sdk(root) else in_runfiles(ctx, root) for root in depset(import_roots(libraries) + more_roots).to_list()]
-    variables = _ENV | env | {"PYTHONPATH": ":".join(roots)}
+    variables = _ENV | env | {"PYTHONPATH": '"${%s:-}"' % FIRST_ON_PATH + ":".join(roots)}
     (python,) = [runfiles_path(ctx, file) for file in ctx.files._python_files if file.basename == "root"]
     lines = [_FIND_SDK.format(in_runfiles(ctx, python)), "unset PYTHONHOME"] + ["export {}={}".format(name, value) for name, value in variables.items()]
     words = [in_runfiles(ctx, word) if type(word) == "File" else shell.quote(word) for word in arguments]

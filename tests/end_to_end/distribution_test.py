@@ -15,10 +15,9 @@ import numpy
 import pytest
 import torch
 import tvm_ffi
+from releases import NAME, archive_override, commit_checkout, git_override, write_archive
 from workspaces import CHECKOUT, Workspace, run
 
-VERSION = re.search(r'(?m)^version = "(.*)"', (CHECKOUT / "pyproject.toml").read_text())[1]
-NAME = f"rules_torch_export-{VERSION}"
 REQUEST, ANSWER = "1500 40 10  900 70 2\n", "1 0.818\n"
 # In a mount namespace: hides each folder before `--`, and runs what comes after.
 HIDING = 'while [ "$1" != -- ]; do mount -t tmpfs none "$1"; shift; done; shift; exec env -i "$@"'
@@ -32,26 +31,16 @@ def scratch():
 
 @pytest.fixture(scope="module")
 def repository(scratch):
-    """A commit of the checkout as it is now."""
-    copy = scratch / "repository"
-    for name in run("git", "ls-files", "-zco", "--exclude-standard", cwd=CHECKOUT).split("\0"):
-        if (CHECKOUT / name).is_file():
-            (copy / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(CHECKOUT / name, copy / name)
-    git = "git", "-c", "user.name=test", "-c", "user.email=test@example.com"
-    for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Snapshot"]):
-        run(*git, *arguments, cwd=copy)
-    return copy
+    return commit_checkout(scratch / "repository")
 
 
 @pytest.fixture(scope="module")
 def archive(scratch, repository):
-    run(repository / "tools/release", VERSION, scratch)
-    with tarfile.open(scratch / f"{NAME}.tar.gz") as opened:
+    with tarfile.open(path := write_archive(repository, scratch)) as opened:
         assert f"{NAME}/tests/unit" not in opened.getnames()
         examples = [each for each in opened if each.name.startswith(f"{NAME}/examples")]
         opened.extractall(scratch, examples, filter="data")
-    return scratch / f"{NAME}.tar.gz"
+    return path
 
 
 @contextlib.contextmanager
@@ -76,9 +65,7 @@ def edit(path, pattern, replacement):
 
 @pytest.fixture(scope="module")
 def released(archive):
-    fields = f'urls = ["{archive.as_uri()}"], strip_prefix = "{NAME}"'
-    override = f'archive_override(module_name = "rules_torch_export", {fields})'
-    with service(archive, "from_archive", override) as workspace:
+    with service(archive, "from_archive", archive_override(archive)) as workspace:
         workspace.bazel("test", "//:all", "--test_output=errors")
         shutil.copyfile(workspace.root / "bazel-bin/layer.tar", archive.with_name("layer.tar"))
         yield workspace
@@ -127,10 +114,7 @@ def test_the_service_builds_with_its_own_compiler(released, tmp_path):
 
 @pytest.mark.slow
 def test_git_override_gives_the_same_bundle(released, archive, repository):
-    commit = run("git", "rev-parse", "HEAD", cwd=repository).strip()
-    fields = f'remote = "{repository.as_uri()}", commit = "{commit}"'
-    override = f'git_override(module_name = "rules_torch_export", {fields})'
-    with service(archive, "from_git", override) as workspace:
+    with service(archive, "from_git", git_override(repository)) as workspace:
         workspace.bazel("build", "//:layer")
         layers = workspace.root / "bazel-bin/layer.tar", archive.with_name("layer.tar")
         assert len({hashlib.sha256(each.read_bytes()).digest() for each in layers}) == 1

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from workspaces import CHECKOUT, Workspace, copy_of, run
+from workspaces import CHECKOUT, Workspace, copy_of, install_python
 
 CPU_BACKENDS = ["aoti", "executorch", "package", "tvm"]
 LOCKS = CHECKOUT / "tools/locks"
@@ -17,7 +17,8 @@ load("@rules_python//python:py_runtime_pair.bzl", "py_runtime_pair")
 
 py_runtime(name = "runtime", interpreter_path = "{}", python_version = "PY3")
 py_runtime_pair(name = "pair", py3_runtime = ":runtime")
-toolchain(name = "python", toolchain = ":pair", toolchain_type = "@rules_python//python:toolchain_type")
+toolchain(name = "python", toolchain = ":pair",
+          toolchain_type = "@rules_python//python:toolchain_type")
 """
 
 
@@ -32,11 +33,7 @@ class OwnPython(Workspace):
             file.write(text)
 
     def install_python(self, version, folder=None):
-        home = self.scratch / (folder or f"python{version}") / "root"
-        if not home.exists():
-            install = CHECKOUT / "tools/provision.py", "sdk", "python", "unused", home
-            run("python3", "-B", *install, "--python", version)
-        return home / "bin/python3"
+        return install_python(version, self.scratch / (folder or f"python{version}") / "root")
 
     def use_python(self, version, folder=None):
         """Makes that Python the workspace's default. In `folder`, nothing tells its version."""

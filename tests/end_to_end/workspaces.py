@@ -42,6 +42,14 @@ def copy_of(name, root):
     return root
 
 
+def install_python(version, home):
+    """Returns the interpreter of one of the SDK's Pythons, which it first puts in `home`."""
+    if not home.exists():
+        install = CHECKOUT / "tools/provision.py", "sdk", "python", "unused", home
+        run("python3", "-B", *install, "--python", version)
+    return home / "bin/python3"
+
+
 class Workspace:
     def __init__(self, root, output_base):
         self.root = root

@@ -13,6 +13,8 @@ from pathlib import Path
 from torch_provision import elf
 from torch_provision.host import run
 
+# Extensions of torch, such as torchvision, call functions of libcudart that torch itself does not.
+RUNTIME_FUNCTIONS = Path(__file__).with_name("cuda_runtime_functions.txt")
 _OPENED_FOR_A_GPU = ("libtorch_cuda_linalg.so", "libcaffe2_nvrtc.so")
 _CUDA_LIBRARY = re.compile(r"\(NEEDED\).*\[(lib(?:cu|nccl|nv).*)\]")
 _CUDA_FUNCTION = re.compile(r"__cuda|cu[a-zA-Z]|nccl|nv[a-zA-Z]")
@@ -45,12 +47,20 @@ def replace_cuda(package: Path, compiler: Path) -> None:
         (libraries / name).unlink(missing_ok=True)
     files = list(libraries.glob("*.so"))
     imported = tool("nm", "--dynamic", "--just-symbols", "--undefined-only", *files).split()
-    code, versions = _source(sorted(set(filter(_CUDA_FUNCTION.match, imported))))
+    needed = set(_CUDA_LIBRARY.findall(tool("readelf", "--dynamic", *files)))
+    (runtime,) = (name for name in needed if name.startswith("libcudart"))
+    imported += (f"{name}@{runtime}" for name in RUNTIME_FUNCTIONS.read_text().split())
+    symbols = sorted(set(filter(_CUDA_FUNCTION.match, imported)))
+    # Most symbols have their library's name as their version. A placeholder must not define
+    # another's, since a C++ program may link it beside that real library.
+    others = [each for each in symbols if each.partition("@")[2] not in needed]
     with tempfile.TemporaryDirectory() as scratch:
-        (source := Path(scratch, "placeholder.c")).write_text(code)
-        (script := Path(scratch, "versions")).write_text(versions)
-        tool("gcc", "-c", "-fPIC", source, "-o", compiled := source.with_suffix(".o"))
-        for name in set(_CUDA_LIBRARY.findall(tool("readelf", "--dynamic", *files))):
+        source, script, compiled = (Path(scratch, x) for x in ("code.c", "versions", "code.o"))
+        for name in needed:
+            code, versions = _source([x for x in symbols if x.endswith(f"@{name}")] or others)
+            source.write_text(code)
+            script.write_text(versions)
+            tool("gcc", "-c", "-fPIC", source, "-o", compiled)
             options = "-shared", "-s", f"-soname={name}", f"--version-script={script}"
             tool("ld", *options, compiled, "-o", libraries / name)
 

@@ -22,6 +22,7 @@ _COMPILER_LOCK = LOCKS / "conda" / "compiler.lock"
 _INPUTS = (
     _COMPILER_LOCK,
     Path(__file__),
+    cuda_placeholders.RUNTIME_FUNCTIONS,
     *(Path(str(module.__file__)) for module in (conda, cuda_placeholders, elf)),
 )
 

@@ -1,20 +1,28 @@
 """Registers the actions that run the user's code."""
 
 load("//rules/private:exporter.bzl", "exporter_attrs", "run_exporter")
+load("//rules/private:python.bzl", "FIRST_ON_PATH")
 
 MODEL_ACTION_ATTRS = exporter_attrs(_exporter = "model_exporter")
 
+_CUDA = Label("@torch_sdk_wheels_cuda//:folder").workspace_name
 _IN_EVERY_EXPORTER = [Label("@torch_sdk_wheels_{}//:folder".format(group)).workspace_name for group in ["numpy", "torch"]]
 
 def _staging_line(file):
     return "{}\t{}".format(file.short_path, file.path)
 
-def _folder_staging_lines(folder):
-    files = [file for file in folder.files.to_list() if file.is_source]
-    runfiles = folder.tool.executable.path + ".runfiles/"
+def _places(folder, file):
+    """Returns where an action finds a file of an SDK folder. The second is for Bazel 7 on a remote worker."""
+    return [folder.tool.executable.path + ".runfiles/" + file.short_path.removeprefix("../"), file.path]
 
-    # The second place is where Bazel 7 puts it on a remote worker.
-    return ["\t".join([file.short_path, runfiles + file.short_path.removeprefix("../"), file.path]) for file in files]
+def _folder_staging_lines(folder):
+    return ["\t".join([file.short_path] + _places(folder, file)) for file in folder.files.to_list() if file.is_source]
+
+def _whole_torch_env(sdk_folders):
+    """Makes the exporter import the torch with CUDA, if the model depends on it."""
+    folders = [folder for folder in sdk_folders if folder.tool.executable.owner.workspace_name == _CUDA]
+    places = [place for folder in folders for file in folder.files.to_list() if file.basename == "root" for place in _places(folder, file)]
+    return {FIRST_ON_PATH: ":".join(places) + ":"} if places else {}
 
 def _model_resources(_os, _input_count):
     return {"cpu": 1, "memory": 2048}
@@ -42,7 +50,7 @@ def write_listing(ctx, sources, sdk_folders, suffix = ".files.txt"):
     ctx.actions.write(listing, lines)
     return listing
 
-def run_model(ctx, model, *, args, inputs = [], exporter = None, resource_set = _model_resources, **kwargs):
+def run_model(ctx, model, *, args, inputs = [], exporter = None, resource_set = _model_resources, env = {}, **kwargs):
     """Runs an exporter command on a model.
 
     The model's files are inputs and not part of the tool, so that one exporter serves all models.
@@ -54,6 +62,7 @@ def run_model(ctx, model, *, args, inputs = [], exporter = None, resource_set = 
         inputs: A list of more inputs.
         exporter: Another exporter program, in place of the one that captures models.
         resource_set: The function that gives its CPUs and memory.
+        env: More environment variables.
         **kwargs: Passed to run_exporter.
     """
     run_exporter(
@@ -63,6 +72,7 @@ def run_model(ctx, model, *, args, inputs = [], exporter = None, resource_set = 
         args = args + ["--model", model.spec, "--files", model.listing],
         inputs = depset([model.spec, model.listing] + inputs, transitive = [model.sources]),
         resource_set = resource_set,
+        env = env | _whole_torch_env(model.sdk_folders),
         **kwargs
     )
 

@@ -26,7 +26,7 @@ def _sdk_part_impl(rctx):
         fail("rules_torch_export installs its SDK with the host's python3 and pip, but PATH has no python3.")
 
     entry_point = rctx.path(Label("//tools:provision.py"))
-    for name in ["conda.py", "cuda_placeholders.py", "elf.py", "sdk.py"]:
+    for name in ["conda.py", "cuda_placeholders.py", "cuda_runtime_functions.txt", "elf.py", "sdk.py"]:
         rctx.watch(entry_point.dirname.get_child("torch_provision", name))
     for name in ["compiler", "python_" + rctx.attr.python_version]:
         rctx.watch(Label("//tools:locks/conda/{}.lock".format(name)))

@@ -82,9 +82,16 @@ def _call_on_avx2(dtype, name, *operands):
     element, _, lanes = dtype.partition("x")
     lanes, (in_twos, in_fours) = int(lanes), int8_matmul._INSTRUCTIONS[8]
     if "vpdpbusd" in name:
-        pairs = _call_on_avx2(f"int16x{2 * lanes}", "pmaddubs", *operands[1:])
+        total, unsigned, signed = operands
         ones = tirx.Broadcast(tirx.IntImm("int16", 1), 2 * lanes)
-        return tirx.Add(operands[0], _call_on_avx2(dtype, "pmaddw", pairs, ones))
+        # AVX2's sums of pairs saturate and this instruction's do not, so the top bit goes apart.
+        for bits in 0x7F7F7F7F, -0x7F7F7F80:
+            mask = tirx.Broadcast(tirx.IntImm("int32", bits), lanes)
+            part = tirx.bitwise_and(tirx.reinterpret(dtype, unsigned), mask)
+            part = tirx.reinterpret(f"int8x{4 * lanes}", part)
+            pairs = _call_on_avx2(f"int16x{2 * lanes}", "pmaddubs", part, signed)
+            total = tirx.Add(total, _call_on_avx2(dtype, "pmaddw", pairs, ones))
+        return total
 
     def shuffle(vectors, positions):
         return tirx.Shuffle(vectors, [tirx.IntImm("int32", n) for n in positions])
