@@ -10,7 +10,7 @@ LINUX_X86_64 = [Label("@platforms//cpu:x86_64"), Label("@platforms//os:linux")]
 LINUX_AARCH64 = [Label("@platforms//cpu:aarch64"), Label("@platforms//os:linux")]
 
 # A rule with these is incompatible with other platforms, and so is skipped by wildcards.
-X86_RUNTIME = {"_x86_64": attr.label(default = "//rules/private:the_sdk_has_runtimes_only_for_x86_64")}
+X86_RUNTIME = {"_x86_64": attr.label(default = "//rules/private:needs_x86_64_runtime")}
 
 def inherited(kwargs, manual = False):
     """Picks the common attributes that a macro passes on to a companion target.
@@ -27,10 +27,14 @@ def inherited(kwargs, manual = False):
         common["tags"] = (common.get("tags") or []) + ["manual"]
     return common
 
-def only_for_x86_64(kwargs):
+def only_for_x86_64(kwargs, reason = "this_backend_builds_only_for_x86_64"):
     """Returns a macro's common attributes, with `target_compatible_with` limited to x86-64."""
-    needs = select({Label("@platforms//cpu:x86_64"): [], "//conditions:default": [Label("//rules/private:this_backend_builds_only_for_x86_64")]})
+    needs = select({Label("@platforms//cpu:x86_64"): [], "//conditions:default": [Label("//rules/private:" + reason)]})
     return kwargs | {"target_compatible_with": (kwargs.get("target_compatible_with") or []) + needs}
+
+def needing_a_runtime(kwargs):
+    """Does what X86_RUNTIME does, for a test. Bazel 9 would otherwise first fail to find a platform to run it on."""
+    return only_for_x86_64(kwargs, reason = "the_sdk_has_runtimes_only_for_x86_64")
 
 def display_label(label):
     """Returns the label as a user would type it."""

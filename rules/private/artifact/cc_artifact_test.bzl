@@ -1,6 +1,7 @@
 """The rule `cc_artifact_test`, which checks an artifact from C++."""
 
 load("//rules:providers.bzl", "TorchArtifactInfo")
+load("//rules/private:attributes.bzl", "needing_a_runtime")
 load("//rules/private:script.bzl", "in_runfiles", "runfiles_script")
 load(":gpu.bzl", "GPU_EXEC_GROUPS", "test_placement")
 load(":test_settings.bzl", "ARTIFACT_TEST_ATTRS", "artifact_test_inputs", "encode_tolerances")
@@ -37,4 +38,4 @@ def cc_artifact_test(name, artifact, rtol = None, atol = None, min_cosine = None
         min_cosine: As for `py_artifact_test`.
         **kwargs: Common attributes of tests, such as `size` and `tags`.
     """
-    _cc_artifact_test(name = name, artifact = artifact, runnable = artifact, **(encode_tolerances(rtol, atol, min_cosine) | kwargs))
+    _cc_artifact_test(name = name, artifact = artifact, runnable = artifact, **(encode_tolerances(rtol, atol, min_cosine) | needing_a_runtime(kwargs)))

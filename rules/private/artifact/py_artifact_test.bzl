@@ -1,6 +1,7 @@
 """The rule `py_artifact_test`, which checks an artifact from Python."""
 
 load("//rules:providers.bzl", "TorchArtifactInfo")
+load("//rules/private:attributes.bzl", "needing_a_runtime")
 load("//rules/private:python.bzl", "PYTHON_ATTRS", "import_roots", "library_files")
 load("//rules/private:script.bzl", "runfiles_path")
 load("//rules/private/sdk:transitions.bzl", "sdk_library")
@@ -45,4 +46,4 @@ def py_artifact_test(name, artifact, rtol = None, atol = None, min_cosine = None
         min_cosine: The least cosine similarity to the reference, in the same form. An output that has one is judged by it instead of `rtol` and `atol`.
         **kwargs: Common attributes of tests, such as `size` and `tags`.
     """
-    _py_artifact_test(name = name, artifact = artifact, runnable = artifact, **(encode_tolerances(rtol, atol, min_cosine) | kwargs))
+    _py_artifact_test(name = name, artifact = artifact, runnable = artifact, **(encode_tolerances(rtol, atol, min_cosine) | needing_a_runtime(kwargs)))

@@ -1,5 +1,6 @@
 """The rule `triton_test`, which checks a repository's models through a real Triton server."""
 
+load("//rules/private:attributes.bzl", "needing_a_runtime")
 load("//rules/private:python.bzl", "PYTHON_ATTRS")
 load("//rules/private/artifact:gpu.bzl", "GPU_EXEC_GROUPS", "for_running", "test_placement")
 load("//rules/private/artifact:test_settings.bzl", "TOLERANCE_ATTRS", "decode_tolerances", "encode_tolerances", "pytest_program", "write_settings")
@@ -49,4 +50,4 @@ def triton_test(name, repository, rtol = None, atol = None, min_cosine = None, *
         **kwargs: Common attributes of tests, such as `size` and `tags`.
     """
     server = server_of(repository)
-    _triton_test(name = name, server = server, runnable = server, **(encode_tolerances(rtol, atol, min_cosine) | kwargs))
+    _triton_test(name = name, server = server, runnable = server, **(encode_tolerances(rtol, atol, min_cosine) | needing_a_runtime(kwargs)))
