@@ -128,15 +128,17 @@ def test_a_model_and_a_service_take_torch_from_pip_parse(workspace):
     for version, hub in hubs.items():
         interpreter = f'python_interpreter = "{workspace.install_python(version)}"'
         lines.append(f'pip.parse({hub}, {interpreter}, requirements_lock = "//:requirements.lock")')
-    lines += ['use_repo(pip, "pypi")', 'torch_export.sdk(pip_hub = "@pypi")', ""]
+    sdk = 'torch_export.sdk(lock = "//:requirements.lock", pip_hub = "@pypi")'
+    lines += ['use_repo(pip, "pypi")', sdk, ""]
     workspace.append("MODULE.bazel", "\n".join(lines))
     build = workspace.root / "BUILD.bazel"
-    packages = 'PACKAGES = ["@pypi//mypy_extensions", "@pypi//torch"]'
+    packages = 'PACKAGES = ["@pypi//markupsafe", "@torch_sdk//:mypy_extensions", "@pypi//torch"]'
     build.write_text(build.read_text().replace("PACKAGES = []", packages))
-    workspace.append("double.py", "import mypy_extensions\n")
+    for name in "double.py", "service.py":
+        workspace.append(name, "import markupsafe, mypy_extensions\n")
     workspace.bazel("test", "--test_output=errors", "//:aoti_test")
     for backend in "aoti", "tvm":
         report = workspace.serve(backend)
         (torch,) = report["torches"]
         assert "pypi" in torch and "pypi" in report["numpy"]
-    assert not {"cuda", "numpy_py312", "torch_py312"} & workspace.fetched()
+    assert not {"cuda", "torch_py312"} & workspace.fetched()

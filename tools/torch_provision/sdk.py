@@ -17,6 +17,7 @@ from torch_provision import cache, conda, cuda_placeholders, elf, wheels
 from torch_provision.host import LOCKS, PYTHON_VERSIONS, run, say
 
 _RECORDED_PREFIX = Path("/torch_sdk")
+_TORCH_ENTRY = re.compile(r"(?mi)^torch[=\[ @].*\n(?: .*\n)*")  # Each platform may have its own.
 _COMPILER_LOCK = LOCKS / "conda" / "compiler.lock"
 # Besides its own lock, these decide a part's bytes. part.bzl watches the same files.
 _INPUTS = (
@@ -64,17 +65,17 @@ def site_packages(lock: Path, version: str = PYTHON_VERSIONS[0]) -> Path:
 
     def fill(folder: Path) -> None:
         text = lock.read_text()
-        torch = re.search(r"(?mi)^torch[=\[ @].*\n( .*\n)*", text)
+        torch = "".join(_TORCH_ENTRY.findall(text))
         if not torch or any(map(wheels.is_cuda, wheels.package_names(text))):
             _install_wheels(lock, folder, version)
             _compile_bytecode(folder, python(version))
             return
         with tempfile.TemporaryDirectory() as scratch:
-            (others := Path(scratch, lock.name)).write_text(text.replace(torch[0], ""))
+            (others := Path(scratch, lock.name)).write_text(_TORCH_ENTRY.sub("", text))
             _install_wheels(others, folder, version)
         _compile_bytecode(folder, python(version))
         options = "".join(re.findall(r"(?m)^-.*\n", text))
-        _link_tree(_torch_without_cuda(options + torch[0], version), folder)
+        _link_tree(_torch_without_cuda(options + torch, version), folder)
 
     return _part(lock, fill, _python_lock(version))
 

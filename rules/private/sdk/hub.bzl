@@ -4,7 +4,7 @@ load(":own_lock.bzl", "group_of", "parse_lock")
 
 _HEADER = """\
 load("@rules_python//python:py_library.bzl", "py_library")
-load("@rules_torch_export//rules/private/sdk:python_versions.bzl", "wheels_alias")
+load("@rules_torch_export//rules/private/sdk:python_versions.bzl", "sdk_or_own_alias", "wheels_alias")
 
 package(default_visibility = ["//visibility:public"])
 """
@@ -42,8 +42,13 @@ def _sdk_hub_impl(rctx):
         for name in parse_lock(rctx.read(lock)).packages:
             groups.setdefault(name, group)
     groups |= {"torch_cuda": "cuda", "typing_extensions": "typing_extensions"}
-    lines = [_HEADER] + [_call("alias", name = name, actual = "//groups:" + group) for name, group in groups.items()]
-    deps = depset(["//groups:" + groups[name] for name in _FOR_HUGGINGFACE_MODELS if name in groups]).to_list()
+    lines = [_HEADER, _call("alias", name = "libcudart", actual = "@torch_sdk_wheels_cuda//:libcudart")]
+    for name, group in groups.items():
+        # The consumer's lock is in its hub too, and there a group holds only what the runtimes need.
+        is_in_hub = rctx.attr.pip_hub and name in own.packages and name != "torch"
+        own_label = "{}//{}".format(rctx.attr.pip_hub, name) if is_in_hub else "//groups:" + group
+        lines.append(_call("sdk_or_own_alias", name = name, sdk = "//groups:" + group, own = own_label))
+    deps = [":" + name for name in _FOR_HUGGINGFACE_MODELS if name in groups]
     rctx.file("BUILD.bazel", "\n".join(lines + [_call("py_library", name = "for_huggingface_models", deps = deps)]))
     rctx.file("groups/BUILD.bazel", _groups_package(rctx))
     rctx.file("version.bzl", "PYTHON_VERSION = {}\n".format(repr(rctx.attr.python_version)))

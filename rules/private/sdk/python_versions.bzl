@@ -33,6 +33,10 @@ toolchain_version = rule(
     toolchains = [config_common.toolchain_type(_TOOLCHAIN_TYPE, mandatory = False)],
 )
 
+def sdk_or_own_alias(name, sdk, own):
+    """Declares an alias of `sdk` for the rules' own programs, and of `own` for a consumer's."""
+    native.alias(name = name, actual = select({Label(":is_on_sdk_python"): sdk, "//conditions:default": own}))
+
 def wheels_alias(name, repository, target, sdk_version, for_consumers = None):
     """Declares an alias of the wheels for the right Python version.
 
@@ -48,11 +52,4 @@ def wheels_alias(name, repository, target, sdk_version, for_consumers = None):
     # This alias is apart, so that the rules' own programs never resolve the consumer's toolchain.
     by_toolchain = {Label(":toolchain_is_" + each): label for each, label in labels.items()}
     native.alias(name = name + "_by_toolchain", actual = select(by_toolchain | {"//conditions:default": labels[sdk_version]}))
-    native.alias(
-        name = name,
-        actual = select({
-            Label(":is_on_sdk_python"): labels[sdk_version],
-            "//conditions:default": for_consumers or name + "_by_toolchain",
-        }),
-        visibility = ["//visibility:public"],
-    )
+    sdk_or_own_alias(name = name, sdk = labels[sdk_version], own = for_consumers or name + "_by_toolchain")

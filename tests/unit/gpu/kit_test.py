@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 from scratch_artifacts import compiler
@@ -20,7 +21,7 @@ def kit(tmp_path):
 
 def run(kit, *arguments):
     """Runs the kit with only torch and a compiler, and returns each check's result and details."""
-    wheels = Path(torch.__file__).absolute().parents[1]
+    wheels = ":".join(str(Path(x.__file__).absolute().parents[1]) for x in (numpy, torch))
     env = {"CXX": compiler(), "PATH": os.defpath, "PYTHON": sys.executable, "PYTHONPATH": wheels}
     result = subprocess.run([kit / "run", *arguments], cwd=kit.parent, env=env, check=False)
     rows = re.findall(

@@ -1,4 +1,4 @@
-// A program with a CPU runtime first among its deps, and a GPU runtime after it.
+// A program with a CPU runtime first among its deps, and CUDA's runtime library after it.
 
 #include <gtest/gtest.h>
 

@@ -9,6 +9,7 @@ import types
 import zipfile
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 import torch.package
@@ -62,7 +63,7 @@ def test_instances_have_their_own_state(path):
     ],
 )
 def test_repro_runs_alone(path, first_output):
-    env = {"PYTHONPATH": str(Path(torch.__file__).parents[1])}
+    env = {"PYTHONPATH": ":".join(str(Path(x.__file__).parents[1]) for x in (numpy, torch))}
     lines = subprocess.check_output([sys.executable, path], env=env, text=True).splitlines()
     assert lines[0].startswith(f"forward torch.float32 {first_output}")
     assert all(math.isfinite(float(line.split()[-1])) for line in lines)

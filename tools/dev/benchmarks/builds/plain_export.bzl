@@ -6,6 +6,9 @@ load("//rules/private:exporter.bzl", "compiler_env")
 # buildifier: disable=bzl-visibility
 load("//rules/private:python.bzl", "PYTHON_ATTRS", "python_program")
 
+# buildifier: disable=bzl-visibility
+load("//rules/private/sdk:transitions.bzl", "with_sdk_python")
+
 def _plain_export_impl(ctx):
     return python_program(
         ctx,
@@ -19,7 +22,7 @@ def _plain_export_impl(ctx):
 plain_export = rule(
     implementation = _plain_export_impl,
     attrs = PYTHON_ATTRS | {
-        "deps": attr.label_list(),
+        "deps": attr.label_list(cfg = with_sdk_python),
         "src": attr.label(allow_single_file = True),
         "_compiler": attr.label(default = "@torch_sdk_compiler//:folder"),
     },
